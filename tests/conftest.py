@@ -1,0 +1,10 @@
+import pytest
+
+pytest.register_assert_rewrite("tests.support")
+
+pytest_plugins = [
+    "tests.support.fixtures.databases",
+    "tests.support.fixtures.environment",
+    "tests.support.fixtures.network",
+    "tests.support.fixtures.servers",
+]
