@@ -1,0 +1,213 @@
+"""Reads `bgops.toml`, or `[tool.bgops]` in `pyproject.toml`, and says which databases a command means."""
+
+import os
+import re
+import tomllib
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+from zoneinfo import ZoneInfo
+
+from bgops import options, units
+from bgops.errors import InvalidOption
+from bgops.options import Options, above_zero, reject_unknown
+from bgops.text import decode
+
+DEFAULT_DATABASE = "main"
+
+# These live in the database, so that a runner with no config cannot undo them.
+_STORED: dict[str, Callable[[str], float]] = {
+    "capacity": above_zero(units.parse_count),
+    "time_slice": above_zero(units.parse_duration),
+    "partition_age": above_zero(units.parse_duration),
+    "partition_size": above_zero(units.parse_size),
+    "retention": above_zero(units.parse_duration),
+}
+_WORK = ("sql", "resync", "reverify")
+_CRON_NAMES = {
+    "@hourly": "0 * * * *",
+    "@daily": "0 0 * * *",
+    "@midnight": "0 0 * * *",
+    "@weekly": "0 0 * * 0",
+    "@monthly": "0 0 1 * *",
+    "@yearly": "0 0 1 1 *",
+    "@annually": "0 0 1 1 *",
+}
+
+
+@dataclass(frozen=True)
+class Recurring:
+    name: str
+    cron: str
+    zone: ZoneInfo
+    kind: str
+    subject: str
+    options: Options
+
+
+@dataclass(frozen=True)
+class Database:
+    name: str = DEFAULT_DATABASE
+    url: str | None = field(default=None, repr=False)
+    replica_url: str | None = field(default=None, repr=False)
+    stored: Mapping[str, float] = field(default_factory=dict)
+    pacing: Mapping[str, str] = field(default_factory=dict)
+    ignore_replicas: tuple[str, ...] = ()
+    recurring: tuple[Recurring, ...] = ()
+
+    @property
+    def defaults(self) -> dict[str, Any]:
+        """What an operation falls back on where it was given no option of its own."""
+        return {**self.pacing, **({"ignore_replicas": self.ignore_replicas} if self.ignore_replicas else {})}
+
+
+@dataclass(frozen=True)
+class Config:
+    databases: tuple[Database, ...] = (Database(),)
+    imports: tuple[str, ...] = ()
+
+    def select(self, name: str | None = None, url: str | None = None) -> list[Database]:
+        """The databases that `--database` and `--url` leave, each with its URL filled in."""
+        chosen = [database for database in self.databases if name in (None, database.name)]
+        if url is not None:
+            if not url.strip():
+                raise InvalidOption("--url is empty; give a connection string, or leave the option out")
+            # Another database's settings and recurring work must not follow a stray --url.
+            if not chosen or (name is None and (len(chosen) > 1 or chosen[0].url not in (None, url))):
+                return [Database(name or DEFAULT_DATABASE, url)]
+            return [replace(chosen[0], url=url)]
+        if not chosen:
+            names = ", ".join(database.name for database in self.databases)
+            raise InvalidOption(f"no database is configured as {name!r}; use one of {names}, or give --url")
+        return [replace(database, url=_url(database)) for database in chosen]
+
+
+def _url(database: Database) -> str:
+    if database.url is None:
+        return os.environ.get("BGOPS_DATABASE_URL") or os.environ.get("DATABASE_URL") or ""
+    return expand(database.url, f"databases.{database.name}.url")
+
+
+def expand(text: str, where: str) -> str:
+    def variable(match: re.Match[str]) -> str:
+        if not (value := os.environ.get(match[1])):
+            raise InvalidOption(f"{where} needs the environment variable {match[1]}, which is not set")
+        return value
+
+    return re.sub(r"\$\{(\w+)\}", variable, text)
+
+
+def load(path: str | None = None) -> Config:
+    found = path or next((name for name in ("bgops.toml", "pyproject.toml") if Path(name).is_file()), None)
+    if found is None:
+        return Config()
+    try:
+        document = tomllib.loads(decode(Path(found).read_bytes(), found))
+    except OSError as error:
+        raise InvalidOption(f"cannot read the config file {found}: {error.strerror}") from None
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise InvalidOption(f"{found} is not valid TOML: {error}") from None
+    with _inside(found):
+        if Path(found).name == "pyproject.toml" or "tool" in document:
+            document = _table(_table(document, "tool"), "bgops")
+        return _config(document)
+
+
+@contextmanager
+def _inside(place: str) -> Iterator[None]:
+    try:
+        yield
+    except (InvalidOption, ValueError) as error:
+        raise InvalidOption(f"{place}: {error}") from None
+
+
+def _table(parent: Mapping[str, Any], key: str) -> dict[str, Any]:
+    if not isinstance(table := parent.get(key, {}), dict):
+        raise InvalidOption(f"{key} must be a table, with a heading in square brackets")
+    return table
+
+
+def _text(table: Mapping[str, Any], key: str) -> str | None:
+    value = table.get(key)
+    if value is not None and (not isinstance(value, str) or not value.strip()):
+        raise InvalidOption(f"{key} must be text in quotes, and not empty")
+    return value
+
+
+def _names(table: Mapping[str, Any], key: str) -> tuple[str, ...]:
+    value = table.get(key, [])
+    names = [value] if isinstance(value, str) else value
+    if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
+        raise InvalidOption(f'{key} must be a list of names, such as ["one", "two"]')
+    return tuple(names)
+
+
+def _config(document: Mapping[str, Any]) -> Config:
+    reject_unknown(document, ("imports", "databases", "recurring"), "key")
+    databases = {}
+    tables = _table(document, "databases") or {DEFAULT_DATABASE: {}}
+    for name in tables:
+        with _inside(f"[databases.{name}]"):
+            databases[name] = _database(name, _table(tables, name))
+            if len(tables) > 1 and databases[name].url is None:
+                raise InvalidOption("url is missing; with several databases, each needs its own")
+    entries = _table(document, "recurring")
+    for name in entries:
+        with _inside(f"[recurring.{name}]"):
+            entry = _table(entries, name)
+            home = _text(entry, "database")
+            if home is None and len(databases) > 1:
+                raise InvalidOption(f"database is missing; name one of {', '.join(databases)}")
+            home = home or next(iter(databases))
+            reject_unknown([home], databases, "database")
+            recurring = (*databases[home].recurring, _recurring(name, entry))
+            databases[home] = replace(databases[home], recurring=recurring)
+    return Config(tuple(databases.values()), _names(document, "imports"))
+
+
+def _database(name: str, table: Mapping[str, Any]) -> Database:
+    if not re.fullmatch(r"[\w.-]+", name):
+        raise InvalidOption("a database's name has only letters, digits, dots, dashes and underscores")
+    reject_unknown(table, ["url", "replica_url", "ignore_replicas", *_STORED, *options.PACING], "key")
+    stored = {}
+    for key in _STORED.keys() & table.keys():
+        with _inside(f"{key} cannot be {table[key]!r}"):
+            stored[key] = _STORED[key](options.as_text(table[key]))
+    if stored.get("capacity", 0) > 10_000:
+        raise InvalidOption("capacity is a number of connections; give at most 10,000")
+    return Database(
+        name=name,
+        url=_text(table, "url"),
+        replica_url=_text(table, "replica_url"),
+        stored=stored,
+        pacing=options.pacing_texts(table),
+        ignore_replicas=_names(table, "ignore_replicas"),
+    )
+
+
+def _recurring(name: str, table: Mapping[str, Any]) -> Recurring:
+    from cronsim import CronSim, CronSimError
+
+    own = ("database", "cron", "timezone", *_WORK)
+    reject_unknown(table, [*own, *options.WHAT, *options.PACING], "key")
+    kinds = [kind for kind in _WORK if kind in table]
+    if len(kinds) != 1:
+        raise InvalidOption(f"give exactly one of {', '.join(_WORK)}")
+    cron = (_text(table, "cron") or "").strip()
+    cron = _CRON_NAMES.get(cron.lower(), cron)
+    try:
+        next(CronSim(cron, datetime.now(UTC)))
+    except (CronSimError, StopIteration) as error:
+        why = str(error).lower() or "it never fires"
+        raise InvalidOption(f'cron cannot be {cron!r} ({why}); write five fields, as in "*/10 * * * *"') from None
+    return Recurring(
+        name=name,
+        cron=cron,
+        zone=options.time_zone(_text(table, "timezone") or "UTC"),
+        kind=kinds[0],
+        subject=_text(table, kinds[0]) or "",
+        options=Options.read({key: value for key, value in table.items() if key not in own}),
+    )

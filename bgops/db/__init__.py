@@ -1,0 +1,1 @@
+"""Connections, and the SQL text that is sent over them."""

@@ -1,0 +1,45 @@
+"""Values and names as SQL text.
+
+Values are written into the text, not bound. One form then serves psycopg, psycopg2 and PgBouncer, nothing
+in a user's statement is mistaken for a placeholder, and the planner sees the bounds that prune partitions.
+"""
+
+import json
+from collections.abc import Mapping
+
+from psycopg import sql
+
+from bgops.errors import InvalidOption
+
+
+def identifier(*parts: str) -> str:
+    return sql.Identifier(*parts).as_string(None)
+
+
+def literal(value: object) -> str:
+    """A constant that reads the same under any `standard_conforming_strings`. Mappings become JSON."""
+    if value is None:
+        return "NULL"
+    if isinstance(value, bool | int):
+        return str(value).lower() if value >= 0 else f"({value})"
+    if isinstance(value, Mapping):
+        value = json.dumps(value)
+    elif isinstance(value, list | tuple):
+        items = (str(item).replace("\\", "\\\\").replace('"', '\\"') for item in value)
+        value = "{" + ",".join(f'"{item}"' for item in items) + "}"
+    text = str(value)
+    if "\0" in text:
+        raise InvalidOption("PostgreSQL cannot store a NUL character; remove it from the text")
+    quoted = "'" + text.replace("'", "''") + "'"
+    return "E" + quoted.replace("\\", "\\\\") if "\\" in text else quoted
+
+
+def set_local(settings: Mapping[str, object]) -> str:
+    """One statement that sets these until the transaction ends."""
+    calls = (f"set_config({literal(name)}, {literal(str(value))}, true)" for name, value in settings.items())
+    return "SELECT " + ", ".join(calls)
+
+
+def milliseconds(seconds: float) -> int:
+    """A value for a timeout setting, where 0 means no limit."""
+    return 0 if seconds == float("inf") else max(1, round(seconds * 1000))

@@ -1,0 +1,171 @@
+"""One way to send SQL, whether the connection is bgops's own or a caller's.
+
+Nothing here outlives a transaction on the server, so PgBouncer in transaction mode needs no configuring.
+"""
+
+import math
+import os
+import socket
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, suppress
+from dataclasses import dataclass
+from typing import Any, Self
+
+import psycopg
+from psycopg.pq import TransactionStatus
+from psycopg.rows import dict_row
+
+from bgops.db import urls
+from bgops.db.failures import translate
+from bgops.db.queries import query
+from bgops.db.quoting import set_local
+from bgops.errors import DatabaseError, InvalidOption
+
+Row = dict[str, Any]
+
+BEGIN = "BEGIN ISOLATION LEVEL READ COMMITTED"
+
+# For transactions on bgops's own tables. The idle limit frees their locks when a runner freezes.
+BOOKKEEPING: Mapping[str, object] = {
+    "idle_in_transaction_session_timeout": "5s",
+    "lock_timeout": "2s",
+    "statement_timeout": "10s",
+}
+
+
+@dataclass(frozen=True)
+class Result:
+    rows: list[Row]
+    count: int
+
+
+class Session(ABC):
+    """Queries return only text, numbers, booleans, arrays and JSON, which no setting or driver alters."""
+
+    @abstractmethod
+    def run(self, text: str) -> Result:
+        """Sends one or more statements, and returns the result of the last."""
+
+    @abstractmethod
+    def atomic(self) -> AbstractContextManager[None]:
+        """All or nothing, as a transaction or inside the one that is open."""
+
+    def rows(self, name: str, /, **values: object) -> list[Row]:
+        return self.run(query(name, **values)).rows
+
+    def row(self, name: str, /, **values: object) -> Row | None:
+        return next(iter(self.rows(name, **values)), None)
+
+    def one(self, name: str, /, **values: object) -> Row:
+        return self.rows(name, **values)[0]
+
+    def value(self, name: str, /, **values: object) -> Any:
+        return next(iter((self.row(name, **values) or {}).values()), None)
+
+    @contextmanager
+    def probing(self) -> Iterator[None]:
+        """A savepoint that is always rolled back, and with it the settings and locks taken inside."""
+        with self._savepoint(keep=False):
+            yield
+
+    @contextmanager
+    def _savepoint(self, *, keep: bool) -> Iterator[None]:
+        self.run("SAVEPOINT bgops")
+        try:
+            yield
+            if not keep:
+                self.run("ROLLBACK TO SAVEPOINT bgops")
+        except BaseException:
+            with suppress(DatabaseError):
+                self.run("ROLLBACK TO SAVEPOINT bgops")
+                self.run("RELEASE SAVEPOINT bgops")
+            raise
+        self.run("RELEASE SAVEPOINT bgops")
+
+
+class Connection(Session):
+    """A connection that bgops opened."""
+
+    def __init__(self, url: str) -> None:
+        try:
+            self.driver = psycopg.Connection.connect(
+                psycopg.conninfo.make_conninfo(**urls.parameters(url)), autocommit=True, prepare_threshold=None
+            )
+        except psycopg.ProgrammingError as error:
+            raise InvalidOption(f"the database URL is malformed: {error}") from None
+        except (psycopg.Error, UnicodeError) as error:
+            cause = str(translate(error)).removeprefix("connection failed: ")
+            raise DatabaseError(f"cannot connect: {cause}", "08001") from None
+        self.patience = math.inf
+        self._overdue_at = math.inf
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self.driver.close()
+
+    def run(self, text: str) -> Result:
+        self._overdue_at = time.monotonic() + self.patience
+        try:
+            with self.driver.cursor(row_factory=dict_row) as cursor:
+                cursor.execute(text.encode())
+                while cursor.nextset():
+                    pass
+                return Result(cursor.fetchall() if cursor.description else [], cursor.rowcount)
+        except psycopg.Error as error:
+            raise translate(error) from None
+        except UnicodeEncodeError:
+            raise InvalidOption("an argument is not valid text; set the terminal to UTF-8") from None
+        finally:
+            self._overdue_at = math.inf
+
+    def first_row(self, text: str) -> tuple[Any, ...] | None:
+        """Runs a user's query. Asking for binary results makes the server refuse a second statement."""
+        try:
+            return self.driver.execute(text.encode(), binary=True).fetchone()
+        except psycopg.ProgrammingError as error:
+            raise (translate(error) if error.sqlstate else DatabaseError("it is not a query", "42601")) from None
+        except psycopg.Error as error:
+            raise translate(error) from None
+
+    @property
+    def in_transaction(self) -> bool:
+        return self.driver.info.transaction_status in (TransactionStatus.INTRANS, TransactionStatus.INERROR)
+
+    @contextmanager
+    def transaction(
+        self, settings: Mapping[str, object] = BOOKKEEPING, *, read_only: bool = False
+    ) -> Iterator[None]:
+        """READ COMMITTED whatever the server's default. The body may send the COMMIT itself."""
+        try:
+            self.run(f"{BEGIN}{' READ ONLY' if read_only else ''}; {set_local(settings)}")
+            yield
+            if self.in_transaction and not read_only:
+                self.run("COMMIT")
+        finally:
+            if self.in_transaction:
+                with suppress(DatabaseError):
+                    self.run("ROLLBACK")
+
+    def atomic(self) -> AbstractContextManager[None]:
+        return self._savepoint(keep=True) if self.in_transaction else self.transaction()
+
+    def cut(self) -> None:
+        """From another thread: ends the wait for a reply that may never come."""
+        with suppress(OSError, psycopg.Error), socket.socket(fileno=os.dup(self.driver.fileno())) as line:
+            line.shutdown(socket.SHUT_RDWR)
+
+    def cut_if_overdue(self) -> None:
+        if time.monotonic() > self._overdue_at:
+            self.cut()
+
+    def cancel(self) -> None:
+        """From another thread: asks the server to stop the running statement."""
+        with suppress(psycopg.Error):
+            self.driver.cancel_safe(timeout=2)

@@ -1,0 +1,44 @@
+"""The settings that give a statement its meaning: recorded at enqueue, and applied to each batch."""
+
+from collections.abc import Iterable
+
+from bgops.db.failures import describe, is_mistake
+from bgops.db.quoting import set_local
+from bgops.db.session import Session
+from bgops.errors import DatabaseError, InvalidOption
+
+_RECORDED = ("timezone", "datestyle", "intervalstyle", "extra_float_digits", "default_text_search_config")
+
+_OWN = "bgops depends on its own value; leave it out"
+_RESERVED = {
+    "statement_timeout": "use --batch-timeout",
+    "transaction_timeout": "use --batch-timeout",
+    "lock_timeout": "use --lock-timeout",
+    "row_security": "use --allow row-security",
+    "role": "connect as that role",
+    "session_authorization": "connect as that role",
+    "application_name": _OWN,
+    "client_encoding": _OWN,
+    "idle_in_transaction_session_timeout": _OWN,
+    "standard_conforming_strings": _OWN,
+    "transaction_isolation": _OWN,
+    "transaction_read_only": _OWN,
+}
+
+
+def record(session: Session, given: Iterable[tuple[str, str]]) -> dict[str, str]:
+    """Applies `--set` to the open savepoint, and returns every setting that a batch must have."""
+    # Compiling a plan costs more than a whole batch should.
+    settings = {"jit": "off", "standard_conforming_strings": "on"}
+    session.run(set_local(settings))
+    for name, value in given:
+        if name in _RESERVED:
+            raise InvalidOption(f"--set cannot change {name}: {_RESERVED[name]}")
+        try:
+            session.run(set_local({name: value}))
+        except DatabaseError as error:
+            if not is_mistake(error):
+                raise
+            raise InvalidOption(f"the server rejects --set {name}: {describe(error)}") from None
+        settings[name] = value
+    return settings | {row["name"]: row["value"] for row in session.rows("catalog.settings", names=_RECORDED)}

@@ -1,0 +1,49 @@
+"""Turns the connection strings that people have into libpq parameters. No message here repeats one."""
+
+import os
+import re
+
+import psycopg
+from psycopg.conninfo import conninfo_to_dict
+
+from bgops.errors import InvalidOption
+
+# A runner must notice a server that vanished without closing its connections.
+_DEFAULTS = {
+    "fallback_application_name": "bgops",
+    "keepalives_idle": "10",
+    "keepalives_interval": "5",
+    "keepalives_count": "3",
+}
+
+
+def _malformed(why: str) -> InvalidOption:
+    return InvalidOption(
+        f"the database URL is malformed: {why}. Write postgresql://user@host:5432/dbname or "
+        '"host=... dbname=...", and percent-encode any @, / or % in a password'
+    )
+
+
+def parameters(url: str) -> dict[str, str]:
+    text = re.sub(r"^postgres(ql)?(\+\w+)?://", "postgresql://", url.strip(), flags=re.IGNORECASE)
+    if text.startswith("postgresql://"):
+        # libpq would take part of such a password for the host or database, and print it in its error.
+        authority, _, rest = text.removeprefix("postgresql://").partition("/")
+        if authority.count("@") > 1 or (":" in authority and re.match(r"[^?]*@|[^=]*@", rest)):
+            raise _malformed("it has an @ where none can be")
+    elif re.match(r"[\w+:]+://", text):
+        raise _malformed("it does not begin with postgresql://")
+    try:
+        given = {name: str(value) for name, value in conninfo_to_dict(text).items()}
+    except (psycopg.Error, UnicodeError) as error:
+        unknown = re.search(r'invalid URI query parameter: "(\w+)"', str(error))
+        raise _malformed(f"libpq has no parameter {unknown[1]}" if unknown else "libpq cannot read it") from None
+    ports = given.get("port", "").split(",")
+    if not all(re.fullmatch(r"\d{0,5}", port) and int(port or 1) in range(1, 65536) for port in ports):
+        raise _malformed("its port is not a number from 1 to 65535")
+    defaults = dict(_DEFAULTS)
+    if "PGCONNECT_TIMEOUT" not in os.environ:
+        defaults["connect_timeout"] = "10"
+    if "," in given.get("host", ""):
+        defaults["target_session_attrs"] = "read-write"
+    return defaults | given | {"client_encoding": "UTF8"}

@@ -1,0 +1,42 @@
+"""What bgops raises. Each message names the cause and the way out."""
+
+
+class Error(Exception):
+    """The base of every error that bgops raises."""
+
+
+class Refused(Error):
+    """The request cannot be carried out as given. Nothing was queued or changed."""
+
+
+class InvalidStatement(Refused):
+    """The statement is wrong, or running it in batches would change its meaning."""
+
+
+class InvalidOption(Refused):
+    """An option, a connection string or a config file is wrong."""
+
+
+class NotInstalled(Refused):
+    """The bgops schema is missing, out of reach, or of another version."""
+
+
+class Conflict(Refused):
+    """An earlier operation, or the operation's own status, stands in the way."""
+
+
+class UnknownOperation(Refused):
+    """No operation has this id or name."""
+
+
+class NotFinished(Error):
+    """An operation that had to be finished is not."""
+
+
+class DatabaseError(Error):
+    """The server reported an error, or the connection to it failed (`sqlstate` is then in class 08)."""
+
+    def __init__(self, message: str, sqlstate: str = "08006", hint: str | None = None) -> None:
+        super().__init__(message)
+        self.sqlstate = sqlstate
+        self.hint = hint

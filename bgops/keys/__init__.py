@@ -1,0 +1,1 @@
+"""Choosing a key, and walking it in ranges."""

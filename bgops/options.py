@@ -1,0 +1,252 @@
+"""Every option of an operation, declared once for the command line, the config file and Python.
+
+Pacing options are stored as the text that was given, so that `show` and psql display what was typed.
+"""
+
+import difflib
+import math
+import re
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, fields
+from datetime import time, timedelta
+from typing import Any
+from zoneinfo import ZoneInfo
+
+from bgops import units
+from bgops.errors import InvalidOption
+
+GUARDS = ("no-where", "self-read", "row-security")
+
+# PostgreSQL's timeouts are 32-bit counts of milliseconds.
+_LONGEST_TIMEOUT = 24 * 86400
+
+
+@dataclass(frozen=True)
+class Window:
+    opens: time
+    closes: time
+    zone: ZoneInfo
+
+    def __str__(self) -> str:
+        return f"{self.opens:%H:%M}-{self.closes:%H:%M} {self.zone.key}"
+
+
+def time_zone(name: str) -> ZoneInfo:
+    try:
+        return ZoneInfo("UTC" if name.upper() == "UTC" else name)
+    except (KeyError, ValueError, OSError):
+        raise ValueError(f"{name!r} is not a time zone; use a name such as UTC or Europe/Berlin") from None
+
+
+def _window(text: str) -> Window:
+    clock = r"([01]?\d|2[0-3]|24(?=:00)):([0-5]\d)"
+    match = re.fullmatch(rf"{clock}\s*[-\u2013]\s*{clock}(?:\s+(\S+))?", text.strip())
+    if not match:
+        raise ValueError('give two times and a zone, such as "22:00-06:00 Europe/Berlin"')
+    opens, closes = (time(int(match[n]) % 24, int(match[n + 1])) for n in (1, 3))
+    if opens == closes:
+        raise ValueError("it opens and closes at the same time; use off to run at all hours")
+    return Window(opens, closes, time_zone(match[5] or "UTC"))
+
+
+def above_zero(read: Callable[[str], float]) -> Callable[[str], float]:
+    def checked(text: str) -> float:
+        if (value := read(text)) <= 0:
+            raise ValueError("it must be above zero")
+        return value
+
+    return checked
+
+
+def _timeout(text: str) -> float:
+    if not 0.001 <= (seconds := units.parse_duration(text)) <= _LONGEST_TIMEOUT:
+        raise ValueError("give 1ms to 24 days, or off for no limit")
+    return seconds
+
+
+def _share(text: str) -> float:
+    match = re.fullmatch(r"(\d*\.?\d+)\s*%", text.strip())
+    if not match or not 0 < float(match[1]) <= 100:
+        raise ValueError("give a share of the table's rows, such as 10%")
+    return float(match[1]) / 100
+
+
+def _per_second(read: Callable[[str], float]) -> Callable[[str], float]:
+    return above_zero(lambda text: read(re.sub(r"\s*/\s*s(ec)?\s*$", "", text)))
+
+
+def _query(text: str) -> str:
+    if not text.strip():
+        raise ValueError("give a query that returns true while the operation should hold")
+    return text
+
+
+def _pacing(default: Any, read: Callable[[str], Any], metavar: str, about: str, off: Any = math.inf) -> Any:
+    return field(default=default, metadata={"read": read, "metavar": metavar, "help": about, "off": off})
+
+
+_count = above_zero(units.parse_count)
+
+
+@dataclass(frozen=True)
+class Pacing:
+    """How fast an operation may go. Times are seconds, sizes are bytes, and a lifted limit is infinite."""
+
+    batch_size: int | None = _pacing(None, _count, "N", "Rows examined per batch. [adaptive]", off=None)
+    batch_time: float = _pacing(0.05, _timeout, "TIME", "What adaptive sizing aims at. [50ms]")
+    batch_timeout: float | None = _pacing(
+        None, _timeout, "TIME", "Deadline for a batch's SQL. [half of deadlock_timeout, at most 2s]"
+    )
+    lock_timeout: float = _pacing(0.1, _timeout, "TIME", "Longest wait for one lock. [100ms]")
+    parallel: float = _pacing(1, _count, "N", "Slots that may work it at once. [1]")
+    sleep: float = _pacing(0.0, units.parse_duration, "TIME", "Time between batches.", off=0.0)
+    rate: float = _pacing(math.inf, _per_second(units.parse_number), "N", "Most rows changed a second.")
+    max_lag: float | None = _pacing(None, _timeout, "TIME", "Hold while a standby lags more. [10s]")
+    max_wal_rate: float = _pacing(
+        math.inf, _per_second(units.parse_size), "SIZE", "Most WAL that the server may write a second."
+    )
+    max_archive_backlog: float = _pacing(
+        512 * 1024**2, above_zero(units.parse_size), "SIZE", "Hold while more WAL awaits archiving. [512MB]"
+    )
+    hold_while: str | None = _pacing(None, _query, "SQL", "Hold while this query is true.", off=None)
+    window: Window | None = _pacing(
+        None, _window, "HOURS", 'Run only then, as in "22:00-06:00 Europe/Berlin".', off=None
+    )
+    vacuum_every: float = _pacing(
+        math.inf, _share, "PERCENT", "Vacuum each time this share of the table has changed."
+    )
+    skip_errors: float = _pacing(0, units.parse_count, "N", "Bad rows to set aside before stopping. [0]")
+    canary: float = _pacing(math.inf, _count, "N", "Pause for a look after about N rows changed.")
+
+    @classmethod
+    def read(cls, texts: Mapping[str, str]) -> "Pacing":
+        return cls(**{name: _read(name, text) for name, text in texts.items() if name in PACING})
+
+    @property
+    def lag_limit(self) -> float:
+        return 10.0 if self.max_lag is None else self.max_lag
+
+    def deadline(self, deadlock_timeout: float) -> float:
+        """By default a batch gives up before the application's deadlock check can fire."""
+        return min(deadlock_timeout / 2, 2.0) if self.batch_timeout is None else self.batch_timeout
+
+
+PACING = {option.name: option.metadata for option in fields(Pacing)}
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def _read(name: str, text: str) -> Any:
+    if text.strip().lower() in ("off", "adaptive" if name == "batch_size" else "off"):
+        return PACING[name]["off"]
+    try:
+        return PACING[name]["read"](text)
+    except ValueError as error:
+        raise InvalidOption(f"{flag(name)} cannot be {text!r}: {error}") from None
+
+
+def as_text(value: object) -> str:
+    if isinstance(value, timedelta):
+        return f"{value.total_seconds():f}s"
+    if isinstance(value, float):
+        return f"{value:f}"
+    return "off" if value is False else str(value)
+
+
+def pacing_texts(given: Mapping[str, object]) -> dict[str, str]:
+    """The pacing options among those given, checked and in their stored form."""
+    texts = {name: as_text(value) for name, value in given.items() if name in PACING and value is not None}
+    Pacing.read(texts)
+    return texts
+
+
+def reject_unknown(given: Iterable[str], known: Iterable[str], what: str) -> None:
+    names = sorted(known)
+    for name in given:
+        if name not in names:
+            close = difflib.get_close_matches(name, names, n=1)
+            way_out = f"did you mean {close[0]!r}?" if close else f"use one of {', '.join(names)}"
+            raise InvalidOption(f"unknown {what} {name!r}; {way_out}")
+
+
+def _what(default: Any, metavar: str | None, about: str) -> Any:
+    return field(default=default, metadata={"metavar": metavar, "help": about})
+
+
+@dataclass(frozen=True)
+class Options:
+    """What to do, and the pacing options that were given."""
+
+    name: str | None = _what(None, "NAME", "A name to refer to it by. A finished name is not run twice.")
+    again: bool = _what(False, None, "Run it although it has finished or was cancelled before.")
+    allow: tuple[str, ...] = _what((), "GUARD", f"Lift a refusal: {', '.join(GUARDS)}.")
+    key: tuple[str, ...] = _what((), "COL[,COL]", "Indexed columns to walk. [the primary key]")
+    table: str | None = _what(None, "TABLE", "The walked table of a statement with :batch.")
+    after: tuple[str, ...] = _what((), "OP", "Start only when that operation has finished.")
+    unordered: bool = _what(False, None, "Neither wait for nor hold up other operations on the table.")
+    set: tuple[tuple[str, str], ...] = _what((), "SETTING=VALUE", "A PostgreSQL setting for each batch.")
+    pacing: Mapping[str, str] = field(default_factory=dict)
+
+    @classmethod
+    def read(cls, given: Mapping[str, Any]) -> "Options":
+        reject_unknown(given, [*WHAT, *PACING], "option")
+        allow = [name.strip() for text in _texts(given.get("allow")) for name in text.split(",")]
+        reject_unknown(allow, GUARDS, "--allow name")
+        return cls(
+            name=check_name(given.get("name")),
+            again=_switch(given, "again"),
+            allow=tuple(allow),
+            key=tuple(name for text in _texts(given.get("key")) for name in _columns(text)),
+            table=None if given.get("table") is None else str(given["table"]),
+            after=_texts(given.get("after")),
+            unordered=_switch(given, "unordered"),
+            set=_settings(given.get("set")),
+            pacing=pacing_texts(given),
+        )
+
+
+WHAT = {option.name: option.metadata for option in fields(Options) if option.metadata}
+
+
+def check_name(name: object) -> str | None:
+    if name is None:
+        return None
+    if not isinstance(name, str) or not name.strip() or not name.isprintable() or len(name) > 200:
+        raise InvalidOption(f"{name!r} cannot be a name; give one line of up to 200 characters")
+    if name.strip().isdigit() or ":" in name:
+        raise InvalidOption(f"the name {name!r} would read as an id; a name is not all digits and has no colon")
+    return name
+
+
+def _switch(given: Mapping[str, Any], name: str) -> bool:
+    if not isinstance(value := given.get(name, False), bool):
+        raise InvalidOption(f"{name} cannot be {value!r}: give true or false")
+    return value
+
+
+def _texts(value: object) -> tuple[str, ...]:
+    if value is None:
+        return ()
+    return tuple(map(str, value)) if isinstance(value, list | tuple | set | frozenset) else (str(value),)
+
+
+def _columns(text: str) -> list[str]:
+    names = [name.strip() for name in re.findall(r'(?:"[^"]*"|[^,])+', text)]
+    if not names or not all(names):
+        raise InvalidOption(f"--key cannot be {text!r}: give column names, such as tenant_id,id")
+    return names
+
+
+def _settings(value: object) -> tuple[tuple[str, str], ...]:
+    if isinstance(value, Mapping):
+        value = [f"{name}={as_text(setting)}" for name, setting in value.items()]
+    settings = {}
+    for text in _texts(value):
+        name, equals, setting = (part.strip() for part in text.partition("="))
+        if not name or not equals:
+            raise InvalidOption(f"--set cannot be {text!r}: write SETTING=VALUE, such as work_mem=256MB")
+        quoted = re.fullmatch(r"'((?:[^']|'')*)'", setting)
+        settings[name.lower()] = quoted[1].replace("''", "'") if quoted else setting
+    return tuple(sorted(settings.items()))

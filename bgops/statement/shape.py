@@ -1,0 +1,172 @@
+"""Finds where a statement's range goes. Every form is turned into the one with `:batch`."""
+
+import hashlib
+from dataclasses import dataclass
+
+from bgops.errors import InvalidStatement
+from bgops.statement import tree
+from bgops.statement.source import LARGEST, Clauses, Source, cte_end
+from bgops.statement.tree import QUERIES, WRITES, Node
+
+# Stands for the range while parsing. It is as long as `:batch`, so that errors keep their positions.
+MARKER = "($001)"
+
+_OTHER_SHAPES = "for any other shape, write :batch where the range goes and name the walked table with --table"
+
+
+@dataclass(frozen=True)
+class Shape:
+    source: Source
+    root: Node
+    marker: Node
+    scope: Node  # the query whose WHERE has the range
+
+    @property
+    def filter(self) -> list[Node]:
+        return [term for term in tree.conjuncts(self.scope.whereClause) if term is not self.marker]
+
+    @property
+    def writes(self) -> list[Node]:
+        return list(self.root.find(*WRITES))
+
+    def term_texts(self) -> list[str]:
+        """The text around the range, cut at each AND."""
+        tokens = self.source.tokens
+        start = self.source.place(self.marker)
+        depth = tokens[start].depth
+        while tokens[start].kind != "WHERE" or tokens[start].depth > depth:
+            start -= 1
+            depth = min(depth, tokens[start].depth)
+        followers = ("RETURNING", "ORDER", "FOR", "ON")
+        ends = (place for place in self.source.level(start) if tokens[place].kind in followers)
+        return list(self.source.terms(start + 1, next(ends, self.source.end(start))))
+
+    def fingerprint(self, walked: Node) -> str:
+        return hashlib.sha256(self.root.canonical(unqualified=walked).encode()).hexdigest()
+
+    def runnable(self) -> tuple[str, bool]:
+        """The SQL of a batch, which sends no user's rows back, and whether it returns its count as a value.
+
+        Rows on their way to a frozen runner would keep its transaction open past every timeout.
+        """
+        text = self.source.trimmed()
+        counted = next((write for write in (self.scope, *self.writes) if write.tag in WRITES), self.root)
+        if counted.tag != "SelectStmt" and self.root.tag in WRITES and counted is not self.scope:
+            counted = self.root
+        if counted is self.root and counted.tag in WRITES and not counted.returningClause:
+            return text, False
+        prefix = "WITH "
+        if ctes := tree.ctes(self.root):
+            main = cte_end(self.source, ctes[-1])
+            prefix, text = self.source.text(0, main) + ", ", self.source.text(main, self.source.end(0))
+        counts = []
+        if counted is not self.root and counted.parent:
+            if not counted.returningClause:
+                raise InvalidStatement(f"nothing reads the {tree.verb(counted)} inside WITH; give it by itself")
+            place = self.source.place(counted.parent)
+            counts.append(self.source.text(place, place + 1))
+        if self.root.tag == "SelectStmt" or self.root.returningClause:
+            counts.append("bgops_rows")
+        values = ", ".join(f"(SELECT count(*) FROM {name}) AS n{n}" for n, name in enumerate(counts))
+        return f"{prefix}bgops_rows AS MATERIALIZED ({text}) SELECT {values}", True
+
+
+def split(text: str) -> tuple[str, str]:
+    """The text before and after the marker."""
+    source = Source(text)
+    at = next(place for place, token in enumerate(source.tokens) if token.kind == "PARAM")
+    return source.data[: source.tokens[at - 1].start].decode(), source.data[source.tokens[at + 1].end :].decode()
+
+
+def read(text: str) -> Shape:
+    source = _checked(text)
+    placeholders = list(source.placeholders())
+    if len(placeholders) > 1:
+        raise InvalidStatement(
+            ":batch may stand only once; to use a batch's rows twice, select them in a WITH query and read that"
+        )
+    if placeholders:
+        at = placeholders[0].start
+        text = (source.data[:at] + MARKER.encode() + source.data[at + len(MARKER) :]).decode()
+    root = _only_statement(text)
+    if root.tag not in QUERIES or root.intoClause:
+        raise _not_a_write()
+    if not placeholders:
+        text = _with_marker(source, root)
+    text = Source(text).trimmed()
+    return _shape(Source(text), _only_statement(text))
+
+
+def _checked(text: str) -> Source:
+    try:
+        size = len(text.encode())
+    except UnicodeError:
+        raise InvalidStatement("the statement is not valid text; set the terminal to UTF-8, or use -f") from None
+    if size > LARGEST:
+        raise InvalidStatement("the statement is over 1 MB; load its long list into a table and join to that")
+    if "\0" in text:
+        raise InvalidStatement("the statement has a NUL character; remove it, or save the file as UTF-8")
+    source = Source(text)
+    source.require_shallow()
+    if any(token.kind == "PARAM" for token in source.tokens):
+        raise InvalidStatement("the statement has a parameter such as $1; write its value in its place")
+    return source
+
+
+def _only_statement(text: str) -> Node:
+    statements = tree.parse(text)
+    if not statements:
+        raise InvalidStatement("the statement is empty; give one UPDATE or DELETE")
+    if len(statements) > 1:
+        raise InvalidStatement(
+            f"that is {len(statements)} statements, and an operation is one; queue each by itself, with no "
+            "BEGIN or COMMIT, and give settings with --set"
+        )
+    return statements[0]
+
+
+def _not_a_write() -> InvalidStatement:
+    return InvalidStatement(f"the statement is not an UPDATE or DELETE; {_OTHER_SHAPES}")
+
+
+def _with_marker(source: Source, root: Node) -> str:
+    queries = [*(cte.ctequery for cte in tree.ctes(root)), root]
+    write = next((query for query in queries if query.tag in ("UpdateStmt", "DeleteStmt")), None)
+    if write is None:
+        raise _not_a_write()
+    if write.whereClause and write.whereClause.tag == "CurrentOfExpr":
+        raise InvalidStatement("WHERE CURRENT OF means one row of an open cursor; give a filter instead")
+    clauses = Clauses.of(source, write)
+    # The range goes first: of equally cheap tests the server tries the first one first, so a row outside
+    # the range cannot make the filter fail.
+    condition = MARKER
+    if write.whereClause:
+        condition += f" AND ({source.text(clauses.where + 1, clauses.returning)})"
+    rest = source.text(clauses.returning, len(source.tokens))
+    return f"{source.text(0, clauses.where)} WHERE {condition} {rest}"
+
+
+def _shape(source: Source, root: Node) -> Shape:
+    marker = next(root.find("ParamRef"))
+    scope = next(node for node in marker.ancestors() if node.tag in QUERIES)
+    if marker not in tree.conjuncts(scope.whereClause):
+        raise InvalidStatement(
+            ":batch must be ANDed with the whole filter, or other rows would be met in every batch; "
+            "write WHERE :batch AND (the rest)"
+        )
+    shape = Shape(source, root, marker, scope)
+    if not shape.writes and not any(root.find("FuncCall")):
+        raise InvalidStatement("the statement changes nothing; give an UPDATE, DELETE, INSERT or MERGE")
+    return shape
+
+
+def candidates(shape: Shape, *, named: bool) -> list[Node]:
+    """The tables that the range could be on."""
+    own = shape.scope.items("relation")
+    if not named:
+        if not own:
+            raise InvalidStatement("name the table that :batch walks with --table")
+        return own
+    return own + [
+        table for item in tree.sources(shape.scope) for table in tree.tables(item, nested=False)
+    ]

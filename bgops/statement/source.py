@@ -1,0 +1,176 @@
+"""A statement's text as tokens. bgops cuts and splices the user's own text, and never reprints a tree."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import postgast
+from postgast import pg_query_pb2
+
+from bgops.errors import InvalidStatement
+from bgops.statement.tree import TOO_DEEP, Node, syntax_error
+
+LARGEST = 1024 * 1024
+
+OPEN, CLOSE = "ASCII_40", "ASCII_41"
+_OPENERS = (OPEN, "ASCII_91")
+_CLOSERS = (CLOSE, "ASCII_93")
+_DOT, _COMMA, _COLON, _SEMICOLON = "ASCII_46", "ASCII_44", "ASCII_58", "ASCII_59"
+_CHAINING = ("UNION", "INTERSECT", "EXCEPT", "JOIN", "BETWEEN")
+_NAMES = {number: name for name, number in pg_query_pb2.Token.items()}
+
+# The parser recurses in C with no check, and a chain of 40,000 operators overflows its stack.
+_LONGEST_CHAIN = 2500
+
+
+@dataclass(frozen=True, slots=True)
+class Token:
+    kind: str
+    start: int
+    end: int
+    depth: int
+
+
+class Source:
+    """Positions are bytes of UTF-8, as in the parse tree. A place is an index into `tokens`."""
+
+    def __init__(self, text: str) -> None:
+        self.data = text.encode()
+        try:
+            scanned = postgast.scan(text).tokens
+        except postgast.PgQueryError as error:
+            raise syntax_error(error, text) from None
+        self.tokens: list[Token] = []
+        depth = 0
+        for token in scanned:
+            kind = _NAMES.get(token.token, "")
+            if kind in ("SQL_COMMENT", "C_COMMENT"):
+                continue
+            if token.keyword_kind and self.tokens and self.tokens[-1].kind == _DOT:
+                kind = "IDENT"
+            depth -= kind in _CLOSERS
+            self.tokens.append(Token(kind, token.start, token.end, depth))
+            depth += kind in _OPENERS
+
+    def require_shallow(self) -> None:
+        """Refuses text whose tree could be deeper than the parser survives, by a bound that needs no tree."""
+        levels = [[0, 0]]  # for each open bracket: tokens in this term, and links that outlast a term
+        length = 0
+        for token in self.tokens:
+            level = levels[-1]
+            if token.kind in (_COMMA, "AND", "OR", "WHEN"):
+                length -= level[0]
+                level[0] = 0
+            elif token.kind in (*_CLOSERS, "END_P") and len(levels) > 1:
+                length -= sum(levels.pop())
+            else:
+                level[token.kind in _CHAINING] += 1
+                length += 1
+                if token.kind in (*_OPENERS, "CASE"):
+                    levels.append([0, 0])
+            if length > _LONGEST_CHAIN:
+                raise InvalidStatement(TOO_DEEP)
+
+    def placeholders(self) -> Iterator[Token]:
+        """Each `:batch`. In square brackets the same letters are an array slice."""
+        brackets = 0
+        for token, following in zip(self.tokens, self.tokens[1:], strict=False):
+            brackets += (token.kind == "ASCII_91") - (token.kind == "ASCII_93")
+            word = self.data[token.start : following.end] if token.kind == _COLON else b""
+            if word.lower() == b":batch" and not brackets:
+                yield token
+
+    def place(self, node: Node) -> int:
+        return next(n for n, token in enumerate(self.tokens) if token.start == (node.location or 0))
+
+    def text(self, start: int, stop: int) -> str:
+        """The tokens from `start` up to `stop`, with no comment before or after."""
+        return self.data[self.tokens[start].start : self.tokens[stop - 1].end].decode() if start < stop else ""
+
+    def level(self, start: int) -> Iterator[int]:
+        """The places at the depth of `start`, up to the end of its brackets or statement."""
+        depth = self.tokens[start].depth
+        for place in range(start, len(self.tokens)):
+            token = self.tokens[place]
+            if token.depth < depth or token.kind == _SEMICOLON:
+                return
+            if token.depth == depth:
+                yield place
+
+    def end(self, start: int) -> int:
+        return max(self.level(start)) + 1
+
+    def closing(self, opening: int) -> int:
+        return next(place for place in self.level(opening) if place > opening)
+
+    def trimmed(self) -> str:
+        """The first statement, less the comments and semicolons around it."""
+        start = next(n for n, token in enumerate(self.tokens) if token.kind != _SEMICOLON)
+        return self.text(start, self.end(start))
+
+    def terms(self, start: int, stop: int) -> Iterator[str]:
+        """The text of what seem to be a condition's ANDed terms. The caller checks each against the tree."""
+        while self.tokens[start].kind == OPEN and self.closing(start) == stop - 1:
+            start, stop = start + 1, stop - 1
+        cuts = [start - 1]
+        cases = betweens = 0
+        for place in self.level(start):
+            if place >= stop:
+                break
+            kind = self.tokens[place].kind
+            cases += (kind == "CASE") - (kind == "END_P")
+            betweens += kind == "BETWEEN" and not cases
+            if kind == "AND" and not cases:
+                if betweens:
+                    betweens -= 1
+                else:
+                    cuts.append(place)
+        if len(cuts) == 1:
+            yield self.text(start, stop)
+            return
+        for before, after in zip(cuts, [*cuts[1:], stop], strict=True):
+            yield from self.terms(before + 1, after)
+
+
+@dataclass(frozen=True)
+class Clauses:
+    """The places where the clauses of an UPDATE or DELETE begin. An absent one begins with the next."""
+
+    target: int
+    target_end: int
+    sources: int
+    where: int
+    returning: int
+    end: int
+
+    @classmethod
+    def of(cls, source: Source, write: Node) -> "Clauses":
+        tokens = source.tokens
+        target = source.place(write.relation)
+        target -= tokens[target - 1].kind == OPEN
+        target -= tokens[target - 1].kind == "ONLY"
+        places = list(source.level(target))
+
+        def first(kind: str, default: int, after: int = target) -> int:
+            found = (n for n in places if after < n < default and tokens[n].kind == kind)
+            return next((n for n in found if tokens[n - 1].kind != "DISTINCT"), default)
+
+        end = places[-1] + 1
+        returning = first("RETURNING", end)
+        where = first("WHERE", returning)
+        if write.tag == "DeleteStmt":
+            sources = first("USING", where)
+            return cls(target, sources, sources, where, returning, end)
+        sources = first("FROM", where)
+        return cls(target, first("SET", sources), sources, where, returning, end)
+
+
+def cte_end(source: Source, cte: Node) -> int:
+    """The place after a WITH query's closing bracket, and after any SEARCH or CYCLE clause."""
+    places = source.level(source.place(cte))
+    keyword = next(n for n in places if source.tokens[n].kind == "AS")
+    body = next(n for n in places if n > keyword and source.tokens[n].kind == OPEN)
+    end = source.closing(body) + 1
+    if clause := cte.cycle_clause or cte.search_clause:
+        last_word = "USING" if cte.cycle_clause else "SET"
+        end = next(n for n in source.level(source.place(clause)) if source.tokens[n].kind == last_word) + 2
+    return end

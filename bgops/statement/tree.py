@@ -1,0 +1,192 @@
+"""PostgreSQL's own parse tree of a statement, and questions about it that need no catalog."""
+
+import json
+from collections.abc import Iterator
+from typing import Any
+
+import postgast
+from postgast.errors import check_error
+from postgast.native import lib
+
+from bgops.db.quoting import identifier
+from bgops.errors import InvalidStatement
+from bgops.text import one_line
+
+WRITES = ("UpdateStmt", "DeleteStmt", "InsertStmt", "MergeStmt")
+QUERIES = ("SelectStmt", *WRITES)
+
+TOO_DEEP = "the statement is nested too deeply to parse; flatten it, or move its long expression into a function"
+
+# The parser names a node's kind only where the field could hold several.
+_IMPLIED = {"relation": "RangeVar", "larg": "SelectStmt", "rarg": "SelectStmt"}
+_POSITIONS = {"location", "name_location", "list_start", "list_end", "rexpr_list_start", "rexpr_list_end"}
+_DEEPEST = 400
+
+
+class Node:
+    """Fields are read as attributes, by the parser's names. One that is absent, false or empty is None."""
+
+    def __init__(self, fields: dict[str, Any], parent: "Node | None" = None, field: str = "") -> None:
+        self.parent = parent
+        self.depth: int = parent.depth + 1 if parent else 0
+        if self.depth > _DEEPEST:
+            raise InvalidStatement(TOO_DEEP)
+        self.tag = _IMPLIED.get(field, "")
+        if len(fields) == 1 and (name := next(iter(fields)))[0].isupper():
+            self.tag, fields = name, fields[name]
+        self.values: dict[str, Any] = {}
+        for name, value in fields.items():
+            if isinstance(value, list):
+                self.values[name] = [Node(item, self, name) for item in value]
+            else:
+                self.values[name] = Node(value, self, name) if isinstance(value, dict) else value
+
+    def __getattr__(self, name: str) -> Any:
+        return self.values.get(name)
+
+    def items(self, name: str) -> list["Node"]:
+        value = self.values.get(name) or []
+        return value if isinstance(value, list) else [value]
+
+    def children(self) -> Iterator["Node"]:
+        for value in self.values.values():
+            if isinstance(value, Node):
+                yield value
+            elif isinstance(value, list):
+                yield from value
+
+    def find(self, *tags: str, nested: bool = True) -> Iterator["Node"]:
+        """This node and those below it with one of these tags. Without `nested`, none inside a subquery."""
+        pending = [self]
+        while pending:
+            node = pending.pop()
+            if node.tag in tags:
+                yield node
+            if nested or node is self or node.tag not in QUERIES:
+                pending.extend(reversed(list(node.children())))
+
+    def ancestors(self) -> Iterator["Node"]:
+        node = self.parent
+        while node is not None:
+            yield node
+            node = node.parent
+
+    def is_within(self, other: "Node") -> bool:
+        return self is other or other in self.ancestors()
+
+    def words(self, name: str) -> list[str]:
+        """A dotted name's parts."""
+        return [part.sval or "*" for part in self.items(name)]
+
+    def canonical(self, unqualified: "Node | None" = None) -> str:
+        """Equal for two spellings of the same SQL. The schema of the table `unqualified` is left out."""
+        skipped = _POSITIONS | ({"schemaname", "catalogname"} if self is unqualified else set())
+        parts = []
+        for name in sorted(self.values.keys() - skipped):
+            value = self.values[name]
+            if isinstance(value, Node | list):
+                inner = []
+                for item in self.items(name):
+                    inner.append(item.canonical(unqualified))  # noqa: PERF401 - a frame less for each level
+                parts.append(f"{name}=[{','.join(inner)}]")
+            else:
+                parts.append(f"{name}={json.dumps(value)}")
+        return f"{self.tag}({' '.join(parts)})"
+
+
+def parse(text: str) -> list[Node]:
+    # The library's protobuf form gives up at 50 terms of `a || b || ...`; its JSON form does not.
+    result = lib.pg_query_parse(text.encode())
+    try:
+        check_error(result)
+        return [Node(raw["stmt"]) for raw in json.loads(result.parse_tree)["stmts"]]
+    except postgast.PgQueryError as error:
+        raise syntax_error(error, text) from None
+    except RecursionError:
+        raise InvalidStatement(TOO_DEEP) from None
+    finally:
+        lib.pg_query_free_parse_result(result)
+
+
+def syntax_error(error: postgast.PgQueryError, text: str) -> InvalidStatement:
+    if "memory exhausted" in error.message or "stack depth" in error.message:
+        return InvalidStatement(TOO_DEEP)
+    at = max(error.cursorpos - 1, 0)
+    line = text.count("\n", 0, at) + 1
+    message = one_line(error.message, 120)
+    way_out = "correct the statement"
+    if text[at : at + 1] in (":", "\\"):
+        way_out = "psql's variables and backslash commands are not SQL, so write the plain statement"
+    elif any(mark in text for mark in "\u00a0\u200b\u2018\u2019\u201c\u201d"):
+        way_out = "it has a typographic quote or an unusual space, as pasting from a document leaves; retype those"
+    return InvalidStatement(f"{message if 'syntax' in message else 'syntax error: ' + message} (line {line}); {way_out}")
+
+
+def conjuncts(condition: Node | None) -> list[Node]:
+    """The terms that are ANDed at the top of a condition."""
+    if condition is None:
+        return []
+    if condition.tag == "BoolExpr" and condition.boolop == "AND_EXPR":
+        return [term for argument in condition.args for term in conjuncts(argument)]
+    return [condition]
+
+
+def ctes(query: Node) -> list[Node]:
+    return query.withClause.items("ctes") if query.withClause else []
+
+
+def cte_named_by(table: Node) -> Node | None:
+    """The WITH query that a name in FROM means, if it does not mean a table."""
+    if table.schemaname or (table.parent and table.parent.tag in WRITES and table.parent.relation is table):
+        return None
+    for query in table.ancestors():
+        for cte in ctes(query):
+            if table.is_within(cte) and not query.withClause.recursive:
+                break
+            if cte.ctename == table.relname:
+                return cte
+    return None
+
+
+def tables(node: Node, *, nested: bool = True) -> list[Node]:
+    """Each mention of a table or view."""
+    return [
+        table
+        for table in node.find("RangeVar", nested=nested)
+        if not cte_named_by(table) and not (table.parent and table.parent.tag == "LockingClause")
+    ]
+
+
+def sources(query: Node) -> list[Node]:
+    """The items of a query's FROM or USING."""
+    return query.items("fromClause") + query.items("usingClause") + query.items("sourceRelation")
+
+
+def sql_name(table: Node) -> str:
+    return identifier(*filter(None, (table.schemaname, table.relname)))
+
+
+def visible_name(table: Node) -> str:
+    """What qualifies the table's columns in the statement."""
+    return str(table.alias.aliasname if table.alias else table.relname)
+
+
+def column_of(expression: Node | None, table: Node) -> str | None:
+    """The name, if the expression is a column that is bare or qualified by this table."""
+    if expression is None or expression.tag != "ColumnRef":
+        return None
+    *qualifiers, name = expression.words("fields")
+    if len(qualifiers) > 1 and qualifiers[-2] != table.schemaname:
+        return None
+    return name if not qualifiers or qualifiers[-1] == visible_name(table) else None
+
+
+def assigned(write: Node) -> set[str]:
+    """The columns that a write sets in rows that exist."""
+    clauses = [write, *write.items("onConflictClause")]
+    clauses += [when for when in write.items("mergeWhenClauses") if when.commandType == "CMD_UPDATE"]
+    return {target.name for clause in clauses for target in clause.items("targetList")}
+
+
+def verb(write: Node) -> str:
+    return write.tag.removesuffix("Stmt").upper()

@@ -1,0 +1,78 @@
+"""What may surprise the user although the statement can be run in batches."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from bgops.db.session import Session
+from bgops.keys.choice import Index
+from bgops.statement import flow as flows
+from bgops.statement import tree
+from bgops.statement.facts import Facts
+from bgops.statement.tree import Node
+
+_SURPRISES = {
+    "trigger": "the trigger {name} on {table} fires in every batch; bgops cannot see what it does",
+    "rule": "the rule {name} on {table} rewrites the statement, and applies to every batch",
+    "not valid": "the constraint {name} on {table} is NOT VALID, so an old row that breaks it fails when updated",
+    "no replica identity": "{table} is in the publication {name} with no replica identity, so the server will "
+    "reject the write; set REPLICA IDENTITY first",
+}
+_ACTIONS = {"c": "CASCADE", "n": "SET NULL", "d": "SET DEFAULT"}
+
+# Reading this many rows in every batch starts to show.
+_LARGE = 5000
+
+
+def find(session: Session, facts: Facts, flow: flows.Flow, key: Index) -> Iterator[str]:
+    for write in facts.shape.writes:
+        table, reach = facts.tables[write.relation].label, sorted(facts.reach[write.relation])
+        for row in session.rows("catalog.surprises", tables=reach, verb=tree.verb(write)):
+            yield _SURPRISES[row["kind"]].format(name=row["name"], table=table)
+        yield from _foreign_keys(session, write, reach)
+    if not key.primary and not any(i.primary and i.names[: len(key.names)] == key.names for i in facts.indexes):
+        yield (
+            f"the key ({', '.join(key.names)}) is not the primary key and may be mutable: a row whose key "
+            "changes meanwhile can be missed or met twice"
+        )
+    changing = [
+        f"{name}()"
+        for name, function in sorted(facts.functions.items())
+        if not function["built_in"] or not (function["immutable"] or function["aggregate"])
+    ]
+    changing += sorted({call.op.removeprefix("SVFOP_") for call in facts.shape.root.find("SQLValueFunction")})
+    if changing:
+        yield f"each batch calls these functions anew, so their values can differ: {', '.join(changing)}"
+    if flows.subqueries(facts, flow):
+        yield "a subquery runs again for each batch, and sees its tables as they are then"
+
+
+def _foreign_keys(session: Session, write: Node, reach: list[int]) -> Iterator[str]:
+    for key in session.rows("catalog.references", tables=reach):
+        deletes = write.tag == "DeleteStmt"
+        if key["inherited"] or not (deletes or tree.assigned(write) & set(key["referenced"])):
+            continue
+        name, child = key["name"], key["child_label"]
+        if action := _ACTIONS.get(key["on_delete" if deletes else "on_update"]):
+            yield f"the foreign key {name} cascades to {child} ({action}); a batch's size does not bound those rows"
+        if not key["indexed"]:
+            yield (
+                f"the foreign key {name} is unindexed, so each row written scans {child}; "
+                f"first create an index on {child} ({', '.join(key['columns'])})"
+            )
+        if key["child"] in reach:
+            yield f"the foreign key {name} is self-referencing: a row can be referred to from another batch"
+
+
+def whole_scans(session: Session, batch_sql: str) -> Iterator[str]:
+    (plans,) = session.run(f"EXPLAIN (VERBOSE, FORMAT JSON) {batch_sql}").rows[0].values()
+    pending: list[dict[str, Any]] = [plans[0]["Plan"]]
+    while pending:
+        step = pending.pop()
+        pending += step.get("Plans", [])
+        if step["Node Type"] == "Seq Scan":
+            table = session.one("catalog.extent", schema=step["Schema"], name=step["Relation Name"])
+            if table["rows"] > _LARGE or table["pages"] > _LARGE / 50:
+                yield (
+                    f"each batch scans the whole table {table['label']} (Seq Scan); "
+                    "index the columns that it is joined or filtered on"
+                )

@@ -1,0 +1,16 @@
+"""The bgops schema."""
+
+from pathlib import Path
+
+import sqlalchemy as sa
+from alembic import op
+
+revision = "0001"
+down_revision = None
+
+
+def upgrade() -> None:
+    for part in ("tables", "functions", "views"):
+        text = Path(__file__).with_name(f"{revision}_{part}.sql").read_text(encoding="utf-8")
+        # DDL, unlike text(), takes no colon for a parameter.
+        op.execute(sa.DDL(text.strip().removesuffix(";").replace("%", "%%")))  # type: ignore[no-untyped-call]

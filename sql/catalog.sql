@@ -1,0 +1,192 @@
+-- What bgops asks of PostgreSQL's catalog about the user's tables.
+
+-- name: settings
+-- The search path is resolved, because "$user" would mean another schema to another role.
+SELECT name, current_setting(name) AS value FROM unnest(%(names)s::text[]) AS name
+UNION ALL
+SELECT 'search_path', coalesce(string_agg(quote_ident(schema), ', ' ORDER BY place), '')
+FROM unnest(current_schemas(false)) WITH ORDINALITY AS path (schema, place)
+WHERE schema !~ '^pg_temp_';
+
+-- name: table
+-- The relation that a name means on the search path.
+SELECT c.oid::bigint, n.nspname::text AS schema, c.relname::text AS name, c.oid::regclass::text AS label,
+       c.relkind::text AS kind, c.relpersistence = 't' AS temporary,
+       ARRAY(SELECT attname::text FROM pg_attribute
+             WHERE attrelid = c.oid AND attnum > 0 AND NOT attisdropped ORDER BY attnum) AS columns
+FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace
+WHERE c.oid = to_regclass(%(name)s);
+
+-- name: reach
+-- The relations whose rows a name stands for: itself, its partitions and children, and what views read.
+WITH RECURSIVE reached (oid, with_children) AS (
+    SELECT %(table)s::oid, NOT %(only)s
+    UNION
+    SELECT next.oid, true
+    FROM reached, LATERAL (
+        SELECT inhrelid FROM pg_inherits WHERE inhparent = reached.oid AND reached.with_children
+        UNION ALL
+        SELECT d.refobjid
+        FROM pg_rewrite r
+        JOIN pg_class v ON v.oid = r.ev_class AND v.relkind = 'v'
+        JOIN pg_depend d ON d.classid = 'pg_rewrite'::regclass AND d.objid = r.oid
+        WHERE r.ev_class = reached.oid AND d.refclassid = 'pg_class'::regclass
+    ) AS next (oid)
+)
+SELECT array_agg(DISTINCT oid::bigint) FROM reached;
+
+-- name: indexes
+-- The valid B-tree indexes of a table, cut off at the first expression. A partial index counts only if it
+-- leaves out nothing but NULL keys. An inheritance child may repeat a key, or allow NULL in it.
+WITH RECURSIVE family (oid) AS (
+    SELECT %(table)s::oid
+    UNION
+    SELECT inhrelid FROM pg_inherits JOIN family ON inhparent = family.oid WHERE NOT %(only)s
+), nullable AS (
+    SELECT DISTINCT a.attname
+    FROM family JOIN pg_attribute a ON a.attrelid = family.oid AND a.attnum > 0
+    WHERE NOT a.attnotnull OR EXISTS (
+        SELECT FROM pg_constraint
+        WHERE conrelid = a.attrelid AND contype = 'n' AND NOT convalidated AND conkey = ARRAY[a.attnum]
+    )
+), base_types (attnum, type, is_domain) AS (
+    SELECT attnum, atttypid, false FROM pg_attribute WHERE attrelid = %(table)s AND attnum > 0
+    UNION ALL
+    SELECT attnum, typbasetype, true FROM base_types JOIN pg_type t ON t.oid = type AND typtype = 'd'
+)
+SELECT i.indexrelid::regclass::text AS name, i.indisprimary AS primary,
+       i.indisunique AND count(*) = i.indnkeyatts AS unique,
+       jsonb_agg(jsonb_build_object(
+           'name', a.attname,
+           -- Bounds are bigints so that they still fit when the column is widened.
+           'type', CASE WHEN t.typname IN ('int2', 'int4') AND t.typnamespace = 'pg_catalog'::regnamespace
+                        THEN 'int8'
+                        WHEN t.typnamespace = 'pg_catalog'::regnamespace
+                        THEN regexp_replace(quote_ident(t.typname), '^"(timestamp|numeric|varchar)"$', '\1')
+                        ELSE format('%s.%I', t.typnamespace::regnamespace, t.typname) END,
+           'is_domain', b.is_domain AND t.typtype = 'e',
+           'nullable', a.attname IN (SELECT attname FROM nullable),
+           'collation', (SELECT format('%s.%I', collnamespace::regnamespace, collname)
+                         FROM pg_collation WHERE oid = i.indcollation[place]),
+           'own_collation', i.indcollation[place] IN (0, a.attcollation),
+           'operators', ARRAY(
+               SELECT CASE WHEN o.oprnamespace = 'pg_catalog'::regnamespace THEN o.oprname::text
+                           ELSE format('OPERATOR(%s.%s)', o.oprnamespace::regnamespace, o.oprname) END
+               FROM pg_amop JOIN pg_operator o ON o.oid = amopopr
+               WHERE amopfamily = class.opcfamily
+                 AND amoplefttype = class.opcintype AND amoprighttype = class.opcintype
+               ORDER BY amopstrategy),
+           'default_order', class.opcdefault,
+           'descending', i.indoption[place] & 1 <> 0,
+           'nulls_first', i.indoption[place] & 2 <> 0
+       ) ORDER BY place) AS columns
+FROM pg_index i
+CROSS JOIN generate_series(0, i.indnkeyatts - 1) AS place
+JOIN pg_attribute a ON a.attrelid = i.indrelid AND a.attnum = i.indkey[place]
+JOIN base_types b ON b.attnum = a.attnum
+JOIN pg_type t ON t.oid = b.type AND t.typtype <> 'd'
+JOIN pg_opclass class ON class.oid = i.indclass[place]
+JOIN pg_am ON pg_am.oid = class.opcmethod AND amname = 'btree'
+WHERE i.indrelid = %(table)s AND i.indisvalid
+  AND 0 <> ALL ((i.indkey::int2[])[0:place])
+  AND (i.indpred IS NULL OR pg_get_expr(i.indpred, i.indrelid) = (
+      SELECT format('(%I IS NOT NULL)', attname) FROM pg_attribute
+      WHERE attrelid = i.indrelid AND attnum = i.indkey[0]))
+GROUP BY i.indexrelid, i.indisprimary, i.indisunique, i.indnkeyatts
+ORDER BY 1;
+
+-- name: has_heirs
+-- Whether a table has inheritance children, across which no index is unique.
+SELECT EXISTS (SELECT FROM pg_inherits JOIN pg_class c ON c.oid = inhparent
+               WHERE inhparent = %(table)s AND c.relkind = 'r');
+
+-- name: key_signature
+-- What decides the order of the key's values. A cursor is worthless once this has changed.
+SELECT string_agg(
+    CASE WHEN atttypid IN ('int2'::regtype, 'int4'::regtype) THEN 'bigint' ELSE format_type(atttypid, NULL) END
+        || ' ' || attcollation::regcollation::text,
+    ', ' ORDER BY attname)
+FROM pg_attribute WHERE attrelid = %(table)s AND attname = ANY (%(names)s::name[]);
+
+-- name: functions
+-- Looked up by name alone: one aggregate or volatile function of that name is enough for caution.
+SELECT proname::text AS name, bool_or(prokind IN ('a', 'w')) AS aggregate, bool_or(provolatile = 'v') AS volatile,
+       bool_and(provolatile = 'i') AS immutable,
+       bool_and(pronamespace = 'pg_catalog'::regnamespace) AS built_in
+FROM pg_proc WHERE proname = ANY (%(functions)s::name[]) GROUP BY proname
+UNION ALL
+SELECT DISTINCT oprname::text, false, true, false, false
+FROM pg_operator JOIN pg_proc p ON p.oid = oprcode
+WHERE oprname = ANY (%(operators)s::name[]) AND provolatile = 'v';
+
+-- name: generated_columns
+-- Each generated column of a table, with the columns that it is computed from.
+SELECT a.attname::text AS name, array_agg(source.attname::text) AS sources
+FROM pg_attribute a
+JOIN pg_attrdef def ON def.adrelid = a.attrelid AND def.adnum = a.attnum
+JOIN pg_depend d ON d.refclassid = 'pg_class'::regclass AND d.refobjid = a.attrelid
+    AND (d.classid, d.objid, d.objsubid) IN (('pg_attrdef'::regclass, def.oid, 0),
+                                             ('pg_class'::regclass, a.attrelid, a.attnum))
+JOIN pg_attribute source ON source.attrelid = a.attrelid AND source.attnum = d.refobjsubid
+WHERE a.attrelid = %(table)s AND a.attgenerated <> '' AND source.attnum <> a.attnum
+GROUP BY a.attname;
+
+-- name: references
+-- The foreign keys that point at any of these tables. A partition's copy of one goes by its root's name.
+SELECT c.conname::text AS name, c.conrelid::bigint AS child, c.conrelid::regclass::text AS child_label,
+       c.conparentid <> 0 AS inherited, c.confdeltype::text AS on_delete, c.confupdtype::text AS on_update,
+       ARRAY(SELECT attname::text FROM pg_attribute
+             WHERE attrelid = c.conrelid AND attnum = ANY (c.conkey)) AS columns,
+       -- From PostgreSQL 15, ON DELETE SET NULL can name the columns that it clears.
+       ARRAY(SELECT attname::text FROM pg_attribute
+             WHERE attrelid = c.conrelid AND to_jsonb(attnum) <@ coalesce(
+                 nullif(to_jsonb(c) -> 'confdelsetcols', 'null'), to_jsonb(c.conkey))) AS cleared,
+       ARRAY(SELECT attname::text FROM pg_attribute
+             WHERE attrelid = c.confrelid AND attnum = ANY (c.confkey)) AS referenced,
+       EXISTS (SELECT FROM pg_index
+               WHERE indrelid = c.conrelid AND indisvalid AND indkey[0] = ANY (c.conkey)) AS indexed
+FROM pg_constraint c
+WHERE c.contype = 'f' AND c.confrelid = ANY (%(tables)s::oid[])
+ORDER BY c.conparentid, c.conname;
+
+-- name: surprises
+-- What else happens, or fails, when rows of these tables are written. tgtype has 4 for INSERT, 8 for
+-- DELETE and 16 for UPDATE.
+SELECT DISTINCT 'trigger' AS kind, tgname::text AS name
+FROM pg_trigger
+WHERE tgrelid = ANY (%(tables)s::oid[]) AND NOT tgisinternal AND tgenabled IN ('O', 'A')
+  AND tgtype & CASE %(verb)s WHEN 'INSERT' THEN 4 WHEN 'DELETE' THEN 8 WHEN 'UPDATE' THEN 16 ELSE 28 END <> 0
+UNION
+SELECT 'rule', rulename::text FROM pg_rewrite WHERE ev_class = ANY (%(tables)s::oid[]) AND ev_type <> '1'
+UNION
+SELECT 'not valid', conname::text FROM pg_constraint
+WHERE conrelid = ANY (%(tables)s::oid[]) AND contype IN ('c', 'n') AND NOT convalidated AND %(verb)s <> 'DELETE'
+UNION
+SELECT 'no replica identity', p.pubname::text
+FROM pg_publication p
+JOIN pg_publication_tables t USING (pubname)
+JOIN pg_namespace n ON n.nspname = t.schemaname
+JOIN pg_class c ON c.relnamespace = n.oid AND c.relname = t.tablename
+WHERE c.oid = ANY (%(tables)s::oid[]) AND c.relreplident <> 'f'
+  AND CASE %(verb)s WHEN 'INSERT' THEN false WHEN 'DELETE' THEN p.pubdelete ELSE p.pubupdate END
+  AND NOT EXISTS (SELECT FROM pg_index WHERE indrelid = c.oid
+                  AND CASE c.relreplident WHEN 'd' THEN indisprimary WHEN 'i' THEN indisreplident END)
+ORDER BY 1, 2;
+
+-- name: size
+-- The rows in these tables, by their statistics.
+SELECT coalesce(sum(greatest(reltuples, pg_stat_get_live_tuples(oid))), 0)::bigint
+FROM pg_class WHERE oid = ANY (%(tables)s::oid[]) AND relkind IN ('r', 'm');
+
+-- name: extent
+-- How large one table is. Its pages are known even if it was never analyzed.
+SELECT oid::regclass::text AS label, reltuples::bigint AS rows,
+       pg_relation_size(oid) / current_setting('block_size')::int AS pages
+FROM pg_class WHERE oid = format('%I.%I', %(schema)s::text, %(name)s::text)::regclass;
+
+-- name: may_vacuum
+-- VACUUM by anyone else does nothing, and says so only in a warning.
+SELECT pg_has_role(c.relowner, 'USAGE') OR pg_has_role(d.datdba, 'USAGE')
+       OR CASE WHEN current_setting('server_version_num')::int >= 170000
+               THEN has_table_privilege(c.oid, 'MAINTAIN') ELSE false END
+FROM pg_class c, pg_database d WHERE c.oid = %(table)s AND d.datname = current_database();
