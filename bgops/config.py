@@ -19,7 +19,7 @@ from bgops.text import decode
 DEFAULT_DATABASE = "main"
 
 # These live in the database, so that a runner with no config cannot undo them.
-_STORED: dict[str, Callable[[str], float]] = {
+STORED: dict[str, Callable[[str], float]] = {
     "capacity": above_zero(units.parse_count),
     "time_slice": above_zero(units.parse_duration),
     "partition_age": above_zero(units.parse_duration),
@@ -171,11 +171,11 @@ def _config(document: Mapping[str, Any]) -> Config:
 def _database(name: str, table: Mapping[str, Any]) -> Database:
     if not re.fullmatch(r"[\w.-]+", name):
         raise InvalidOption("a database's name has only letters, digits, dots, dashes and underscores")
-    reject_unknown(table, ["url", "replica_url", "ignore_replicas", *_STORED, *options.PACING], "key")
+    reject_unknown(table, ["url", "replica_url", "ignore_replicas", *STORED, *options.PACING], "key")
     stored = {}
-    for key in _STORED.keys() & table.keys():
+    for key in STORED.keys() & table.keys():
         with _inside(f"{key} cannot be {table[key]!r}"):
-            stored[key] = _STORED[key](options.as_text(table[key]))
+            stored[key] = STORED[key](options.as_text(table[key]))
     if stored.get("capacity", 0) > 10_000:
         raise InvalidOption("capacity is a number of connections; give at most 10,000")
     return Database(

@@ -2,11 +2,8 @@
 
 from alembic import context
 
-connection = context.config.attributes.get("connection")
-context.configure(
-    connection=connection,
-    dialect_name="postgresql",
-    dialect_opts={"paramstyle": "named"},
-    version_table_schema="bgops",
-)
+if context.is_offline_mode():
+    context.configure(dialect_name="postgresql", dialect_opts={"paramstyle": "named"}, version_table_schema="bgops")
+else:
+    context.configure(connection=context.config.attributes["connection"], version_table_schema="bgops")
 context.run_migrations()

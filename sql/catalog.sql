@@ -184,6 +184,9 @@ SELECT oid::regclass::text AS label, reltuples::bigint AS rows,
        pg_relation_size(oid) / current_setting('block_size')::int AS pages
 FROM pg_class WHERE oid = format('%I.%I', %(schema)s::text, %(name)s::text)::regclass;
 
+-- name: label
+SELECT %(table)s::oid::regclass::text;
+
 -- name: may_vacuum
 -- VACUUM by anyone else does nothing, and says so only in a warning.
 SELECT pg_has_role(c.relowner, 'USAGE') OR pg_has_role(d.datdba, 'USAGE')

@@ -1,5 +1,7 @@
 """Sorts the server's errors by what can be done about them."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from enum import Enum, auto
 
 from bgops.errors import DatabaseError
@@ -44,7 +46,22 @@ def is_mistake(error: DatabaseError) -> bool:
     return trouble(error) in (Trouble.BAD_ROW, Trouble.DENIED, Trouble.FATAL)
 
 
-def translate(error: Exception) -> DatabaseError:
+@contextmanager
+def unless_busy() -> Iterator[None]:
+    """For work that a later pass does again: losing a lock to someone else is no error."""
+    try:
+        yield
+    except DatabaseError as error:
+        if error.sqlstate not in ("55P03", "40P01"):
+            raise
+
+
+def without_values(error: DatabaseError) -> str:
+    """The error as a log may have it. Messages about rows quote their values."""
+    return f"SQLSTATE {error.sqlstate}" if trouble(error) is Trouble.BAD_ROW else str(error)
+
+
+def translate(error: BaseException) -> DatabaseError:
     """The same error from psycopg or psycopg2, less its DETAIL, which repeats whole rows."""
     diagnostics = getattr(error, "diag", None)
     if diagnostics is not None and diagnostics.sqlstate:

@@ -12,12 +12,20 @@ from psycopg import sql
 from bgops.errors import InvalidOption
 
 
+class Sql(str):
+    """Text that is SQL already, to be placed in a query as it is."""
+
+    __slots__ = ()
+
+
 def identifier(*parts: str) -> str:
     return sql.Identifier(*parts).as_string(None)
 
 
 def literal(value: object) -> str:
     """A constant that reads the same under any `standard_conforming_strings`. Mappings become JSON."""
+    if isinstance(value, Sql):
+        return value
     if value is None:
         return "NULL"
     if isinstance(value, bool | int):
@@ -35,9 +43,9 @@ def literal(value: object) -> str:
 
 
 def set_local(settings: Mapping[str, object]) -> str:
-    """One statement that sets these until the transaction ends."""
-    calls = (f"set_config({literal(name)}, {literal(str(value))}, true)" for name, value in settings.items())
-    return "SELECT " + ", ".join(calls)
+    """One statement that sets these until the transaction ends. None means the server's default."""
+    texts = {name: None if value is None else str(value) for name, value in settings.items()}
+    return "SELECT " + ", ".join(f"set_config({literal(n)}, {literal(text)}, true)" for n, text in texts.items())
 
 
 def milliseconds(seconds: float) -> int:

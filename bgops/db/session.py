@@ -34,6 +34,9 @@ BOOKKEEPING: Mapping[str, object] = {
     "statement_timeout": "10s",
 }
 
+# For writes that a crash may lose, because any later batch's commit flushes them first.
+LEASING: Mapping[str, object] = {**BOOKKEEPING, "synchronous_commit": "off"}
+
 
 @dataclass(frozen=True)
 class Result:
@@ -48,10 +51,6 @@ class Session(ABC):
     def run(self, text: str) -> Result:
         """Sends one or more statements, and returns the result of the last."""
 
-    @abstractmethod
-    def atomic(self) -> AbstractContextManager[None]:
-        """All or nothing, as a transaction or inside the one that is open."""
-
     def rows(self, name: str, /, **values: object) -> list[Row]:
         return self.run(query(name, **values)).rows
 
@@ -64,11 +63,13 @@ class Session(ABC):
     def value(self, name: str, /, **values: object) -> Any:
         return next(iter((self.row(name, **values) or {}).values()), None)
 
-    @contextmanager
-    def probing(self) -> Iterator[None]:
+    def atomic(self) -> AbstractContextManager[None]:
+        """All or nothing, inside the open transaction, which an error leaves usable."""
+        return self._savepoint(keep=True)
+
+    def probing(self) -> AbstractContextManager[None]:
         """A savepoint that is always rolled back, and with it the settings and locks taken inside."""
-        with self._savepoint(keep=False):
-            yield
+        return self._savepoint(keep=False)
 
     @contextmanager
     def _savepoint(self, *, keep: bool) -> Iterator[None]:
@@ -139,12 +140,11 @@ class Connection(Session):
         return self.driver.info.transaction_status in (TransactionStatus.INTRANS, TransactionStatus.INERROR)
 
     @contextmanager
-    def transaction(
-        self, settings: Mapping[str, object] = BOOKKEEPING, *, read_only: bool = False
-    ) -> Iterator[None]:
+    def transaction(self, *settings: Mapping[str, object], read_only: bool = False) -> Iterator[None]:
         """READ COMMITTED whatever the server's default. The body may send the COMMIT itself."""
+        begin = f"{BEGIN} READ ONLY" if read_only else BEGIN
         try:
-            self.run(f"{BEGIN}{' READ ONLY' if read_only else ''}; {set_local(settings)}")
+            self.run("; ".join([begin, *map(set_local, settings or [BOOKKEEPING])]))
             yield
             if self.in_transaction and not read_only:
                 self.run("COMMIT")
@@ -152,9 +152,6 @@ class Connection(Session):
             if self.in_transaction:
                 with suppress(DatabaseError):
                     self.run("ROLLBACK")
-
-    def atomic(self) -> AbstractContextManager[None]:
-        return self._savepoint(keep=True) if self.in_transaction else self.transaction()
 
     def cut(self) -> None:
         """From another thread: ends the wait for a reply that may never come."""

@@ -12,7 +12,10 @@ from bgops.errors import DatabaseError
 from bgops.keys.key import EXACT_TEXT, Column, Range, Value, conditions
 
 # With stale statistics the planner may prefer to sort the rest of the table for every batch.
-INDEX_ORDER = {"enable_seqscan": "off", "enable_bitmapscan": "off", "enable_sort": "off"}
+INDEX_ORDER = {"enable_seqscan": "off", "enable_bitmapscan": "off", "enable_sort": "off", "jit": "off"}
+
+# What `Walk.step` needs, on top of the statement's own settings.
+WALKING = {**EXACT_TEXT, **INDEX_ORDER}
 
 # Equal values of these types always have equal text. Not so 1.0 and 1.00, or 'a' and 'A' in citext.
 _ONE_SPELLING = ("int8", "uuid", "date", "timestamp")
@@ -73,7 +76,7 @@ class Walk:
         return conditions(self.columns, self.qualifier, span, shared)
 
     def step(self, session: Session, span: Range, rows: int) -> Step:
-        """The first `rows` rows of the range, and all that tie with the last. Needs EXACT_TEXT."""
+        """The first `rows` rows of the range, and all that tie with the last."""
         passed = 0
         for condition in self.conditions(session, span):
             found = self._keys([condition, *self.skipping], offset=max(rows - passed, 1) - 1)

@@ -40,6 +40,7 @@ class Prepared:
     walk: Walk
     tables: list[int]  # the walked table with its partitions and children
     warnings: list[str]
+    matching: str | None  # a query for the rows that the filter matches
 
 
 @contextmanager
@@ -94,15 +95,16 @@ def prepare(session: Session, located: Located, options: Options) -> Prepared:
         _explain(session, head + present + tail, row_security=True)
     if "row-security" not in options.allow:
         require_all_rows_visible(session, head + present + tail)
+    matching = recheck.matching(facts, flow)
     definition = {
         "kind": "statement",
         "text": located.text.strip(),
         "batch": [head, tail],
         "returns_count": returns_count,
-        "recheck": recheck.counting(facts, flow),
+        "recheck": matching if recheck.stops_matching(facts) else None,
     }
     found = list(dict.fromkeys(warnings.find(session, facts, flow, key)))
-    return Prepared(definition, walk, sorted(facts.reach[facts.walked]), found)
+    return Prepared(definition, walk, sorted(facts.reach[facts.walked]), found, matching and "true".join(matching))
 
 
 def _explain(session: Session, text: str, *, row_security: bool) -> None:

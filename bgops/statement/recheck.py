@@ -1,5 +1,7 @@
-"""Turns a statement's filter into a count of the rows that it still matches."""
+"""Turns a statement's filter into a query for the rows that it matches."""
 
+from bgops.errors import InvalidStatement
+from bgops.statement import shape as shapes
 from bgops.statement import tree
 from bgops.statement.facts import Facts
 from bgops.statement.flow import Flow
@@ -7,24 +9,39 @@ from bgops.statement.shape import MARKER, split
 from bgops.statement.source import Clauses, cte_end
 
 
-def counting(facts: Facts, flow: Flow) -> tuple[str, str] | None:
-    """The query's text before and after the range; None where a changed row would match all the same."""
+def matching(facts: Facts, flow: Flow) -> tuple[str, str] | None:
+    """The query's text before and after the range, for an UPDATE or DELETE of the walked table."""
     shape = facts.shape
     write, source = shape.scope, shape.source
     if write.relation is not facts.walked:
         return None
-    if write.tag == "UpdateStmt":
-        read = {tree.column_of(column, facts.walked) for term in shape.filter for column in term.find("ColumnRef")}
-        if not read & tree.assigned(write):
-            return None
     clauses = Clauses.of(source, write)
     condition = "true".join(split(source.text(clauses.where + 1, clauses.returning)))
     if tree.sources(write):
         condition = f"EXISTS (SELECT FROM {source.text(clauses.sources + 1, clauses.where)} WHERE {condition})"
-    text = f"SELECT count(*) FROM {source.text(clauses.target, clauses.target_end)} WHERE {MARKER} AND ({condition})"
+    text = f"SELECT FROM {source.text(clauses.target, clauses.target_end)} WHERE {MARKER} AND ({condition})"
     for query in dict.fromkeys((write, shape.root)):
-        reading = [cte for cte in tree.ctes(query) if not flow.fed(cte.ctequery)]
-        if reading:
+        if reading := [cte for cte in tree.ctes(query) if not flow.fed(cte.ctequery)]:
             texts = ", ".join(source.text(source.place(cte), cte_end(source, cte)) for cte in reading)
-            text = f"WITH {'RECURSIVE ' if query.withClause.recursive else ''}{texts} SELECT * FROM ({text}) counted"
+            text = f"WITH {'RECURSIVE ' if query.withClause.recursive else ''}{texts} SELECT FROM ({text}) matching"
     return split(text)
+
+
+def stops_matching(facts: Facts) -> bool:
+    """Whether the statement can take a row out of its own filter."""
+    write = facts.shape.scope
+    read = {tree.column_of(column, facts.walked) for term in facts.shape.filter for column in term.find("ColumnRef")}
+    return write.tag == "DeleteStmt" or bool(read & tree.assigned(write))
+
+
+def condition(text: str, what: str) -> str:
+    """A user's condition in brackets, once it is known to be one expression that stays inside them."""
+    source = shapes.checked(text)
+    if not source.tokens:
+        raise InvalidStatement(f"{what} is empty; give a condition, such as total_cents IS NULL")
+    start = int(source.tokens[0].kind == "WHERE" and len(source.tokens) > 1)
+    if any(token.depth < 0 for token in source.tokens) or not source.is_one_statement:
+        raise InvalidStatement(f"{what} must be one condition, with its brackets balanced")
+    bracketed = f"({source.text(start, source.end(0))})"
+    tree.parse(f"SELECT WHERE {bracketed}")
+    return bracketed

@@ -79,7 +79,7 @@ def split(text: str) -> tuple[str, str]:
 
 
 def read(text: str) -> Shape:
-    source = _checked(text)
+    source = checked(text)
     placeholders = list(source.placeholders())
     if len(placeholders) > 1:
         raise InvalidStatement(
@@ -97,7 +97,7 @@ def read(text: str) -> Shape:
     return _shape(Source(text), _only_statement(text))
 
 
-def _checked(text: str) -> Source:
+def checked(text: str) -> Source:
     try:
         size = len(text.encode())
     except UnicodeError:

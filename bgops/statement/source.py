@@ -102,6 +102,11 @@ class Source:
     def closing(self, opening: int) -> int:
         return next(place for place in self.level(opening) if place > opening)
 
+    @property
+    def is_one_statement(self) -> bool:
+        kinds = [token.kind for token in self.tokens]
+        return kinds[0] != _SEMICOLON and set(kinds[self.end(0) :]) <= {_SEMICOLON}
+
     def trimmed(self) -> str:
         """The first statement, less the comments and semicolons around it."""
         start = next(n for n, token in enumerate(self.tokens) if token.kind != _SEMICOLON)

@@ -1,0 +1,1 @@
+"""Queues operations, picks them, and runs their batches."""

@@ -1,0 +1,105 @@
+"""One batch: a transaction that moves a job's cursor and does the work on the rows that it passed."""
+
+import time
+from collections.abc import Mapping
+from enum import Enum, auto
+
+from bgops.db.failures import Trouble, trouble
+from bgops.db.quoting import milliseconds, set_local
+from bgops.db.session import Connection
+from bgops.errors import DatabaseError
+from bgops.keys.walk import WALKING, Step
+from bgops.pacing.governor import Allowance
+from bgops.pacing.sizing import Batch
+from bgops.store import jobs
+from bgops.store.jobs import Job
+from bgops.store.operations import Record
+from bgops.store.slots import Slot
+from bgops.work.protocol import Timed, Work
+
+# A runner that freezes in mid-batch holds the application's rows for no longer than this.
+_IDLE_LIMIT = "3s"
+
+
+class Phase(Enum):
+    WALK = auto()
+    CURSOR = auto()
+    WORK = auto()
+
+
+class Failed(Exception):
+    """The batch was rolled back, or its COMMIT went unanswered."""
+
+    def __init__(self, error: DatabaseError, phase: Phase, step: Step | None = None) -> None:
+        self.error, self.phase, self.step = error, phase, step
+
+
+class TooMany(Exception):
+    """The batch changed more rows than it was allowed to, and was rolled back."""
+
+    def __init__(self, step: Step) -> None:
+        self.step = step
+
+
+def settings(record: Record, slot: Slot, lock_timeout: float) -> Mapping[str, object]:
+    return {
+        **record.settings,
+        "application_name": slot.tag,
+        "lock_timeout": milliseconds(lock_timeout),
+        "statement_timeout": "10s",
+        "idle_in_transaction_session_timeout": _IDLE_LIMIT,
+    }
+
+
+def enter_walk(connection: Connection, record: Record, slot: Slot, lock_timeout: float) -> None:
+    """Makes the open transaction one in which keys can be read."""
+    connection.run(f"{set_local(settings(record, slot, lock_timeout))}; {set_local(WALKING)}")
+
+
+def require_same_table(unchanged: bool, record: Record) -> None:
+    if not unchanged:
+        raise DatabaseError(
+            f"the table {record.table_name} was replaced, or its key changed type, since the operation was "
+            "queued, so its cursors mean nothing; cancel it, and queue what is left with --again",
+            "55000",
+        )
+
+
+def run(connection: Connection, slot: Slot, job: Job, work: Work, allowance: Allowance) -> tuple[Step, Batch]:
+    record = job.operation
+    phase, step = Phase.WALK, None
+    try:
+        with connection.transaction(settings(record, slot, allowance.lock_timeout), WALKING):
+            began = time.monotonic()
+            timed = Timed(connection, allowance.deadline)
+            step = record.walk.step(timed, job.rest, allowance.rows)
+            conditions = record.walk.conditions(timed, step.span)
+
+            # The walk has locked the table's name, so what is checked here stays true until COMMIT.
+            phase = Phase.CURSOR
+            require_same_table(jobs.advance(timed, job, step, also=record.walk.unchanged(record.relation)), record)
+            connection.run(set_local({name: record.settings.get(name) for name in WALKING}))
+
+            phase = Phase.WORK
+            changed = work.run(timed, conditions)
+            if changed > allowance.most_changed:
+                raise TooMany(step)
+            # Deferred triggers would otherwise run in COMMIT, which no timeout covers.
+            timed.run("SET CONSTRAINTS ALL IMMEDIATE")
+            seconds = time.monotonic() - began
+            connection.run(f"{jobs.count_changed(job, changed)}; COMMIT")
+    except DatabaseError as error:
+        raise Failed(error, phase, step) from None
+    return step, Batch(step.rows, changed, seconds)
+
+
+def table_is_locked(connection: Connection, record: Record, slot: Slot, work: Work) -> bool:
+    """A locked table and a locked row give the same error. Planning the statement waits only for the first."""
+    try:
+        with connection.transaction(settings(record, slot, lock_timeout=0.01)):
+            connection.run(f"EXPLAIN {work.sql('NULL IS NULL')}")
+    except DatabaseError as error:
+        if trouble(error) is Trouble.PASSING:
+            raise
+        return trouble(error) is Trouble.LOCKED
+    return False

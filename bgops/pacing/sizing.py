@@ -1,0 +1,84 @@
+"""How many rows the next batch examines."""
+
+import math
+from dataclasses import dataclass, replace
+
+FIRST_SIZE = 100
+_GROWTH = 4
+_LARGEST = 1_000_000
+
+# A stretch with no matches says nothing about the next one, which may be all matches. So a batch examines
+# no more than this, or than a few times the rows that it is known to be able to change in its time.
+_BLIND_SIZE = 20_000
+_CLIFF = 4
+
+# Trouble is searched for in this many parts, not in halves: the parts before it are useful work, and each
+# failed attempt is wasted time, or a wait for a lock.
+_PARTS = 8
+
+
+@dataclass(frozen=True)
+class Batch:
+    examined: int
+    changed: int
+    seconds: float
+
+
+@dataclass(frozen=True)
+class Sizing:
+    size: int = FIRST_SIZE
+    fixed: int | None = None
+    density: float = 1.0  # rows changed for each row examined; it rises at once and falls slowly
+    overhead: float | None = None  # what a batch costs whatever its size, once that has been measured
+    suspect: int = 0  # this many rows ahead hold the trouble that stopped a batch
+    part: int = 0
+
+    def under(self, fixed: int | None) -> "Sizing":
+        """Follows a change of --batch-size."""
+        return self if fixed == self.fixed else replace(self, fixed=fixed, size=fixed or self.size)
+
+    def next_size(self, *, most_changed: float = math.inf) -> int:
+        size = min(self.size, self.part) if self.suspect else self.size
+        if self._must_measure_overhead:
+            return 1
+        return max(1, math.ceil(min(size, most_changed / self.density)))
+
+    @property
+    def _must_measure_overhead(self) -> bool:
+        return self.fixed is None and self.overhead is None and self.size < FIRST_SIZE
+
+    def after(self, batch: Batch, *, batch_time: float, deadline: float) -> "Sizing":
+        if not batch.examined:
+            return self
+        overhead = batch.seconds if self._must_measure_overhead else self.overhead
+        overhead = overhead and min(overhead, batch.seconds)
+        return replace(
+            self,
+            size=self._resized(batch, batch_time, deadline, overhead or 0.0),
+            density=max(batch.changed / batch.examined, self.density / _GROWTH, 1 / _LARGEST),
+            overhead=overhead,
+            suspect=max(self.suspect - batch.examined, 0),
+        )
+
+    def _resized(self, batch: Batch, batch_time: float, deadline: float, overhead: float) -> int:
+        if self.fixed is not None:
+            return min(self.fixed, self.size * 2 if batch.seconds < deadline / 4 else self.size)
+        # Where even one row takes most of the batch time (a join that hashes a whole table), smaller batches
+        # would be no shorter, only more.
+        target = min(max(batch_time, 2 * overhead), deadline / 2)
+        fitting = min(target / max(batch.seconds, 1e-6), _LARGEST)
+        if fitting < 1:
+            return max(1, min(self.size, int(batch.examined * fitting)))
+        largest = min(max(_BLIND_SIZE, _CLIFF * batch.changed * fitting), _LARGEST)
+        return int(min(max(self.size, math.ceil(batch.examined * min(fitting, _GROWTH))), largest))
+
+    def narrowed(self, rows: int, *, too_slow: bool = False) -> "Sizing":
+        """After a batch of that many rows was rolled back."""
+        part = max(1, rows // _PARTS)
+        # Trouble comes in clusters, and a smaller batch loses less to the next.
+        size = part if too_slow else self.size if self.fixed or self.suspect else max(self.size // 4, FIRST_SIZE)
+        return replace(self, suspect=rows, part=part, size=min(size, self.size))
+
+    def cleared(self) -> "Sizing":
+        """The trouble has been found, or the rows ahead are another job's."""
+        return replace(self, suspect=0)

@@ -1,0 +1,1 @@
+"""The only code that touches bgops's own tables."""

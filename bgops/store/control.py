@@ -1,0 +1,51 @@
+"""What concerns a whole database: its stored settings, its pause switch, partitions and recurring entries."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from bgops.config import STORED, Recurring
+from bgops.db.session import Session
+from bgops.store import operations
+from bgops.store.operations import Status
+
+
+@dataclass(frozen=True)
+class LastTick:
+    ticked_at: float
+    now: float
+    operation_id: int | None
+    status: Status | None
+
+
+def configure(session: Session, stored: Mapping[str, float]) -> None:
+    if stored:
+        session.rows("control.configure", **{name: stored.get(name) for name in STORED})
+
+
+def switch(session: Session, *, paused: bool) -> None:
+    session.rows("control.switch", paused=paused, client=operations.client())
+
+
+def paused_by(session: Session) -> str | None:
+    who: str | None = session.value("control.paused_by")
+    return who
+
+
+def open_partition(session: Session) -> tuple[int | None, float]:
+    """The partition that was opened, if it was time, and the shorter of the configured age and retention."""
+    row = session.one("control.open_partition")
+    return row["opened"], row["shortest"]
+
+
+def drop_partition(session: Session) -> int | None:
+    dropped: int | None = session.value("control.drop_partition")
+    return dropped
+
+
+def lock_recurring(session: Session, entry: Recurring) -> LastTick:
+    row = session.one("control.lock_recurring", name=entry.name, cron=entry.cron, timezone=entry.zone.key)
+    return LastTick(**row | {"status": None if row["status"] is None else Status(row["status"])})
+
+
+def record_tick(session: Session, entry: Recurring, now: float, operation: int | None, error: str | None) -> None:
+    session.rows("control.record_tick", name=entry.name, now=now, operation=operation, error=error)

@@ -1,0 +1,128 @@
+"""Jobs: key ranges that tile an operation's range, with no gap and no overlap at any commit.
+
+An operation begins as one job. The only change to the tiling is `split`, which serves both to carve work
+for another slot and to cut out a key that is in trouble.
+"""
+
+from dataclasses import dataclass, replace
+
+from bgops.db.queries import query
+from bgops.db.quoting import Sql
+from bgops.db.session import Row, Session
+from bgops.errors import DatabaseError
+from bgops.keys.key import Range, Value
+from bgops.keys.walk import Step
+from bgops.store.operations import Record
+
+PENDING, WAITING, SUCCEEDED, FAILED = 0, 2, 3, 4
+
+
+class Lost(Exception):
+    """The job is no longer this slot's as it knew it, or the operation was stopped."""
+
+
+@dataclass(frozen=True)
+class Job:
+    operation: Record
+    slot: str
+    id: int
+    cursor: Value | None
+    last: Value
+    was_waiting: bool
+
+    @property
+    def rest(self) -> Range:
+        return Range(self.cursor or self.operation.first_key or (), self.last, includes_low=self.cursor is None)
+
+    @property
+    def where(self) -> dict[str, object]:
+        return {**_of(self.operation), "job": self.id, "slot": self.slot}
+
+    @property
+    def owned(self) -> Sql:
+        return Sql(query("jobs.owned", cursor=self.cursor, last=self.last, **self.where))
+
+
+@dataclass(frozen=True)
+class Left:
+    pending: int
+    waiting: int
+    reason: str | None
+    wait: float
+
+
+def _of(operation: Record) -> dict[str, int]:
+    return {"partition": operation.partition, "operation": operation.id}
+
+
+def take(session: Session, operation: Record, slot: str, statuses: list[int]) -> Job | None:
+    """The caller holds the operation's row lock."""
+    row = session.row("jobs.take", slot=slot, statuses=statuses, **_of(operation))
+    if row is None:
+        return None
+    cursor = row["cursor_key"] and tuple(row["cursor_key"])
+    return Job(operation, slot, row["id"], cursor, tuple(row["last_key"]), row["was_waiting"])
+
+
+def split(session: Session, job: Job, at: Value) -> Job:
+    """Ends the job at a key inside it. The rest becomes a new job that nobody owns."""
+    if at == job.last:
+        return job
+    if not session.value("jobs.shorten", new_last=at, owned=job.owned):
+        raise Lost
+    session.rows("jobs.insert", after=at, last=job.last, **_of(job.operation))
+    return replace(job, last=at)
+
+
+def advance(session: Session, job: Job, step: Step, also: str) -> bool:
+    """Moves the cursor by compare-and-set, and returns the value of the SQL expression `also`."""
+    row = session.row(
+        "jobs.advance",
+        new_cursor=step.span.high,
+        status=SUCCEEDED if step.is_last else PENDING,
+        rows=step.rows,
+        owned=job.owned,
+        also=Sql(also),
+        **job.where,
+    )
+    if row is None:
+        raise Lost
+    return bool(row["also"])
+
+
+def count_changed(job: Job, rows: int) -> str:
+    """SQL, so that it can travel with the COMMIT."""
+    return query("jobs.count_changed", rows=rows, **job.where)
+
+
+def set_aside(session: Session, job: Job, error: DatabaseError, *, wait: float | None) -> None:
+    """The job waits that long; with no `wait`, it has failed."""
+    status = FAILED if wait is None else WAITING
+    if not session.value(
+        "jobs.set_aside", status=status, sqlstate=error.sqlstate, error=str(error), wait=wait, owned=job.owned
+    ):
+        raise Lost
+    if wait is None:
+        session.rows("jobs.count_bad_row", **_of(job.operation))
+
+
+def give_back(session: Session, job: Job) -> None:
+    session.rows("jobs.give_back", owned=job.owned)
+
+
+def left(session: Session, operation: Record) -> Left:
+    return Left(**session.one("jobs.left", **_of(operation)))
+
+
+def latest_failure(session: Session, operation: Record) -> Row | None:
+    return session.row("jobs.latest_failure", **_of(operation))
+
+
+def totals(session: Session, operation: Record) -> tuple[int, int]:
+    """Rows examined, and rows changed."""
+    row = session.one("jobs.totals", **_of(operation))
+    return row["examined"], row["changed"]
+
+
+def await_batches(session: Session, operation: int | None) -> None:
+    session.rows("jobs.await_batches", operation=operation)

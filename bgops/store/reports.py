@@ -1,0 +1,55 @@
+"""Operations as users see them."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields
+from typing import Any
+
+from bgops.db.session import Session
+from bgops.store import operations
+
+
+@dataclass(frozen=True)
+class Operation:
+    """An operation at one moment, with the fields of `bgops show --json`. Times are ISO 8601 text."""
+
+    id: int
+    database: str
+    name: str | None
+    table: str
+    status: str
+    rows_examined: int
+    rows_changed: int
+    batches: int
+    progress: float | None
+    rows_per_second: float | None
+    seconds_left: float | None
+    waiting_for: str | None
+    error: str | None
+    bad_keys: Sequence[Sequence[str]]
+    bad_rows: Sequence[Mapping[str, Any]]
+    statement: str
+    options: Mapping[str, str]
+    created_at: str
+    started_at: str | None
+    finished_at: str | None
+
+
+def _operation(report: Mapping[str, Any], database: str) -> Operation:
+    known = {**report, "database": database, "bad_keys": [row["key"] for row in report["bad_rows"]]}
+    return Operation(**{field.name: known[field.name] for field in fields(Operation)})
+
+
+def report(session: Session, operation: int, database: str) -> Operation:
+    found = session.value("operations.report", id=operation)
+    if found is None:
+        raise operations.unknown(operation)
+    return _operation(found, database)
+
+
+def reports(session: Session, database: str, *, ended: int | None = None) -> list[Operation]:
+    """Every operation that has not ended, and the latest `ended` that have, or all of them."""
+    return [_operation(row["report"], database) for row in session.rows("operations.reports", ended=ended)]
+
+
+def history(session: Session, operation: int) -> list[dict[str, Any]]:
+    return session.rows("operations.history", id=operation)

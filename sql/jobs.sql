@@ -1,0 +1,85 @@
+-- Jobs. Statuses: 0 pending, 2 waiting for `retry_at`, 3 succeeded, 4 failed. A job belongs to the slot in
+-- `slot_id` for as long as that slot exists. A NULL cursor is just before the operation's first key.
+
+-- name: insert
+INSERT INTO bgops.background_operation_jobs (partition, operation_id, after_key, cursor_key, last_key)
+VALUES (%(partition)s, %(operation)s, %(after)s::text[], %(after)s::text[], %(last)s::text[]);
+
+-- name: take
+-- Jobs that have waited go first, the longest overdue first, and then the others in the order they were made.
+UPDATE bgops.background_operation_jobs SET slot_id = %(slot)s
+WHERE partition = %(partition)s AND operation_id = %(operation)s AND id = (
+    SELECT id FROM bgops.background_operation_jobs job
+    WHERE partition = %(partition)s AND operation_id = %(operation)s
+      AND status <> 3 AND status = ANY (%(statuses)s::smallint[]) AND coalesce(retry_at <= now(), true)
+      AND NOT EXISTS (SELECT FROM bgops.slots WHERE slots.id = job.slot_id)
+    ORDER BY retry_at NULLS LAST, id
+    LIMIT 1 FOR UPDATE)
+RETURNING id, cursor_key, last_key, status = 2 AS was_waiting;
+
+-- name: owned
+-- The compare of every compare-and-set on a job. The last key is part of it because a failover can undo a
+-- split and leave the cursor as it was.
+partition = %(partition)s AND operation_id = %(operation)s AND id = %(job)s AND slot_id = %(slot)s
+AND status IN (0, 2) AND cursor_key IS NOT DISTINCT FROM %(cursor)s::text[] AND last_key = %(last)s::text[];
+
+-- name: advance
+-- A batch's first write. It commits with the user's statement, and that alone makes the work exactly once.
+UPDATE bgops.background_operation_jobs
+SET cursor_key = %(new_cursor)s::text[], status = %(status)s, retry_at = NULL, sqlstate = NULL, error = NULL,
+    rows_examined = rows_examined + %(rows)s, batches = batches + 1
+WHERE %(owned)s
+  AND EXISTS (SELECT FROM bgops.slots WHERE id = %(slot)s)
+  AND EXISTS (SELECT FROM bgops.background_operation_workers w, bgops.control
+              WHERE w.id = %(operation)s AND w.partition = %(partition)s
+                AND w.status IN (1, 2) AND w.due_at IS NULL AND control.paused_at IS NULL)
+RETURNING %(also)s AS also;
+
+-- name: count_changed
+UPDATE bgops.background_operation_jobs SET rows_changed = rows_changed + %(rows)s
+WHERE partition = %(partition)s AND operation_id = %(operation)s AND id = %(job)s;
+
+-- name: shorten
+UPDATE bgops.background_operation_jobs SET last_key = %(new_last)s::text[] WHERE %(owned)s RETURNING true;
+
+-- name: set_aside
+UPDATE bgops.background_operation_jobs
+SET status = %(status)s, slot_id = NULL, sqlstate = %(sqlstate)s, error = %(error)s,
+    retry_at = clock_timestamp() + make_interval(secs => %(wait)s::float8)
+WHERE %(owned)s
+RETURNING true;
+
+-- name: count_bad_row
+UPDATE bgops.background_operation_workers SET bad_rows = bad_rows + 1
+WHERE id = %(operation)s AND partition = %(partition)s;
+
+-- name: give_back
+UPDATE bgops.background_operation_jobs SET slot_id = NULL WHERE %(owned)s;
+
+-- name: wake
+UPDATE bgops.background_operation_jobs SET retry_at = now()
+WHERE partition = %(partition)s AND operation_id = %(operation)s AND id IN (
+    SELECT id FROM bgops.background_operation_jobs
+    WHERE partition = %(partition)s AND operation_id = %(operation)s AND status = 2 FOR UPDATE SKIP LOCKED);
+
+-- name: left
+-- What remains to be done, failed jobs aside.
+SELECT count(*) FILTER (WHERE status = 0) AS pending, count(*) FILTER (WHERE status = 2) AS waiting,
+       min(error) AS reason, coalesce(extract(epoch FROM min(retry_at) - clock_timestamp()), 0)::float8 AS wait
+FROM bgops.background_operation_jobs
+WHERE partition = %(partition)s AND operation_id = %(operation)s AND status <> 3 AND status IN (0, 2);
+
+-- name: latest_failure
+SELECT last_key, sqlstate, error FROM bgops.background_operation_jobs
+WHERE partition = %(partition)s AND operation_id = %(operation)s AND status = 4 ORDER BY id DESC LIMIT 1;
+
+-- name: totals
+SELECT coalesce(sum(rows_examined), 0)::bigint AS examined, coalesce(sum(rows_changed), 0)::bigint AS changed
+FROM bgops.background_operation_jobs WHERE partition = %(partition)s AND operation_id = %(operation)s;
+
+-- name: await_batches
+-- Returns once the batches that are in flight have ended; for every operation if none is named.
+SELECT FROM bgops.background_operation_jobs
+WHERE slot_id IN (SELECT id FROM bgops.slots WHERE operation_id = coalesce(%(operation)s, operation_id))
+  AND operation_id = ANY (ARRAY(SELECT operation_id FROM bgops.slots)) AND status <> 3
+FOR SHARE;

@@ -1,0 +1,181 @@
+-- Operations and their identities. Statuses: 0 queued, 1 active, 2 held, 3 finished, 4 failed, 5 paused,
+-- 6 cancelled. An operation is *running* while it is active or held and has no due time: a held one keeps
+-- its status until a batch succeeds again.
+
+-- name: insert
+-- The partition is read by the statement that locks the table, so upkeep cannot drop it in between.
+INSERT INTO bgops.background_operation_workers (
+    partition, due_at, name, table_name, relation, family, handler, definition, walk, settings, options, defaults,
+    ordered, after_ids)
+SELECT max(number), clock_timestamp(), %(name)s, %(table_name)s, %(relation)s::oid, %(family)s::oid[]::regclass[],
+       %(handler)s, %(definition)s::jsonb, %(walk)s::jsonb, %(settings)s::jsonb, %(options)s::jsonb,
+       %(defaults)s::jsonb, %(ordered)s, %(after_ids)s::bigint[]
+FROM bgops.partitions
+RETURNING id;
+
+-- name: load
+-- What is needed to work or verify an operation, even one whose partition is gone.
+SELECT w.id, w.partition, w.status, w.name, w.table_name, w.relation::oid::bigint AS relation,
+       w.family::oid[]::bigint[] AS family, w.handler, w.definition, w.walk, w.settings, w.options, w.defaults,
+       w.bounded, w.first_key, w.estimated_rows, w.batch_size, w.paused_by
+FROM (
+    SELECT * FROM bgops.background_operation_workers WHERE id = %(id)s
+    UNION ALL
+    SELECT archived.*
+    FROM bgops.identities, jsonb_populate_record(NULL::bgops.background_operation_workers, operation || jsonb_build_object(
+        'relation', coalesce(to_regclass(operation ->> 'relation')::oid, 0), 'family', '{}')) AS archived
+    WHERE operation_id = %(id)s AND operation IS NOT NULL
+    LIMIT 1
+) AS w;
+
+-- name: lock
+SELECT status, status IN (1, 2) AND due_at IS NULL AS running, bounded, bad_rows, waiting_for, paused_by
+FROM bgops.background_operation_workers WHERE id = %(id)s AND partition = %(partition)s FOR UPDATE;
+
+-- name: set_bounds
+UPDATE bgops.background_operation_workers
+SET bounded = true, first_key = %(first_key)s::text[], estimated_rows = %(estimated_rows)s
+WHERE id = %(id)s AND NOT bounded
+RETURNING partition;
+
+-- name: line_up
+SELECT bgops.line_up(%(id)s);
+
+-- name: transition
+SELECT bgops.transition(%(id)s, %(status)s, %(why)s, %(client)s, make_interval(secs => %(hold)s::float8), %(pauser)s);
+
+-- name: steer
+SELECT bgops.steer(%(id)s, %(command)s, %(client)s);
+
+-- name: note
+SELECT bgops.note(%(id)s, %(event)s, %(detail)s, %(client)s, %(routine)s);
+
+-- name: tune
+-- Whatever the old options made it wait for is looked at again at once.
+UPDATE bgops.background_operation_workers
+SET options = options || %(options)s::jsonb, paced_until = NULL, wal_position = NULL, wal_paid_until = NULL,
+    due_at = CASE WHEN status = 2 AND due_at > now() THEN now() ELSE due_at END,
+    on_hold_until = CASE WHEN on_hold_until > now() THEN now() ELSE on_hold_until END
+WHERE id = %(id)s AND finished_at IS NULL AND NOT options @> %(options)s::jsonb
+RETURNING partition;
+
+-- name: line
+-- An operation, and those that it waits for.
+WITH RECURSIVE line (id) AS (
+    SELECT unnest(ARRAY(SELECT bgops.ahead_of(w)) || w.id)
+    FROM bgops.background_operation_workers w WHERE id = %(id)s
+    UNION
+    SELECT blocked_by FROM line JOIN bgops.background_operation_workers USING (id) WHERE blocked_by IS NOT NULL
+)
+SELECT id, status, coalesce(due_at <= now(), false) AS is_due
+FROM line JOIN bgops.background_operation_workers USING (id) ORDER BY id;
+
+-- name: glance
+-- All that a slot looks at before each batch.
+SELECT w.status IN (1, 2) AND w.due_at IS NULL AND control.paused_at IS NULL AS running, w.status = 2 AS on_trial,
+       w.options, w.bad_rows, w.canary_passed, w.vacuumed_at_rows,
+       extract(epoch FROM clock_timestamp())::float8 AS now,
+       coalesce(extract(epoch FROM w.paced_until - clock_timestamp()), 0)::float8 AS paced_for,
+       extract(epoch FROM current_setting('deadlock_timeout')::interval)::float8 AS deadlock_timeout,
+       extract(epoch FROM control.time_slice)::float8 AS time_slice,
+       coalesce(pool.wanted_at > now() - interval '2 seconds', false) AS slot_is_wanted,
+       (SELECT count(*) FROM bgops.slots WHERE operation_id = w.id) AS slots,
+       (SELECT count(*) FROM bgops.slots WHERE operation_id = w.id AND taken_at < mine.taken_at) AS older_slots,
+       (SELECT count(*) FROM bgops.slots WHERE pool = pool.name AND taken_at < mine.taken_at)
+           >= pool.capacity AS over_capacity
+FROM bgops.background_operation_workers w, bgops.control, bgops.slots mine
+JOIN bgops.pools pool ON pool.name = mine.pool
+WHERE w.id = %(id)s AND w.partition = %(partition)s AND mine.id = %(slot)s;
+
+-- name: save_pace
+-- What the next slot starts from, and what `show` reports. It never waits for the row.
+UPDATE bgops.background_operation_workers SET batch_size = %(batch_size)s, rows_per_second = %(rate)s::float8
+WHERE (id, partition) = (
+    SELECT id, partition FROM bgops.background_operation_workers
+    WHERE id = %(id)s AND partition = %(partition)s FOR UPDATE SKIP LOCKED) AND partition = %(partition)s;
+
+-- name: charge
+-- Moves the time of the next batch by what this one cost. It is kept in the row so that --rate and --sleep
+-- hold across slots. Time that went unused more than `credit` ago is lost, so idling earns no burst.
+UPDATE bgops.background_operation_workers
+SET paced_until = greatest(
+    greatest(paced_until, clock_timestamp() - make_interval(secs => %(credit)s::float8))
+        + make_interval(secs => %(cost)s::float8),
+    CASE WHEN %(sleep)s::float8 > 0
+         THEN greatest(paced_until, clock_timestamp()) + make_interval(secs => %(sleep)s::float8) END)
+WHERE id = %(id)s AND partition = %(partition)s
+RETURNING extract(epoch FROM paced_until - clock_timestamp())::float8;
+
+-- name: meter_wal
+-- Charges all WAL since the last reading. The debt is capped, so that a hold ends soon after a flood does.
+WITH reading AS MATERIALIZED (
+    SELECT pg_current_wal_insert_lsn() AS position, wal_position AS previous
+    FROM bgops.background_operation_workers WHERE id = %(id)s AND partition = %(partition)s FOR UPDATE
+), written AS (
+    SELECT greatest(position, previous) AS position, greatest(position - previous, 0)::float8 AS bytes FROM reading
+)
+UPDATE bgops.background_operation_workers
+SET wal_position = position,
+    wal_paid_until = least(clock_timestamp() + interval '4 seconds', greatest(
+        clock_timestamp() - interval '0.25 seconds',
+        coalesce(wal_paid_until, clock_timestamp()) + make_interval(secs => least(bytes / %(rate)s::float8, 1e9))))
+FROM written
+WHERE id = %(id)s AND partition = %(partition)s
+RETURNING bytes, extract(epoch FROM wal_paid_until - clock_timestamp())::float8 AS debt;
+
+-- name: pass_canary
+UPDATE bgops.background_operation_workers SET canary_passed = %(canary)s WHERE id = %(id)s;
+
+-- name: begin_vacuum
+-- One slot vacuums, unless another has done so since this one looked.
+UPDATE bgops.background_operation_workers SET vacuum_slot_id = %(slot)s
+WHERE id = %(id)s AND partition = %(partition)s AND vacuumed_at_rows = %(vacuumed_at_rows)s
+  AND NOT EXISTS (SELECT FROM bgops.slots WHERE slots.id = vacuum_slot_id)
+RETURNING true;
+
+-- name: end_vacuum
+UPDATE bgops.background_operation_workers SET vacuum_slot_id = NULL, vacuumed_at_rows = %(rows)s
+WHERE id = %(id)s AND partition = %(partition)s AND vacuum_slot_id = %(slot)s;
+
+-- name: identity
+-- An operation whose partition was dropped had ended, and its outcome says how.
+SELECT i.fingerprint, i.operation_id AS id, i.verified_at IS NOT NULL AS verified,
+       coalesce(w.status, (i.operation ->> 'status')::int) AS status
+FROM bgops.identities i LEFT JOIN bgops.background_operation_workers w ON w.id = i.operation_id
+WHERE identity = %(identity)s;
+
+-- name: claim_identity
+-- Returns no row if another enqueue took the identity since it was seen to belong to `earlier`.
+INSERT INTO bgops.identities AS i (identity, fingerprint, operation_id)
+VALUES (%(identity)s, %(fingerprint)s, %(id)s)
+ON CONFLICT (identity) DO UPDATE
+SET operation_id = excluded.operation_id, verified_at = NULL, outcome = NULL, operation = NULL
+WHERE i.operation_id = %(earlier)s
+RETURNING true;
+
+-- name: forget_identity
+DELETE FROM bgops.identities WHERE identity = %(identity)s;
+
+-- name: set_verified
+UPDATE bgops.identities SET verified_at = CASE WHEN %(clean)s THEN now() END WHERE operation_id = %(id)s;
+
+-- name: id_by_name
+-- A recurring entry's name means its latest run.
+SELECT coalesce((SELECT operation_id FROM bgops.identities WHERE identity = %(identity)s),
+                (SELECT operation_id FROM bgops.recurring WHERE name = %(name)s));
+
+-- name: report
+SELECT coalesce((SELECT to_jsonb(o) FROM bgops.operations o WHERE id = %(id)s),
+                (SELECT outcome FROM bgops.identities WHERE operation_id = %(id)s));
+
+-- name: reports
+-- Every operation that has not ended, and the latest `ended` that have.
+SELECT to_jsonb(o) AS report
+FROM bgops.operations o
+WHERE finished_at IS NULL OR id >= (
+    SELECT min(id) FROM (SELECT id FROM bgops.background_operation_workers
+                         WHERE finished_at IS NOT NULL ORDER BY id DESC LIMIT %(ended)s) AS latest)
+ORDER BY id;
+
+-- name: history
+SELECT to_jsonb(happened_at) AS at, actor, event, detail FROM bgops.events WHERE operation_id = %(id)s ORDER BY id;

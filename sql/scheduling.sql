@@ -1,0 +1,109 @@
+-- The scheduler's view of a database: what is due, who holds which slot, and which runners are alive.
+
+-- name: survey
+-- The one query of a pass in which there is nothing to mend.
+SELECT extract(epoch FROM clock_timestamp())::float8 AS now, paused_at IS NOT NULL AS paused,
+       ARRAY(SELECT number FROM bgops.partitions ORDER BY number) AS partitions,
+       (SELECT capacity - (SELECT count(*) FROM bgops.slots WHERE pool = name)
+        FROM bgops.pools WHERE name = 'operations')::int AS free_slots,
+       EXISTS (SELECT FROM bgops.slots WHERE pool = 'operations') AS any_running,
+       EXISTS (SELECT FROM bgops.slots WHERE expires_at < now()) AS any_expired
+FROM bgops.control;
+
+-- name: pick_from_partition
+-- It reads the parent, as naming a partition would fail once that is dropped.
+(SELECT id, due_at FROM bgops.background_operation_workers
+ WHERE partition = %(partition)s AND due_at <= now() AND (handler IS NULL OR handler = ANY (%(handlers)s::text[]))
+ ORDER BY due_at LIMIT %(limit)s);
+
+-- name: pick
+SELECT id FROM (%(partitions)s) AS due ORDER BY due_at, id LIMIT %(limit)s;
+
+-- name: could_use_more
+-- Running operations with a job that nobody works, those with the fewest slots first.
+SELECT w.id, w.options, w.defaults, w.canary_passed, busy.slots
+FROM (SELECT operation_id, count(*) AS slots FROM bgops.slots GROUP BY operation_id) AS busy
+JOIN bgops.background_operation_workers w ON w.id = busy.operation_id
+WHERE w.status = 1 AND (w.handler IS NULL OR w.handler = ANY (%(handlers)s::text[])) AND EXISTS (
+    SELECT FROM bgops.background_operation_jobs job
+    WHERE job.partition = w.partition AND job.operation_id = w.id AND job.status = 0
+      AND NOT EXISTS (SELECT FROM bgops.slots WHERE slots.id = job.slot_id))
+ORDER BY busy.slots, w.id;
+
+-- name: lock_pool
+-- Claims take turns on the pool's row, and count its slots in a later statement, with a later snapshot.
+SELECT FROM bgops.pools WHERE name = %(pool)s FOR UPDATE;
+SELECT capacity > (SELECT count(*) FROM bgops.slots WHERE pool = name) AND paused_at IS NULL
+FROM bgops.pools, bgops.control WHERE name = %(pool)s;
+
+-- name: lock_claimable
+-- With `most_slots` of 1, a due operation that has no slot; with more, a running one that has fewer.
+SELECT status, partition, started_at IS NULL AS is_new
+FROM bgops.background_operation_workers w
+WHERE id = %(id)s AND CASE WHEN %(most_slots)s = 1 THEN due_at <= now() ELSE status = 1 END
+  AND (SELECT count(*) FROM bgops.slots WHERE operation_id = w.id) < %(most_slots)s
+FOR UPDATE SKIP LOCKED;
+
+-- name: begin_trial
+UPDATE bgops.background_operation_workers SET due_at = NULL WHERE id = %(id)s AND partition = %(partition)s;
+
+-- name: insert_slot
+INSERT INTO bgops.slots (id, pool, runner, operation_id, expires_at)
+VALUES (%(slot)s, %(pool)s, %(runner)s, %(operation)s, clock_timestamp() + make_interval(secs => %(lease)s));
+
+-- name: delete_slot
+WITH gone AS (DELETE FROM bgops.slots WHERE id = %(slot)s RETURNING id)
+SELECT EXISTS (SELECT FROM gone) AS was_held,
+       (SELECT count(*) FROM bgops.slots WHERE operation_id = %(operation)s AND id <> %(slot)s) AS others;
+
+-- name: renew
+-- A slot that has expired but was not yet taken away is still its holder's.
+WITH renewed AS (
+    UPDATE bgops.slots SET expires_at = clock_timestamp() + make_interval(secs => %(lease)s)
+    WHERE id IN (SELECT id FROM bgops.slots WHERE id = ANY (%(slots)s::uuid[]) FOR UPDATE SKIP LOCKED)
+), seen AS (
+    UPDATE bgops.control SET runner_seen_at = now()
+    WHERE is_only_row IN (SELECT is_only_row FROM bgops.control FOR UPDATE SKIP LOCKED)
+), registered AS (
+    INSERT INTO bgops.runners (id, name, operation_ids, handlers, expires_at)
+    VALUES (%(runner)s, %(name)s, %(operations)s::bigint[], %(handlers)s::text[],
+            clock_timestamp() + make_interval(secs => %(lease)s))
+    ON CONFLICT (id) DO UPDATE SET expires_at = excluded.expires_at, operation_ids = excluded.operation_ids
+)
+SELECT ARRAY(SELECT id::text FROM bgops.slots WHERE id = ANY (%(slots)s::uuid[]));
+
+-- name: sign_off
+DELETE FROM bgops.runners
+WHERE id IN (SELECT id FROM bgops.runners WHERE id = %(runner)s OR expires_at < now() FOR UPDATE SKIP LOCKED);
+
+-- name: delete_expired
+DELETE FROM bgops.slots WHERE id IN (SELECT id FROM bgops.slots WHERE expires_at < now() FOR UPDATE SKIP LOCKED)
+RETURNING id::text, operation_id, runner;
+
+-- name: terminate
+-- The name is set for one transaction at a time, so this finds only a backend that is inside that slot's.
+SELECT pg_terminate_backend(pid) FROM pg_stat_activity
+WHERE application_name = %(tag)s AND datname = current_database() AND pid <> pg_backend_pid();
+
+-- name: abandoned
+-- Running operations that have no slot.
+SELECT id FROM bgops.background_operation_workers w
+WHERE status IN (1, 2) AND due_at IS NULL AND NOT EXISTS (SELECT FROM bgops.slots WHERE operation_id = w.id)
+FOR UPDATE SKIP LOCKED;
+
+-- name: has_slot
+SELECT EXISTS (SELECT FROM bgops.slots WHERE operation_id = %(id)s);
+
+-- name: release_stragglers
+-- An operation that ended could not see a follower whose enqueue was still uncommitted.
+SELECT bgops.release_followers(blocked_by, %(client)s)
+FROM (SELECT DISTINCT blocked_by FROM bgops.background_operation_workers WHERE blocked_by IS NOT NULL) AS behind
+WHERE NOT EXISTS (SELECT FROM bgops.background_operation_workers WHERE id = behind.blocked_by AND finished_at IS NULL);
+
+-- name: want_slot
+UPDATE bgops.pools SET wanted_at = now()
+WHERE name = %(pool)s AND coalesce(wanted_at < now() - interval '0.5 seconds', true);
+
+-- name: grant_wish
+-- One slot is given up for each time that one was wanted.
+UPDATE bgops.pools SET wanted_at = NULL WHERE name = %(pool)s AND wanted_at IS NOT NULL RETURNING true;
