@@ -202,7 +202,9 @@ def _recurring(name: str, table: Mapping[str, Any]) -> Recurring:
         next(CronSim(cron, datetime.now(UTC)))
     except (CronSimError, StopIteration) as error:
         why = str(error).lower() or "it never fires"
-        raise InvalidOption(f'cron cannot be {cron!r} ({why}); write five fields, as in "*/10 * * * *"') from None
+        raise InvalidOption(
+            f'cron cannot be {cron!r} ({why}); write five fields, as in "*/10 * * * *"'
+        ) from None
     return Recurring(
         name=name,
         cron=cron,

@@ -17,10 +17,14 @@ class Log:
     def event(self, event: str, level: int = logging.INFO, /, **fields: object) -> None:
         known = {name: redact(v) if isinstance(v, str) else v for name, v in fields.items() if v is not None}
         subject = f"{self.database}:{known['operation']}" if "operation" in known else self.database
-        details = "".join(f" {name}={value}" for name, value in known.items() if name not in ("operation", "reason"))
+        details = "".join(
+            f" {name}={value}" for name, value in known.items() if name not in ("operation", "reason")
+        )
         reason = f": {known['reason']}" if "reason" in known else ""
         message = one_line(f"{subject} {event}{details}{reason}")
-        logger.log(level, "%s", message, extra={"fields": {"event": event, "database": self.database, **known}})
+        logger.log(
+            level, "%s", message, extra={"fields": {"event": event, "database": self.database, **known}}
+        )
 
 
 class JsonFormatter(logging.Formatter):

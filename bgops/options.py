@@ -216,7 +216,9 @@ def check_name(name: object) -> str | None:
     if not isinstance(name, str) or not name.strip() or not name.isprintable() or len(name) > 200:
         raise InvalidOption(f"{name!r} cannot be a name; give one line of up to 200 characters")
     if name.strip().isdigit() or ":" in name:
-        raise InvalidOption(f"the name {name!r} would read as an id; a name is not all digits and has no colon")
+        raise InvalidOption(
+            f"the name {name!r} would read as an id; a name is not all digits and has no colon"
+        )
     return name
 
 

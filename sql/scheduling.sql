@@ -4,11 +4,9 @@
 -- The one query of a pass in which there is nothing to mend.
 SELECT extract(epoch FROM clock_timestamp())::float8 AS now, paused_at IS NOT NULL AS paused,
        ARRAY(SELECT number FROM bgops.partitions ORDER BY number) AS partitions,
-       (SELECT capacity - (SELECT count(*) FROM bgops.slots WHERE pool = name)
-        FROM bgops.pools WHERE name = 'operations')::int AS free_slots,
-       EXISTS (SELECT FROM bgops.slots WHERE pool = 'operations') AS any_running,
+       capacity, (SELECT count(*) FROM bgops.slots WHERE pool = name) AS used_slots,
        EXISTS (SELECT FROM bgops.slots WHERE expires_at < now()) AS any_expired
-FROM bgops.control;
+FROM bgops.control, bgops.pools WHERE name = 'operations';
 
 -- name: pick_from_partition
 -- It reads the parent, as naming a partition would fail once that is dropped.

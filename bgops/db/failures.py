@@ -65,7 +65,9 @@ def translate(error: BaseException) -> DatabaseError:
     """The same error from psycopg or psycopg2, less its DETAIL, which repeats whole rows."""
     diagnostics = getattr(error, "diag", None)
     if diagnostics is not None and diagnostics.sqlstate:
-        return DatabaseError(diagnostics.message_primary or "", diagnostics.sqlstate, diagnostics.message_hint)
+        return DatabaseError(
+            diagnostics.message_primary or "", diagnostics.sqlstate, diagnostics.message_hint
+        )
     return DatabaseError(str(error).strip().partition("\n")[0] or "the connection was lost")
 
 

@@ -45,7 +45,9 @@ def literal(value: object) -> str:
 def set_local(settings: Mapping[str, object]) -> str:
     """One statement that sets these until the transaction ends. None means the server's default."""
     texts = {name: None if value is None else str(value) for name, value in settings.items()}
-    return "SELECT " + ", ".join(f"set_config({literal(n)}, {literal(text)}, true)" for n, text in texts.items())
+    return "SELECT " + ", ".join(
+        f"set_config({literal(n)}, {literal(text)}, true)" for n, text in texts.items()
+    )
 
 
 def milliseconds(seconds: float) -> int:

@@ -92,7 +92,9 @@ class Connection(Session):
     def __init__(self, url: str) -> None:
         try:
             self.driver = psycopg.Connection.connect(
-                psycopg.conninfo.make_conninfo(**urls.parameters(url)), autocommit=True, prepare_threshold=None
+                psycopg.conninfo.make_conninfo(**urls.parameters(url)),
+                autocommit=True,
+                prepare_threshold=None,
             )
         except psycopg.ProgrammingError as error:
             raise InvalidOption(f"the database URL is malformed: {error}") from None
@@ -131,7 +133,9 @@ class Connection(Session):
         try:
             return self.driver.execute(text.encode(), binary=True).fetchone()
         except psycopg.ProgrammingError as error:
-            raise (translate(error) if error.sqlstate else DatabaseError("it is not a query", "42601")) from None
+            raise (
+                translate(error) if error.sqlstate else DatabaseError("it is not a query", "42601")
+            ) from None
         except psycopg.Error as error:
             raise translate(error) from None
 

@@ -37,7 +37,9 @@ def parameters(url: str) -> dict[str, str]:
         given = {name: str(value) for name, value in conninfo_to_dict(text).items()}
     except (psycopg.Error, UnicodeError) as error:
         unknown = re.search(r'invalid URI query parameter: "(\w+)"', str(error))
-        raise _malformed(f"libpq has no parameter {unknown[1]}" if unknown else "libpq cannot read it") from None
+        raise _malformed(
+            f"libpq has no parameter {unknown[1]}" if unknown else "libpq cannot read it"
+        ) from None
     ports = given.get("port", "").split(",")
     if not all(re.fullmatch(r"\d{0,5}", port) and int(port or 1) in range(1, 65536) for port in ports):
         raise _malformed("its port is not a number from 1 to 65535")

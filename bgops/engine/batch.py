@@ -77,7 +77,9 @@ def run(connection: Connection, slot: Slot, job: Job, work: Work, allowance: All
 
             # The walk has locked the table's name, so what is checked here stays true until COMMIT.
             phase = Phase.CURSOR
-            require_same_table(jobs.advance(timed, job, step, also=record.walk.unchanged(record.relation)), record)
+            require_same_table(
+                jobs.advance(timed, job, step, also=record.walk.unchanged(record.relation)), record
+            )
             connection.run(set_local({name: record.settings.get(name) for name in WALKING}))
 
             phase = Phase.WORK

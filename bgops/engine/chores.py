@@ -49,7 +49,9 @@ def _tick(connection: Connection, database: Database, entry: Recurring, log: Log
             return due
         operation = error = None
         if last.status is not None and (last.status.goes_on or last.status is Status.PAUSED):
-            log.event("tick skipped", recurring=entry.name, reason=f"operation {last.operation_id} is {last.status}")
+            log.event(
+                "tick skipped", recurring=entry.name, reason=f"operation {last.operation_id} is {last.status}"
+            )
         else:
             try:
                 operation = _enqueue(connection, database, entry)
@@ -68,6 +70,10 @@ def _tick(connection: Connection, database: Database, entry: Recurring, log: Log
 def _enqueue(connection: Connection, database: Database, entry: Recurring) -> int:
     from bgops.engine import enqueue, requests
 
-    request = requests.Statement(entry.subject) if entry.kind == "sql" else requests.Marking(entry.kind, entry.subject)
+    request = (
+        requests.Statement(entry.subject)
+        if entry.kind == "sql"
+        else requests.Marking(entry.kind, entry.subject)
+    )
     options = replace(entry.options, name=entry.options.name or entry.name, unordered=True)
     return enqueue.enqueue(connection, request, options, database, remember=False).id

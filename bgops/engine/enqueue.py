@@ -28,7 +28,9 @@ class _Overtaken(Exception):
     """Another enqueue of the same identity committed first."""
 
 
-def enqueue(session: Session, request: Request, options: Options, database: Database, *, remember: bool = True) -> Queued:
+def enqueue(
+    session: Session, request: Request, options: Options, database: Database, *, remember: bool = True
+) -> Queued:
     """Without `remember` the operation is always new, and stores no identity. An error leaves no trace."""
     while True:
         try:
@@ -38,7 +40,9 @@ def enqueue(session: Session, request: Request, options: Options, database: Data
             continue
 
 
-def _enqueue(session: Session, request: Request, options: Options, database: Database, remember: bool) -> Queued:
+def _enqueue(
+    session: Session, request: Request, options: Options, database: Database, remember: bool
+) -> Queued:
     schema.require(session)
     with session.probing():
         settings = planning.enter(session, options)
@@ -51,7 +55,9 @@ def _enqueue(session: Session, request: Request, options: Options, database: Dat
     if plan is None:
         assert earlier is not None
         tunes = options.pacing and not earlier.status.is_final
-        return Queued(earlier.id, False, steering.tune(session, earlier.id, options.pacing, database) if tunes else ())
+        return Queued(
+            earlier.id, False, steering.tune(session, earlier.id, options.pacing, database) if tunes else ()
+        )
     operation = _insert(session, plan, options, database)
     if remember and not identities.claim(session, identity, fingerprint, operation, earlier):
         raise _Overtaken
@@ -72,7 +78,9 @@ def _runs_again(earlier: Earlier, fingerprint: str, options: Options) -> bool:
     if not earlier.status.is_final:
         return False
     if not options.again and (earlier.status is Status.CANCELLED or options.name is None):
-        done = "was cancelled, perhaps partway" if earlier.status is Status.CANCELLED else "has already finished"
+        done = (
+            "was cancelled, perhaps partway" if earlier.status is Status.CANCELLED else "has already finished"
+        )
         raise Conflict(f"this work {done} as operation {earlier.id}; to do it all once more, give --again")
     return options.again
 
@@ -102,7 +110,9 @@ def _insert(session: Session, plan: Plan, options: Options, database: Database) 
 def _predecessor(session: Session, reference: str, database: Database) -> int:
     home, _, local = reference.rpartition(":")
     if home not in ("", database.name):
-        raise Conflict(f"--after {reference} is in another database; run bgops wait {reference} first instead")
+        raise Conflict(
+            f"--after {reference} is in another database; run bgops wait {reference} first instead"
+        )
     record = operations.load(session, identities.resolve(session, local))
     if record.status is Status.CANCELLED:
         raise Conflict(f"--after names operation {record.id}, which was cancelled and will never finish")

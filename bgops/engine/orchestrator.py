@@ -60,14 +60,18 @@ class _Over(Exception):
 
 
 class Orchestrator:
-    def __init__(self, connection: Connection, slot: Slot, around: Surroundings, stop: threading.Event) -> None:
+    def __init__(
+        self, connection: Connection, slot: Slot, around: Surroundings, stop: threading.Event
+    ) -> None:
         self._connection, self._slot, self._around, self._stop = connection, slot, around, stop
         self._record: Record = operations.load(connection, slot.operation)
         self._work = StatementWork(self._record.definition)
         self._began = time.monotonic()
         self._most_slots = 1.0
         self._stuck_keys = self._stuck_retries = self._jobs_carved = 0
-        self.governor = Governor(connection, self._record, slot, around.database.defaults, around.health, around.log)
+        self.governor = Governor(
+            connection, self._record, slot, around.database.defaults, around.health, around.log
+        )
         self.batches = 0
         self.gave_way = False
 
@@ -98,7 +102,9 @@ class Orchestrator:
         if glance.older_slots >= self._most_slots:
             raise _Over
         if glance.bad_rows > self.governor.pacing.skip_errors:
-            raise _Over(endings.for_bad_rows(self._connection, self._record, glance.bad_rows, rest_is_done=False))
+            raise _Over(
+                endings.for_bad_rows(self._connection, self._record, glance.bad_rows, rest_is_done=False)
+            )
         time_slice = min(_SPARE_SLICE, glance.time_slice) if glance.older_slots else glance.time_slice
         has_spares = glance.slots > 1 and not glance.older_slots
         if glance.slot_is_wanted and not has_spares and time.monotonic() - self._began > time_slice:
@@ -113,7 +119,9 @@ class Orchestrator:
         connection, record = self._connection, self._record
         connection.patience = 90
         try:
-            with connection.transaction(batch.settings(record, self._slot, self.governor.pacing.lock_timeout)):
+            with connection.transaction(
+                batch.settings(record, self._slot, self.governor.pacing.lock_timeout)
+            ):
                 span, estimate = record.walk.bounds(connection), record.walk.estimate(connection)
                 unchanged = connection.run(f"SELECT {record.walk.unchanged(record.relation)} AS same")
                 batch.require_same_table(unchanged.rows[0]["same"], record)
@@ -199,7 +207,11 @@ class Orchestrator:
     def _end_trial(self) -> None:
         with self._connection.transaction(LEASING):
             row = operations.lock(self._connection, self._record)
-            if row and row["running"] and operations.transition(self._connection, self._record.id, Ending(Status.ACTIVE)):
+            if (
+                row
+                and row["running"]
+                and operations.transition(self._connection, self._record.id, Ending(Status.ACTIVE))
+            ):
                 self._around.log.event("released", operation=self._record.id)
 
     def _cut_out(self, job: Job, failed: Failed, allowance: Allowance) -> bool:
@@ -207,9 +219,13 @@ class Orchestrator:
         kind, step = trouble(failed.error), failed.step
         if kind is Trouble.LOCKED and failed.phase is Phase.CURSOR:
             raise failed.error
-        if kind not in (Trouble.BAD_ROW, *_STUCK_KEYS) or (failed.phase is Phase.WALK and kind is not Trouble.DEADLINE):
+        if kind not in (Trouble.BAD_ROW, *_STUCK_KEYS) or (
+            failed.phase is Phase.WALK and kind is not Trouble.DEADLINE
+        ):
             raise failed
-        if kind in _STUCK_KEYS and batch.table_is_locked(self._connection, self._record, self._slot, self._work):
+        if kind in _STUCK_KEYS and batch.table_is_locked(
+            self._connection, self._record, self._slot, self._work
+        ):
             raise Failed(DatabaseError("the table is locked", "55P03"), Phase.WALK)
         if allowance.rows > 1:
             rows = max(min(step.rows, allowance.rows), 1) if step else allowance.rows
@@ -230,7 +246,9 @@ class Orchestrator:
             key = jobs.split(self._connection, job, step.span.high)
             jobs.set_aside(self._connection, key, error, wait=_WAITS.get(kind))
         if kind is Trouble.BAD_ROW:
-            self._around.log.event("bad row", logging.WARNING, operation=self._record.id, sqlstate=error.sqlstate)
+            self._around.log.event(
+                "bad row", logging.WARNING, operation=self._record.id, sqlstate=error.sqlstate
+            )
         elif job.was_waiting:
             self._stuck_retries += 1
         else:

@@ -45,11 +45,16 @@ def enter(session: Session, options: Options) -> dict[str, str]:
     return settings | {"row_security": "on" if "row-security" in options.allow else "off"}
 
 
-def make(session: Session, subject: Subject, settings: Mapping[str, str], options: Options, database: Database) -> Plan:
+def make(
+    session: Session, subject: Subject, settings: Mapping[str, str], options: Options, database: Database
+) -> Plan:
     prepared = subject.prepare()
     walk, work = prepared.walk, StatementWork(prepared.definition)
     pacing = effective({}, database.defaults, options.pacing)
-    found = [*prepared.warnings, *check_pacing(session, pacing, subject.table.oid, subject.table.label, database)]
+    found = [
+        *prepared.warnings,
+        *check_pacing(session, pacing, subject.table.oid, subject.table.label, database),
+    ]
     with as_refusal():
         span = walk.bounds(session)
         rows = walk.estimate(session) if span else 0
@@ -66,7 +71,9 @@ def make(session: Session, subject: Subject, settings: Mapping[str, str], option
     return Plan(subject, prepared, settings, pacing, span, rows, first_batch, list(dict.fromkeys(found)))
 
 
-def check_pacing(session: Session, pacing: Pacing, table: int, label: str, database: Database) -> Iterator[str]:
+def check_pacing(
+    session: Session, pacing: Pacing, table: int, label: str, database: Database
+) -> Iterator[str]:
     """Refuses options that cannot work, and yields warnings about those that may not do what was meant."""
     if pacing.vacuum_every < math.inf:
         vacuum.require_owner(session, table, label)
@@ -87,7 +94,12 @@ def check_pacing(session: Session, pacing: Pacing, table: int, label: str, datab
 
 
 def explain(session: Session, plan: Plan) -> list[str]:
-    return [line for text in plan.first_batch for row in session.run(f"EXPLAIN {text}").rows for line in row.values()]
+    return [
+        line
+        for text in plan.first_batch
+        for row in session.run(f"EXPLAIN {text}").rows
+        for line in row.values()
+    ]
 
 
 def matching_rows(session: Session, plan: Plan) -> int | None:

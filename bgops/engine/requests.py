@@ -15,7 +15,11 @@ from bgops.statement.prepare import Prepared
 # For each bulk marking: the columns that it needs, what it sets, and which rows.
 MARKINGS = {
     "resync": (("state", "last_synced_at"), "state = 0, last_synced_at = NULL", "state <> 0"),
-    "reverify": (("state", "verification_state"), "verification_state = 0", "state = 2 AND verification_state <> 0"),
+    "reverify": (
+        ("state", "verification_state"),
+        "verification_state = 0",
+        "state = 2 AND verification_state <> 0",
+    ),
 }
 
 
@@ -38,7 +42,9 @@ class Statement:
 
     def locate(self, session: Session, options: Options) -> Subject:
         located = statements.locate(session, self.text, options.table)
-        return Subject(located.table, located.fingerprint, lambda: statements.prepare(session, located, options))
+        return Subject(
+            located.table, located.fingerprint, lambda: statements.prepare(session, located, options)
+        )
 
 
 @dataclass(frozen=True)

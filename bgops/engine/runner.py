@@ -41,7 +41,9 @@ class Runner:
 
     @contextmanager
     def _signals(self) -> Iterator[None]:
-        numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+        numbers = (
+            (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+        )
         earlier = {number: signal.signal(number, self._on_signal) for number in numbers}
         try:
             yield

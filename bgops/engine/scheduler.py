@@ -9,7 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from bgops.config import Database
-from bgops.db.failures import unless_busy
+from bgops.db.failures import Trouble, trouble, unless_busy
 from bgops.db.session import LEASING, Connection
 from bgops.engine import chores
 from bgops.engine.orchestrator import Surroundings
@@ -26,7 +26,7 @@ _POLL_FOR_ONE = 0.25
 _RENEW_EVERY = slots.LEASE_SECONDS / 4
 _MEND_EVERY = 5.0
 # How long a runner that is not meant to stay up waits for a database that it has lost.
-_OUTAGE = 120.0
+OUTAGE = 120.0
 # Some picks may be locked or taken by another runner, so there are a few to spare.
 _SPARE_PICKS = 4
 _MOST_FRUITLESS_PASSES = 20
@@ -51,7 +51,9 @@ class Scheduler(threading.Thread):
         self._log = Log(database.name)
         self._wake = threading.Event()
         self._stopping = False
-        self._turns = Turns(Surroundings(database, self._log, self._wake.set), self.connections, self._wake.set)
+        self._turns = Turns(
+            Surroundings(database, self._log, self._wake.set), self.connections, self._wake.set
+        )
         self._handlers: frozenset[str] = frozenset()
         self._line: list[int] | None = None if goal.operation is None else [goal.operation]
         self._renewed_at = self._mended_at = -math.inf
@@ -71,6 +73,8 @@ class Scheduler(threading.Thread):
             self._serve()
         except BaseException as error:
             self.error = error
+            if self._line is None:
+                self._log.event("stopped", logging.ERROR, reason=str(error))
             self._turns.stop()
         finally:
             self.connections.close_idle(0)
@@ -83,9 +87,11 @@ class Scheduler(threading.Thread):
                 return
             except DatabaseError as error:
                 waited = math.inf if self._well_at is None else time.monotonic() - self._well_at
+                if trouble(error) is Trouble.LOCKED:
+                    waited = 0
                 if self._stopping and not self._turns.slots and self._well_at is not None:
                     return
-                if (self._stopping and not self._turns.slots) or (not self._goal.loop and waited > _OUTAGE):
+                if (self._stopping and not self._turns.slots) or (not self._goal.loop and waited > OUTAGE):
                     raise
                 if not self._failures:
                     self._log.event("unreachable", logging.WARNING, reason=str(error))
@@ -160,7 +166,9 @@ class Scheduler(threading.Thread):
         self._mended_at = time.monotonic()
         with unless_busy(), connection.transaction(LEASING):
             for slot in slots.take_away_expired(connection):
-                self._log.event("lease expired", logging.WARNING, operation=slot["operation_id"], runner=slot["runner"])
+                self._log.event(
+                    "lease expired", logging.WARNING, operation=slot["operation_id"], runner=slot["runner"]
+                )
             slots.requeue_abandoned(connection)
         with unless_busy(), connection.transaction({**LEASING, "lock_timeout": "100ms"}):
             slots.release_stragglers(connection)
@@ -168,7 +176,7 @@ class Scheduler(threading.Thread):
 
     def _fill(self, connection: Connection, survey: Survey, due: list[int] | None) -> bool:
         """Gives every due operation a slot, and only then any a second. Returns whether to try again soon."""
-        free, resting = survey.free_slots, self._turns.resting
+        free, resting = survey.capacity - survey.used_slots, self._turns.resting
         if due is None:
             limit = max(free, 0) + len(resting) + _SPARE_PICKS
             due = slots.pick(connection, survey.partitions, limit, self._handlers)
@@ -182,19 +190,24 @@ class Scheduler(threading.Thread):
                 return False
             if self._claim(connection, operation, 1):
                 free -= 1
+                self._fruitless = 0
             else:
                 missed = True
-        if free > 0 and survey.any_running:
+        if free > 0 and survey.used_slots:
             self._add_slots(connection, free)
-        self._fruitless = self._fruitless + 1 if missed and free == survey.free_slots else 0
-        return any(operation in resting for operation in due) or (missed and self._fruitless < _MOST_FRUITLESS_PASSES)
+        self._fruitless = self._fruitless + 1 if missed else 0
+        return any(operation in resting for operation in due) or (
+            missed and self._fruitless < _MOST_FRUITLESS_PASSES
+        )
 
     def _add_slots(self, connection: Connection, free: int) -> None:
         """One more for each that can use it. A slot that carves a job asks for another pass."""
         for row in slots.could_use_more(connection, self._handlers):
             if row["id"] in self._turns.resting or (self._line is not None and row["id"] not in self._line):
                 continue
-            most = most_slots(effective(row["defaults"], self.database.defaults, row["options"]), row["canary_passed"])
+            most = most_slots(
+                effective(row["defaults"], self.database.defaults, row["options"]), row["canary_passed"]
+            )
             if free and row["slots"] < most:
                 free -= self._claim(connection, row["id"], int(min(most, row["slots"] + free)))
 
@@ -221,7 +234,9 @@ class Scheduler(threading.Thread):
         self._chores_at = now + _MEND_EVERY
         try:
             with self.connections.borrow() as connection:
-                self._chores_at = chores.do(connection, self.database, self._log, now, ticks=self._line is None)
+                self._chores_at = chores.do(
+                    connection, self.database, self._log, now, ticks=self._line is None
+                )
         except Error as error:
             self._log.event("chores postponed", logging.WARNING, reason=str(error))
         finally:

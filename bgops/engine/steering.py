@@ -1,11 +1,13 @@
 """What people do to an operation that exists."""
 
-from collections.abc import Mapping
+import time
+from collections.abc import Callable, Mapping
 
 from bgops.config import Database
-from bgops.db.failures import unless_busy
+from bgops.db.failures import is_mistake, unless_busy
 from bgops.db.session import BOOKKEEPING, Connection, Session
-from bgops.errors import Conflict
+from bgops.engine.scheduler import OUTAGE
+from bgops.errors import Conflict, DatabaseError
 from bgops.pacing.governor import effective
 from bgops.store import control, jobs, operations
 from bgops.store.operations import Ending, Status
@@ -54,7 +56,10 @@ def take_up(session: Session, operation: int) -> None:
     record = operations.load(session, operation)
     if record.status is Status.FAILED:
         operations.steer(session, operation, "retry")
-    elif record.paused_by == "interrupt" and (operations.lock(session, record) or {}).get("paused_by") == "interrupt":
+    elif (
+        record.paused_by == "interrupt"
+        and (operations.lock(session, record) or {}).get("paused_by") == "interrupt"
+    ):
         operations.steer(session, operation, "resume")
     if obstacle := obstacle_ahead(session, operation):
         raise Conflict(obstacle)
@@ -69,6 +74,25 @@ def obstacle_ahead(session: Session, operation: int) -> str | None:
                 f"bgops cancel {ahead}, or give --unordered if their order does not matter"
             )
     return None
+
+
+def wait(database: Database, operation: int, seconds: float, watch: Callable[[Connection], None]) -> None:
+    """Returns when the operation will get no further by itself, or the time is up. Rides out a failover."""
+    began = well_at = time.monotonic()
+    while time.monotonic() - began < seconds:
+        try:
+            with Connection(database.url or "") as connection:
+                while time.monotonic() - began < seconds:
+                    line = operations.line(connection, operation)
+                    if not line or not all(status.goes_on for status, _ in line.values()):
+                        return
+                    watch(connection)
+                    well_at = time.monotonic()
+                    time.sleep(0.2)
+        except DatabaseError as error:
+            if is_mistake(error) or time.monotonic() - well_at > OUTAGE:
+                raise
+            time.sleep(1)
 
 
 def interrupt(connection: Connection, operation: int) -> None:

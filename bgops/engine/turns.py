@@ -66,7 +66,9 @@ class Connections:
 class Turn(threading.Thread):
     """One slot's time on one operation."""
 
-    def __init__(self, slot: Slot, around: Surroundings, connections: Connections, on_end: Callable[[], None]) -> None:
+    def __init__(
+        self, slot: Slot, around: Surroundings, connections: Connections, on_end: Callable[[], None]
+    ) -> None:
         super().__init__(name=slot.tag, daemon=True)
         self.slot, self._around, self._connections, self._on_end = slot, around, connections, on_end
         self._stop_asked = threading.Event()

@@ -28,16 +28,24 @@ class Verdict:
     is_complete: bool = True
 
 
-def verify(connection: Connection, operation: int, where: str | None = None, *, most_rows: int | None = None) -> Verdict:
+def verify(
+    connection: Connection, operation: int, where: str | None = None, *, most_rows: int | None = None
+) -> Verdict:
     """Gives up after `most_rows`. The result is recorded, but counts as clean only for a finished operation."""
     record = operations.load(connection, operation)
     with as_refusal():
         verdict = _count(connection, record, *_query(record, where), most_rows)
     if verdict.is_complete:
         with connection.transaction():
-            identities.set_verified(connection, operation, clean=record.status is Status.FINISHED and not verdict.matching)
-            detail = f"{plural(verdict.matching, 'row')} of {verdict.examined:,} match {where or 'the filter'}"
-            operations.note(connection, operation, "verification failed" if verdict.matching else "verified", detail)
+            identities.set_verified(
+                connection, operation, clean=record.status is Status.FINISHED and not verdict.matching
+            )
+            detail = (
+                f"{plural(verdict.matching, 'row')} of {verdict.examined:,} match {where or 'the filter'}"
+            )
+            operations.note(
+                connection, operation, "verification failed" if verdict.matching else "verified", detail
+            )
     return verdict
 
 
@@ -54,11 +62,15 @@ def _query(record: Record, where: str | None) -> tuple[Walk, str, str]:
     return record.walk, head, tail
 
 
-def _count(connection: Connection, record: Record, walk: Walk, head: str, tail: str, most_rows: int | None) -> Verdict:
+def _count(
+    connection: Connection, record: Record, walk: Walk, head: str, tail: str, most_rows: int | None
+) -> Verdict:
     settings = {**record.settings, **BOOKKEEPING, "lock_timeout": 0, "statement_timeout": f"{_DEADLINE}s"}
 
     def matching(condition: str) -> int:
-        return int(connection.run(f"SELECT count(*) FROM ({head}({condition}){tail}) matching").rows[0]["count"])
+        return int(
+            connection.run(f"SELECT count(*) FROM ({head}({condition}){tail}) matching").rows[0]["count"]
+        )
 
     with connection.transaction(settings, read_only=True):
         span: Range | None = walk.bounds(connection)

@@ -64,7 +64,9 @@ def indexes(session: Session, table: Table, *, only: bool) -> list[Index]:
     for row in session.rows("catalog.indexes", table=table.oid, only=only):
         columns = [Column(**column) for column in row.pop("columns")]
         if columns[0].descending:
-            columns = [replace(c, descending=not c.descending, nulls_first=not c.nulls_first) for c in columns]
+            columns = [
+                replace(c, descending=not c.descending, nulls_first=not c.nulls_first) for c in columns
+            ]
         found.append(Index(columns=columns, **row))
     return found
 
@@ -78,7 +80,9 @@ def column_named(table: Table, given: str) -> str:
     raise InvalidStatement(f"--key names {given}, but {table.label} has only {', '.join(table.columns)}")
 
 
-def choose(table: Table, candidates: Sequence[Index], given: Sequence[str], not_null: Collection[str]) -> Index:
+def choose(
+    table: Table, candidates: Sequence[Index], given: Sequence[str], not_null: Collection[str]
+) -> Index:
     """The key: what `--key` names, else the primary key, else a unique index that has no NULLs to miss."""
 
     def may_be_null(index: Index) -> list[str]:

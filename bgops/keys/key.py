@@ -76,7 +76,9 @@ def conditions(columns: Sequence[Column], qualifier: str, span: Range, shared: i
     last = len(columns) - 1
 
     def piece(pinned: Value, *bounds: tuple[str, str]) -> str:
-        terms = [column.compare(qualifier, "=", value) for column, value in zip(columns, pinned, strict=False)]
+        terms = [
+            column.compare(qualifier, "=", value) for column, value in zip(columns, pinned, strict=False)
+        ]
         return " AND ".join(terms + [columns[len(pinned)].compare(qualifier, *bound) for bound in bounds])
 
     def above(at: int) -> tuple[str, str]:

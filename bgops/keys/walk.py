@@ -120,7 +120,9 @@ class Walk:
     def unchanged(self, oid: int) -> str:
         """SQL that is true while the name means the same table, and the key sorts as it did."""
         signature = query("catalog.key_signature", table=oid, names=self.names)
-        return f"to_regclass({literal(self.table)})::oid = {oid} AND ({signature}) = {literal(self.signature)}"
+        return (
+            f"to_regclass({literal(self.table)})::oid = {oid} AND ({signature}) = {literal(self.signature)}"
+        )
 
     def _where(self, terms: Sequence[str]) -> str:
         present = [f"{c.reference(self.qualifier)} IS NOT NULL" for c in self.columns if c.nullable]

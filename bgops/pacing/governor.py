@@ -29,7 +29,9 @@ _SAVE_EVERY = 2.0
 _BURST = 0.2
 
 
-def effective(stored_defaults: Mapping[str, Any], own_defaults: Mapping[str, Any], options: Mapping[str, str]) -> Pacing:
+def effective(
+    stored_defaults: Mapping[str, Any], own_defaults: Mapping[str, Any], options: Mapping[str, str]
+) -> Pacing:
     """An operation's own options, over this runner's config, over the config that it was queued under."""
     return Pacing.read({**stored_defaults, **own_defaults, **options})
 
@@ -62,7 +64,13 @@ class Governor:
         checks: health.Health,
         log: Log,
     ) -> None:
-        self._connection, self._record, self._slot, self._health, self._log = connection, record, slot, checks, log
+        self._connection, self._record, self._slot, self._health, self._log = (
+            connection,
+            record,
+            slot,
+            checks,
+            log,
+        )
         self._defaults = defaults
         self._ignored = {**record.defaults, **defaults}.get("ignore_replicas", ())
         self._options: Mapping[str, str] | None = None
@@ -125,13 +133,17 @@ class Governor:
         if pacing.sleep or pacing.rate < math.inf:
             with self._connection.transaction(LEASING):
                 cost, credit = batch.changed / pacing.rate, batch.seconds + _BURST
-                wait = operations.charge(self._connection, self._record, cost=cost, credit=credit, sleep=pacing.sleep)
+                wait = operations.charge(
+                    self._connection, self._record, cost=cost, credit=credit, sleep=pacing.sleep
+                )
             self._next_batch_at = time.monotonic() + wait
         if (elapsed := time.monotonic() - self._saved_at) > _SAVE_EVERY:
             elapsed += max(self._next_batch_at - time.monotonic(), 0)
             with self._connection.transaction(LEASING):
                 size = min(self.sizing.size, 2**31 - 1)
-                operations.save_pace(self._connection, self._record, size, self._examined_since_save / elapsed)
+                operations.save_pace(
+                    self._connection, self._record, size, self._examined_since_save / elapsed
+                )
             self._saved_at, self._examined_since_save = max(time.monotonic(), self._next_batch_at), 0
 
     def _budget(self, slots: int) -> float:
@@ -139,19 +151,25 @@ class Governor:
         pacing = self.pacing
         limits = [pacing.rate * _BURST]
         if pacing.max_wal_rate < math.inf:
-            limits.append(pacing.max_wal_rate * _BURST / self._wal_per_row if self._wal_per_row else FIRST_SIZE)
+            limits.append(
+                pacing.max_wal_rate * _BURST / self._wal_per_row if self._wal_per_row else FIRST_SIZE
+            )
         if pacing.vacuum_every < math.inf:
             limits.append(max(pacing.vacuum_every * self._table_rows / 4, FIRST_SIZE))
         return min(limits) / slots
 
     def _unwell(self) -> str | None:
         connection, pacing = self._connection, self.pacing
-        if pacing.hold_while and (reason := health.asked_to_hold(connection, pacing.hold_while, self._record.settings)):
+        if pacing.hold_while and (
+            reason := health.asked_to_hold(connection, pacing.hold_while, self._record.settings)
+        ):
             return reason
         if time.monotonic() - self._probed_at < _PROBE_EVERY:
             return None
         self._probed_at = time.monotonic()
-        return self._health.lagging(connection, pacing, self._ignored) or health.archive_behind(connection, pacing)
+        return self._health.lagging(connection, pacing, self._ignored) or health.archive_behind(
+            connection, pacing
+        )
 
     def _meter_wal(self) -> Wait | Ending | None:
         rate = self.pacing.max_wal_rate
@@ -162,7 +180,9 @@ class Governor:
         if self._changed_since_meter and written:
             self._wal_per_row, self._changed_since_meter = written / self._changed_since_meter, 0
         if debt > RECHECK:
-            return Ending(Status.HELD, f"the server's WAL rate to fall below {format_size(rate)} a second", hold=debt)
+            return Ending(
+                Status.HELD, f"the server's WAL rate to fall below {format_size(rate)} a second", hold=debt
+            )
         # Each reading writes a little WAL itself, so a very small debt is let pass.
         if debt > 0.01:
             self._next_batch_at = time.monotonic() + debt

@@ -70,7 +70,9 @@ class Health:
             probes.append((now, row["position"]))
             self._probes = deque(probes, maxlen=64)
         standbys = (Standby(**standby) for standby in row["standbys"])
-        return [(standby.name, lag(standby, probes, now)) for standby in standbys if standby.name not in ignored]
+        return [
+            (standby.name, lag(standby, probes, now)) for standby in standbys if standby.name not in ignored
+        ]
 
     def lagging(self, session: Session, pacing: Pacing, ignored: Collection[str]) -> str | None:
         if pacing.lag_limit == math.inf:
@@ -91,12 +93,18 @@ def archive_behind(session: Session, pacing: Pacing) -> str | None:
     backlog = archive_backlog(archiver)
     if archiver["is_failing"] and backlog >= limit * _FAILING_SHARE:
         return "WAL archiving to recover: archive_command is failing, and the archive backlog grows"
-    return f"WAL archiving to catch up: the archive backlog is over {format_size(limit)}" if backlog > limit else None
+    return (
+        f"WAL archiving to catch up: the archive backlog is over {format_size(limit)}"
+        if backlog > limit
+        else None
+    )
 
 
 def asked_to_hold(connection: Connection, query: str, settings: Mapping[str, str]) -> str | None:
     """Runs --hold-while. It holds on a true or non-zero first value, and on any error of its own."""
-    is_statement = re.match(r"(?is)(\s|--.*?\n|/\*.*?\*/)*(select|with|values|table|insert|update|delete)\b", query)
+    is_statement = re.match(
+        r"(?is)(\s|--.*?\n|/\*.*?\*/)*(select|with|values|table|insert|update|delete)\b", query
+    )
     try:
         with connection.transaction({**settings, **BOOKKEEPING, "statement_timeout": "2s"}, read_only=True):
             row = connection.first_row(query if is_statement else f"SELECT {query}")

@@ -76,7 +76,9 @@ class Sizing:
         """After a batch of that many rows was rolled back."""
         part = max(1, rows // _PARTS)
         # Trouble comes in clusters, and a smaller batch loses less to the next.
-        size = part if too_slow else self.size if self.fixed or self.suspect else max(self.size // 4, FIRST_SIZE)
+        size = (
+            part if too_slow else self.size if self.fixed or self.suspect else max(self.size // 4, FIRST_SIZE)
+        )
         return replace(self, suspect=rows, part=part, size=min(size, self.size))
 
     def cleared(self) -> "Sizing":

@@ -29,8 +29,8 @@ def not_null(condition: Node | None, table: Node) -> set[str]:
     elif condition.tag == "SubLink" and condition.subLinkType == "ANY_SUBLINK" and not condition.operName:
         tested = [condition.testexpr]
     elif condition.tag == "A_Expr" and condition.kind in _STRICT:
-        if condition.kind not in ("AEXPR_OP", "AEXPR_OP_ANY") or _operator(condition) in (*_ORDERING, "<>"):
-            tested = [condition.lexpr, condition.rexpr]
+        is_comparison = "_OP" not in condition.kind or _operator(condition) in (*_ORDERING, "<>")
+        tested = [condition.lexpr, condition.rexpr] if is_comparison else []
     return {name for expression in tested if (name := tree.column_of(expression, table))}
 
 

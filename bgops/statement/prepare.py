@@ -104,7 +104,9 @@ def prepare(session: Session, located: Located, options: Options) -> Prepared:
         "recheck": matching if recheck.stops_matching(facts) else None,
     }
     found = list(dict.fromkeys(warnings.find(session, facts, flow, key)))
-    return Prepared(definition, walk, sorted(facts.reach[facts.walked]), found, matching and "true".join(matching))
+    return Prepared(
+        definition, walk, sorted(facts.reach[facts.walked]), found, matching and "true".join(matching)
+    )
 
 
 def _explain(session: Session, text: str, *, row_security: bool) -> None:

@@ -18,7 +18,9 @@ def matching(facts: Facts, flow: Flow) -> tuple[str, str] | None:
     clauses = Clauses.of(source, write)
     condition = "true".join(split(source.text(clauses.where + 1, clauses.returning)))
     if tree.sources(write):
-        condition = f"EXISTS (SELECT FROM {source.text(clauses.sources + 1, clauses.where)} WHERE {condition})"
+        condition = (
+            f"EXISTS (SELECT FROM {source.text(clauses.sources + 1, clauses.where)} WHERE {condition})"
+        )
     text = f"SELECT FROM {source.text(clauses.target, clauses.target_end)} WHERE {MARKER} AND ({condition})"
     for query in dict.fromkeys((write, shape.root)):
         if reading := [cte for cte in tree.ctes(query) if not flow.fed(cte.ctequery)]:
@@ -30,7 +32,11 @@ def matching(facts: Facts, flow: Flow) -> tuple[str, str] | None:
 def stops_matching(facts: Facts) -> bool:
     """Whether the statement can take a row out of its own filter."""
     write = facts.shape.scope
-    read = {tree.column_of(column, facts.walked) for term in facts.shape.filter for column in term.find("ColumnRef")}
+    read = {
+        tree.column_of(column, facts.walked)
+        for term in facts.shape.filter
+        for column in term.find("ColumnRef")
+    }
     return write.tag == "DeleteStmt" or bool(read & tree.assigned(write))
 
 

@@ -22,7 +22,11 @@ def _mentions(facts: Facts, write: Node) -> Iterator[str]:
     target = facts.tables[write.relation].label
     for mention, table in facts.tables.items():
         both_insert = write.tag == "InsertStmt" and mention.parent and mention.parent.tag == "InsertStmt"
-        if mention is not write.relation and not both_insert and facts.reach[mention] & facts.reach[write.relation]:
+        if (
+            mention is not write.relation
+            and not both_insert
+            and facts.reach[mention] & facts.reach[write.relation]
+        ):
             through = "" if table.label == target else f" through {table.label}"
             yield f"the statement writes {target} and reads it again{through}"
 
@@ -31,7 +35,11 @@ def written_by_action(key: Row, write: Node) -> set[str]:
     """The referring columns that a foreign key's action sets when this write runs."""
     if write.tag == "DeleteStmt":
         return set(key["cleared"]) if key["on_delete"] in "nd" else set()
-    return set(key["columns"]) if key["on_update"] in _ACTIONS and tree.assigned(write) & set(key["referenced"]) else set()
+    return (
+        set(key["columns"])
+        if key["on_update"] in _ACTIONS and tree.assigned(write) & set(key["referenced"])
+        else set()
+    )
 
 
 def _through_foreign_keys(session: Session, facts: Facts, write: Node) -> Iterator[str]:

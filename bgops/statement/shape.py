@@ -11,7 +11,9 @@ from bgops.statement.tree import QUERIES, WRITES, Node
 # Stands for the range while parsing. It is as long as `:batch`, so that errors keep their positions.
 MARKER = "($001)"
 
-_OTHER_SHAPES = "for any other shape, write :batch where the range goes and name the walked table with --table"
+_OTHER_SHAPES = (
+    "for any other shape, write :batch where the range goes and name the walked table with --table"
+)
 
 
 @dataclass(frozen=True)
@@ -62,7 +64,9 @@ class Shape:
         counts = []
         if counted is not self.root and counted.parent:
             if not counted.returningClause:
-                raise InvalidStatement(f"nothing reads the {tree.verb(counted)} inside WITH; give it by itself")
+                raise InvalidStatement(
+                    f"nothing reads the {tree.verb(counted)} inside WITH; give it by itself"
+                )
             place = self.source.place(counted.parent)
             counts.append(self.source.text(place, place + 1))
         if self.root.tag == "SelectStmt" or self.root.returningClause:
@@ -75,7 +79,9 @@ def split(text: str) -> tuple[str, str]:
     """The text before and after the marker."""
     source = Source(text)
     at = next(place for place, token in enumerate(source.tokens) if token.kind == "PARAM")
-    return source.data[: source.tokens[at - 1].start].decode(), source.data[source.tokens[at + 1].end :].decode()
+    return source.data[: source.tokens[at - 1].start].decode(), source.data[
+        source.tokens[at + 1].end :
+    ].decode()
 
 
 def read(text: str) -> Shape:
@@ -101,7 +107,9 @@ def checked(text: str) -> Source:
     try:
         size = len(text.encode())
     except UnicodeError:
-        raise InvalidStatement("the statement is not valid text; set the terminal to UTF-8, or use -f") from None
+        raise InvalidStatement(
+            "the statement is not valid text; set the terminal to UTF-8, or use -f"
+        ) from None
     if size > LARGEST:
         raise InvalidStatement("the statement is over 1 MB; load its long list into a table and join to that")
     if "\0" in text:
@@ -167,6 +175,4 @@ def candidates(shape: Shape, *, named: bool) -> list[Node]:
         if not own:
             raise InvalidStatement("name the table that :batch walks with --table")
         return own
-    return own + [
-        table for item in tree.sources(shape.scope) for table in tree.tables(item, nested=False)
-    ]
+    return own + [table for item in tree.sources(shape.scope) for table in tree.tables(item, nested=False)]

@@ -84,7 +84,9 @@ class Source:
 
     def text(self, start: int, stop: int) -> str:
         """The tokens from `start` up to `stop`, with no comment before or after."""
-        return self.data[self.tokens[start].start : self.tokens[stop - 1].end].decode() if start < stop else ""
+        return (
+            self.data[self.tokens[start].start : self.tokens[stop - 1].end].decode() if start < stop else ""
+        )
 
     def level(self, start: int) -> Iterator[int]:
         """The places at the depth of `start`, up to the end of its brackets or statement."""

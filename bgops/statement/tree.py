@@ -15,7 +15,9 @@ from bgops.text import one_line
 WRITES = ("UpdateStmt", "DeleteStmt", "InsertStmt", "MergeStmt")
 QUERIES = ("SelectStmt", *WRITES)
 
-TOO_DEEP = "the statement is nested too deeply to parse; flatten it, or move its long expression into a function"
+TOO_DEEP = (
+    "the statement is nested too deeply to parse; flatten it, or move its long expression into a function"
+)
 
 # The parser names a node's kind only where the field could hold several.
 _IMPLIED = {"relation": "RangeVar", "larg": "SelectStmt", "rarg": "SelectStmt"}
@@ -118,8 +120,12 @@ def syntax_error(error: postgast.PgQueryError, text: str) -> InvalidStatement:
     if text[at : at + 1] in (":", "\\"):
         way_out = "psql's variables and backslash commands are not SQL, so write the plain statement"
     elif any(mark in text for mark in "\u00a0\u200b\u2018\u2019\u201c\u201d"):
-        way_out = "it has a typographic quote or an unusual space, as pasting from a document leaves; retype those"
-    return InvalidStatement(f"{message if 'syntax' in message else 'syntax error: ' + message} (line {line}); {way_out}")
+        way_out = (
+            "it has a typographic quote or an unusual space, as pasting from a document leaves; retype those"
+        )
+    return InvalidStatement(
+        f"{message if 'syntax' in message else 'syntax error: ' + message} (line {line}); {way_out}"
+    )
 
 
 def conjuncts(condition: Node | None) -> list[Node]:

@@ -29,7 +29,9 @@ def find(session: Session, facts: Facts, flow: flows.Flow, key: Index) -> Iterat
         for row in session.rows("catalog.surprises", tables=reach, verb=tree.verb(write)):
             yield _SURPRISES[row["kind"]].format(name=row["name"], table=table)
         yield from _foreign_keys(session, write, reach)
-    if not key.primary and not any(i.primary and i.names[: len(key.names)] == key.names for i in facts.indexes):
+    if not key.primary and not any(
+        i.primary and i.names[: len(key.names)] == key.names for i in facts.indexes
+    ):
         yield (
             f"the key ({', '.join(key.names)}) is not the primary key and may be mutable: a row whose key "
             "changes meanwhile can be missed or met twice"

@@ -47,5 +47,7 @@ def lock_recurring(session: Session, entry: Recurring) -> LastTick:
     return LastTick(**row | {"status": None if row["status"] is None else Status(row["status"])})
 
 
-def record_tick(session: Session, entry: Recurring, now: float, operation: int | None, error: str | None) -> None:
+def record_tick(
+    session: Session, entry: Recurring, now: float, operation: int | None, error: str | None
+) -> None:
     session.rows("control.record_tick", name=entry.name, now=now, operation=operation, error=error)

@@ -26,7 +26,9 @@ def _config(output: io.StringIO | None = None) -> Config:
 
 def _grant(role: str) -> str:
     if role.lower() == "public":
-        raise Refused("whoever can write to the schema can run SQL as the runner; grant to a role, not to PUBLIC")
+        raise Refused(
+            "whoever can write to the schema can run SQL as the runner; grant to a role, not to PUBLIC"
+        )
     return query("control.grant", role=Sql(identifier(role)))
 
 
@@ -41,7 +43,9 @@ def statements(grants: Sequence[str] = ()) -> str:
 
 def install(connection: Connection, grants: Sequence[str] = ()) -> bool:
     """Returns whether the schema had to be changed. Installs that race take turns."""
-    engine = sa.create_engine("postgresql+psycopg://", creator=lambda: connection.driver, poolclass=sa.StaticPool)
+    engine = sa.create_engine(
+        "postgresql+psycopg://", creator=lambda: connection.driver, poolclass=sa.StaticPool
+    )
     try:
         with engine.connect().execution_options(isolation_level="READ COMMITTED") as bind, bind.begin():
             return upgrade(connection, bind, grants)
@@ -72,5 +76,7 @@ def upgrade(session: Session, bind: sa.Connection, grants: Sequence[str] = ()) -
         if not is_mistake(error):
             raise
         way_out = "; use a role that may create a schema here, or hand its owner the output of --sql"
-        raise Refused(f"cannot install: {describe(error)}{way_out if error.sqlstate == '42501' else ''}") from None
+        raise Refused(
+            f"cannot install: {describe(error)}{way_out if error.sqlstate == '42501' else ''}"
+        ) from None
     return outdated

@@ -32,7 +32,9 @@ class Job:
 
     @property
     def rest(self) -> Range:
-        return Range(self.cursor or self.operation.first_key or (), self.last, includes_low=self.cursor is None)
+        return Range(
+            self.cursor or self.operation.first_key or (), self.last, includes_low=self.cursor is None
+        )
 
     @property
     def where(self) -> dict[str, object]:

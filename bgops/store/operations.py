@@ -121,11 +121,15 @@ def load(session: Session, operation: int) -> Record:
     if row is None:
         raise unknown(operation)
     first_key = row["first_key"] and tuple(row["first_key"])
-    return Record(**row | {"status": Status(row["status"]), "walk": Walk.from_json(row["walk"]), "first_key": first_key})
+    return Record(
+        **row | {"status": Status(row["status"]), "walk": Walk.from_json(row["walk"]), "first_key": first_key}
+    )
 
 
 def unknown(reference: object) -> UnknownOperation:
-    return UnknownOperation(f"there is no operation {reference} in this database; bgops list shows those there are")
+    return UnknownOperation(
+        f"there is no operation {reference} in this database; bgops list shows those there are"
+    )
 
 
 def lock(session: Session, record: Record) -> Row | None:
@@ -135,7 +139,10 @@ def lock(session: Session, record: Record) -> Row | None:
 def set_bounds(session: Session, operation: int, span: Range | None, estimate: int) -> None:
     """Fixes the key range, as one job that the orchestrator then carves. Only the first call counts."""
     partition = session.value(
-        "operations.set_bounds", id=operation, first_key=span and span.low, estimated_rows=estimate if span else 0
+        "operations.set_bounds",
+        id=operation,
+        first_key=span and span.low,
+        estimated_rows=estimate if span else 0,
     )
     if partition is not None and span is not None:
         session.rows("jobs.insert", partition=partition, operation=operation, after=None, last=span.high)
@@ -156,8 +163,12 @@ def steer(session: Session, operation: int, command: str) -> str:
         raise Conflict(f"{error}; {error.hint}") from None
 
 
-def note(session: Session, operation: int, event: str, detail: str | None = None, *, routine: bool = False) -> None:
-    session.rows("operations.note", id=operation, event=event, detail=detail, client=client(), routine=routine)
+def note(
+    session: Session, operation: int, event: str, detail: str | None = None, *, routine: bool = False
+) -> None:
+    session.rows(
+        "operations.note", id=operation, event=event, detail=detail, client=client(), routine=routine
+    )
 
 
 def tune(session: Session, operation: int, options: Mapping[str, str]) -> None:
@@ -169,7 +180,10 @@ def tune(session: Session, operation: int, options: Mapping[str, str]) -> None:
 
 def line(session: Session, operation: int) -> dict[int, tuple[Status, bool]]:
     """The operation and those that it waits for: each one's status, and whether it is due."""
-    return {row["id"]: (Status(row["status"]), row["is_due"]) for row in session.rows("operations.line", id=operation)}
+    return {
+        row["id"]: (Status(row["status"]), row["is_due"])
+        for row in session.rows("operations.line", id=operation)
+    }
 
 
 def glance(session: Session, record: Record, slot: str) -> Glance | None:
@@ -184,7 +198,9 @@ def save_pace(session: Session, record: Record, batch_size: int, rate: float) ->
 
 def charge(session: Session, record: Record, *, cost: float, credit: float, sleep: float) -> float:
     """Returns the seconds until this slot's next batch."""
-    return float(session.value("operations.charge", cost=cost, credit=credit, sleep=sleep, **record.where) or 0)
+    return float(
+        session.value("operations.charge", cost=cost, credit=credit, sleep=sleep, **record.where) or 0
+    )
 
 
 def meter_wal(session: Session, record: Record, rate: float) -> tuple[float, float]:
@@ -198,7 +214,9 @@ def pass_canary(session: Session, operation: int, canary: int) -> None:
 
 
 def begin_vacuum(session: Session, record: Record, slot: str, vacuumed_at_rows: int) -> bool:
-    return bool(session.value("operations.begin_vacuum", slot=slot, vacuumed_at_rows=vacuumed_at_rows, **record.where))
+    return bool(
+        session.value("operations.begin_vacuum", slot=slot, vacuumed_at_rows=vacuumed_at_rows, **record.where)
+    )
 
 
 def end_vacuum(session: Session, record: Record, slot: str, rows: int) -> None:

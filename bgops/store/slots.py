@@ -32,8 +32,8 @@ class Survey:
     now: float
     paused: bool
     partitions: Sequence[int]
-    free_slots: int
-    any_running: bool
+    capacity: int
+    used_slots: int
     any_expired: bool
 
 
@@ -49,7 +49,9 @@ def pick_query(partitions: Sequence[int], limit: int, handlers: Collection[str] 
     return query("scheduling.pick", partitions=Sql("\nUNION ALL\n".join(arms)), limit=limit)
 
 
-def pick(session: Session, partitions: Sequence[int], limit: int, handlers: Collection[str] = ()) -> list[int]:
+def pick(
+    session: Session, partitions: Sequence[int], limit: int, handlers: Collection[str] = ()
+) -> list[int]:
     """The operations that have been due for longest."""
     return [row["id"] for row in session.run(pick_query(partitions, limit, handlers)).rows]
 
@@ -88,7 +90,11 @@ def delete(session: Session, slot: Slot) -> tuple[bool, int]:
 
 
 def renew(
-    session: Session, runner: str, slots: Collection[str], handlers: Collection[str], only: Collection[int] | None
+    session: Session,
+    runner: str,
+    slots: Collection[str],
+    handlers: Collection[str],
+    only: Collection[int] | None,
 ) -> set[str]:
     """Renews the runner's own lease and its slots', and returns the slots that it still has."""
     held = session.value(

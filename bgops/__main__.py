@@ -1,0 +1,5 @@
+import sys
+
+from bgops.cli import main
+
+sys.exit(main())

@@ -1,0 +1,48 @@
+"""The `bgops` command. Commands import what they need when they run, so that `--help` is quick."""
+
+import os
+import re
+import sys
+from collections.abc import Sequence
+
+import click
+
+from bgops.cli import install, look, plan, queue, registry, schedule, steer, verify
+from bgops.cli.output import INTERRUPTED, complain, exit_code
+from bgops.errors import Error
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
+@click.version_option(package_name="bgops")
+def bgops() -> None:
+    """Run a big UPDATE or DELETE on a live PostgreSQL database as small, paced, resumable batches."""
+
+
+for _module in (install, plan, queue, schedule, look, steer, verify, registry):
+    for _command in _module.COMMANDS:
+        bgops.add_command(_command)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    # A statement may open with a comment, and would then look like an option.
+    arguments = [
+        f" {word}" if re.match(r"--[^=\n]*\s", word) else word
+        for word in (sys.argv[1:] if argv is None else argv)
+    ]
+    try:
+        return int(bgops.main(arguments, "bgops", standalone_mode=False) or 0)
+    except click.exceptions.NoArgsIsHelpError as error:
+        error.show()
+        return error.exit_code
+    except click.ClickException as error:
+        context = getattr(error, "ctx", None)
+        complain(error.format_message() + (f" See: {context.command_path} --help" if context else ""))
+        return error.exit_code
+    except (click.Abort, KeyboardInterrupt):
+        return INTERRUPTED
+    except Error as error:
+        complain(str(error))
+        return exit_code(error)
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1

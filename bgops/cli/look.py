@@ -1,0 +1,144 @@
+"""`bgops list`, `show` and `wait`."""
+
+import dataclasses
+import sys
+import time
+from typing import TYPE_CHECKING
+
+import click
+
+from bgops.cli import output
+from bgops.cli.arguments import Target, connect, connecting, duration, in_each, json_flag, operation_argument
+from bgops.config import Database
+from bgops.errors import DatabaseError
+from bgops.text import one_line
+
+if TYPE_CHECKING:
+    from bgops.store.reports import Operation
+
+_LATEST_ENDED = 20
+
+
+@click.command("list")
+@click.option("--all", "everything", is_flag=True, help=f"Not only the last {_LATEST_ENDED} that have ended.")
+@click.option("--watch", is_flag=True, help="Keep the list up to date until Ctrl-C.")
+@json_flag
+@connecting
+def list_command(target: Target, everything: bool, watch: bool, as_json: bool) -> int:
+    """List operations, with their progress and what they wait for."""
+    from bgops.store import control, reports
+
+    def read(database: Database) -> tuple[list["Operation"], str | None]:
+        with connect(database) as connection:
+            ended = None if everything or as_json else _LATEST_ENDED
+            return reports.reports(connection, database.name, ended=ended), control.paused_by(connection)
+
+    databases = target.every()
+    while True:
+        try:
+            found, code = in_each(databases, read)
+        except DatabaseError as error:
+            if not watch:
+                raise
+            output.complain(str(error))
+            found, code = {}, output.NOT_DONE
+        if watch and not code and sys.stdout.isatty():
+            click.clear()
+        operations = [operation for listed, _ in found.values() for operation in listed]
+        if as_json:
+            output.say_json(operations)
+        elif found:
+            output.say(_listing(operations, qualified=len(databases) > 1))
+        for name, (_, paused_by) in found.items():
+            if paused_by:
+                output.remark(f"all of {name} was paused by {paused_by}; bgops resume --all lifts that")
+        if not watch:
+            return code
+        time.sleep(1)
+
+
+def _listing(operations: list["Operation"], *, qualified: bool) -> str:
+    if not operations:
+        return "no operations"
+    rows = (
+        [
+            f"{o.database}:{o.id}" if qualified else str(o.id),
+            one_line(o.name or "", 30),
+            one_line(o.table, 30),
+            o.status,
+            output.percent(o),
+            f"{o.rows_changed:,}",
+            output.time_left(o),
+            one_line(f"{o.waiting_for}: {o.error}" if o.status == "failed" else o.waiting_for or "", 100),
+        ]
+        for o in operations
+    )
+    heading = ["OP", "NAME", "TABLE", "STATUS", "DONE", "CHANGED", "LEFT", "WAITING FOR"]
+    return output.table(heading, rows, right=(4, 5))
+
+
+@click.command()
+@operation_argument
+@json_flag
+@connecting
+def show(target: Target, reference: str, as_json: bool) -> None:
+    """Show one operation: its state, its bad keys and its history."""
+    from bgops.keys import walk
+    from bgops.store import reports
+
+    with target.operation(reference) as (connection, database, found):
+        operation, history = (
+            reports.report(connection, found, database.name),
+            reports.history(connection, found),
+        )
+    if as_json:
+        output.say_json(dataclasses.asdict(operation) | {"history": history})
+        return
+    rate = operation.rows_per_second and f"{operation.rows_per_second:,.0f} rows/s"
+    pairs = [
+        ("Operation", f"{database.name}:{operation.id}"),
+        ("Name", operation.name),
+        ("Table", operation.table),
+        ("Status", operation.status),
+        ("Waiting for", operation.waiting_for),
+        ("Progress", ", ".join(filter(None, [output.percent(operation), rate or None]))),
+        ("Time left", output.time_left(operation)),
+        ("Rows", output.counts(operation)),
+        ("Options", ", ".join(f"{name} = {text}" for name, text in operation.options.items())),
+        ("Error", operation.error),
+        ("Work", operation.statement),
+    ]
+    output.say(output.facts(pairs))
+    if operation.bad_rows:
+        bad = ([walk.show(tuple(row["key"])), row["sqlstate"], row["error"]] for row in operation.bad_rows)
+        output.say("\n" + output.table(["BAD KEY", "SQLSTATE", "ERROR"], bad))
+    if history:
+        events = (
+            [e["at"][:19].replace("T", " "), e["event"], e["actor"], e["detail"] or ""] for e in history
+        )
+        output.say("\n" + output.table(["WHEN", "WHAT", "WHO", "WHY"], events))
+
+
+@click.command()
+@operation_argument
+@click.option("--for", "seconds", metavar="TIME", callback=duration, help="Give up after this long.")
+@json_flag
+@connecting
+def wait(target: Target, reference: str, seconds: float, as_json: bool) -> int:
+    """Wait until an operation ends, or needs a person. Exits 0 only if it finished."""
+    from bgops.cli.progress import watching
+    from bgops.engine import steering
+    from bgops.store import reports
+
+    with target.operation(reference) as (_, database, operation):
+        pass
+    with watching(database, operation) as watch:
+        steering.wait(database, operation, seconds, watch)
+    with connect(database) as connection:
+        result = reports.report(connection, operation, database.name)
+        return output.conclude(
+            result, as_json=as_json, obstacle=steering.obstacle_ahead(connection, operation)
+        )
+
+
+COMMANDS = [list_command, show, wait]

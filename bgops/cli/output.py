@@ -1,0 +1,126 @@
+"""Results go to standard output; progress, warnings and logs go to standard error."""
+
+import dataclasses
+import json
+import logging
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, TextIO
+
+from bgops.errors import Refused
+from bgops.log import JsonFormatter, logger
+from bgops.text import one_line, plural, printable, redact
+from bgops.units import format_duration
+
+if TYPE_CHECKING:
+    from bgops.store.reports import Operation
+
+NOT_DONE, REFUSED, INTERRUPTED = 1, 2, 130
+
+
+def exit_code(error: BaseException) -> int:
+    return REFUSED if isinstance(error, Refused) else NOT_DONE
+
+
+def _write(stream: TextIO, text: str) -> None:
+    encoding = stream.encoding or "utf-8"
+    print(printable(text).encode(encoding, "backslashreplace").decode(encoding), file=stream, flush=True)
+
+
+def say(text: str = "") -> None:
+    _write(sys.stdout, text)
+
+
+def remark(text: str) -> None:
+    _write(sys.stderr, redact(text))
+
+
+def complain(text: str) -> None:
+    remark(f"error: {text}")
+
+
+def warn(warnings: Iterable[str]) -> None:
+    for warning in warnings:
+        remark(f"warning: {warning}")
+
+
+def say_json(value: object) -> None:
+    say(json.dumps(value, indent=2, default=dataclasses.asdict))
+
+
+def table(heading: Sequence[str], rows: Iterable[Sequence[str]], *, right: Sequence[int] = ()) -> str:
+    lines = [heading, *([one_line(cell) for cell in row] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    return "\n".join(
+        "  ".join(
+            (cell.rjust if n in right else cell.ljust)(widths[n]) for n, cell in enumerate(line)
+        ).rstrip()
+        for line in lines
+    )
+
+
+def facts(pairs: Iterable[tuple[str, object]]) -> str:
+    """Labelled lines, less those with nothing to say."""
+    lines = (
+        f"{label:<13}{str(value).replace(chr(10), chr(10) + ' ' * 13)}" for label, value in pairs if value
+    )
+    return "\n".join(lines)
+
+
+def title(operation: "Operation") -> str:
+    return f"operation {operation.id}" + (f" ({operation.name})" if operation.name else "")
+
+
+def percent(operation: "Operation") -> str:
+    return "" if operation.progress is None else f"{int(operation.progress * 100)}%"
+
+
+def time_left(operation: "Operation") -> str:
+    return "" if operation.seconds_left is None else format_duration(max(round(operation.seconds_left), 1))
+
+
+def counts(operation: "Operation") -> str:
+    changed = plural(operation.rows_changed, "row") if operation.rows_changed else "no rows"
+    return f"{changed} changed, {operation.rows_examined:,} examined, in {plural(operation.batches, 'batch')}"
+
+
+def conclude(operation: "Operation", *, as_json: bool, obstacle: str | None = None) -> int:
+    """Reports how an operation that was run or waited for stands, and returns the exit code."""
+    if as_json:
+        say_json(operation)
+    else:
+        say(
+            f"{title(operation)} {'' if operation.finished_at else 'is '}{operation.status}: {counts(operation)}"
+        )
+    if operation.status == "finished":
+        return 0
+    if operation.status == "failed":
+        complain(operation.error or "")
+    elif obstacle or operation.waiting_for:
+        remark(obstacle or f"waiting for: {operation.waiting_for}")
+    return NOT_DONE
+
+
+class _ToStandardError(logging.Handler):
+    """Looks the stream up each time, as a progress bar replaces it while it is shown."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        _write(sys.stderr, self.format(record))
+
+
+@contextmanager
+def logging_as(style: str, level: int = logging.INFO) -> Iterator[None]:
+    handler = _ToStandardError()
+    plain = logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%Y-%m-%dT%H:%M:%S%z")
+    handler.setFormatter({"json": JsonFormatter(), "text": plain, "bare": logging.Formatter()}[style])
+    earlier = logger.level, logger.propagate
+    logger.addHandler(handler)
+    logger.setLevel(level)
+    logger.propagate = False
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(earlier[0])
+        logger.propagate = earlier[1]

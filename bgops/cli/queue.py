@@ -1,0 +1,130 @@
+"""`bgops run`, `enqueue` and `finalize`."""
+
+import signal
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import click
+
+from bgops.cli import arguments, output
+from bgops.cli.arguments import Target, connect, connecting, json_flag, take_request, work_options
+from bgops.config import Database
+from bgops.errors import DatabaseError
+from bgops.options import Options
+
+if TYPE_CHECKING:
+    from bgops.db.session import Connection
+    from bgops.engine.requests import Request
+
+T = TypeVar("T")
+
+_QUEUEING = {"lock_timeout": "2s", "statement_timeout": 0, "idle_in_transaction_session_timeout": "60s"}
+
+
+def patiently(connection: "Connection", action: Callable[[], T], *, read_only: bool = False) -> T:
+    """Runs the action in a transaction. Like psql it waits for a locked table, but it says so."""
+    told = False
+    while True:
+        try:
+            with connection.transaction(_QUEUEING, read_only=read_only):
+                return action()
+        except DatabaseError as error:
+            if error.sqlstate not in ("55P03", "40P01"):
+                raise
+            if not told:
+                output.remark("waiting for a lock that another transaction holds; nothing is queued yet")
+            told = True
+
+
+def queue(
+    request: "Request", options: Options, database: Database, *, as_json: bool, remember: bool = True
+) -> None:
+    from bgops.engine.enqueue import enqueue
+    from bgops.store.reports import report
+
+    with connect(database) as connection:
+        queued = patiently(
+            connection, lambda: enqueue(connection, request, options, database, remember=remember)
+        )
+        operation = None if queued.is_new and not as_json else report(connection, queued.id, database.name)
+    output.warn(queued.warnings)
+    if operation and not queued.is_new:
+        output.remark(f"this work is already {output.title(operation)}, which is {operation.status}")
+    if as_json:
+        output.say_json(operation)
+    else:
+        output.say(str(queued.id))
+
+
+@click.command("enqueue")
+@work_options
+@json_flag
+@connecting
+def enqueue_command(target: Target, as_json: bool, **given: Any) -> None:
+    """Queue a statement for `bgops schedule`, and print its id."""
+    queue(take_request(given), Options.read(given), target.single(), as_json=as_json)
+
+
+@click.command()
+@work_options
+@json_flag
+@connecting
+def run(target: Target, as_json: bool, **given: Any) -> int:
+    """Queue a statement and work it here until it ends. Ctrl-C pauses it; the same command continues it."""
+    from bgops.engine import steering
+    from bgops.engine.enqueue import Queued, enqueue
+
+    request, options, database = take_request(given), Options.read(given), target.single()
+    with connect(database) as connection:
+
+        def begin() -> Queued:
+            queued = enqueue(connection, request, options, database)
+            steering.take_up(connection, queued.id)
+            return queued
+
+        queued = patiently(connection, begin)
+    output.warn(queued.warnings)
+    if not queued.is_new:
+        output.remark(f"this work is already operation {queued.id}; nothing that it has done is repeated")
+    return _work_here(database, queued.id, as_json=as_json, pause_on_interrupt=True)
+
+
+@click.command()
+@arguments.operation_argument
+@json_flag
+@connecting
+def finalize(target: Target, reference: str, as_json: bool) -> int:
+    """Do an operation's remaining work here. Exits 0 only if it finished."""
+    with target.operation(reference) as (_, database, operation):
+        pass
+    return _work_here(database, operation, as_json=as_json, pause_on_interrupt=False)
+
+
+def _work_here(database: Database, operation: int, *, as_json: bool, pause_on_interrupt: bool) -> int:
+    from bgops.cli.progress import watching
+    from bgops.engine import steering
+    from bgops.engine.runner import Runner
+    from bgops.engine.scheduler import Goal
+    from bgops.store.reports import report
+
+    try:
+        with watching(database, operation) as watch:
+            runner = Runner([database], Goal(operation=operation, watch=watch))
+            errors = runner.run()
+        interrupted = runner.signal == signal.SIGINT
+    except KeyboardInterrupt:
+        errors, interrupted = {}, True
+    if errors and not interrupted:
+        raise errors[database.name]
+    with connect(database) as connection:
+        if interrupted and pause_on_interrupt:
+            steering.interrupt(connection, operation)
+        result, obstacle = (
+            report(connection, operation, database.name),
+            steering.obstacle_ahead(connection, operation),
+        )
+    code = output.conclude(result, as_json=as_json, obstacle=obstacle)
+    return output.INTERRUPTED if interrupted and code else code
+
+
+COMMANDS = [run, enqueue_command, finalize]

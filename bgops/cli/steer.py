@@ -1,0 +1,124 @@
+"""`bgops pause`, `resume`, `cancel`, `retry` and `tune`."""
+
+from typing import Any
+
+import click
+
+from bgops import options
+from bgops.cli import output
+from bgops.cli.arguments import (
+    Target,
+    connect,
+    connecting,
+    in_each,
+    json_flag,
+    operation_argument,
+    pacing_options,
+)
+from bgops.config import Database
+
+
+def _steer(target: Target, reference: str, command: str, as_json: bool) -> int:
+    from bgops.engine import steering
+    from bgops.store.reports import report
+
+    with target.operation(reference) as (connection, database, operation):
+        report(connection, operation, database.name)
+        steering.steer(connection, operation, command)
+        result = report(connection, operation, database.name)
+    if as_json:
+        output.say_json(result)
+    else:
+        output.say(f"{output.title(result)} is {result.status}: {output.counts(result)}")
+    return 0
+
+
+def _steer_one_or_all(
+    target: Target, reference: str | None, everything: bool, command: str, as_json: bool
+) -> int:
+    from bgops.engine import steering
+
+    if (reference is None) != everything:
+        raise click.UsageError("Give either an operation or --all.")
+    if reference is not None:
+        return _steer(target, reference, command, as_json)
+
+    def switch(database: Database) -> None:
+        with connect(database) as connection:
+            steering.switch(connection, paused=command == "pause")
+
+    switched, code = in_each(target.every(), switch)
+    if as_json:
+        output.say_json([{"database": name, "paused": command == "pause"} for name in switched])
+    else:
+        for name in switched:
+            output.say(f"{name}: all work is {command}d")
+    return code
+
+
+@click.command()
+@click.argument("reference", metavar="[OP]", required=False)
+@click.option(
+    "--all", "everything", is_flag=True, help="Stop all work in the database, future work included."
+)
+@json_flag
+@connecting
+def pause(target: Target, reference: str | None, everything: bool, as_json: bool) -> int:
+    """Stop an operation after its current batch, until it is resumed."""
+    return _steer_one_or_all(target, reference, everything, "pause", as_json)
+
+
+@click.command()
+@click.argument("reference", metavar="[OP]", required=False)
+@click.option("--all", "everything", is_flag=True, help="Lift pause --all. Paused operations stay paused.")
+@json_flag
+@connecting
+def resume(target: Target, reference: str | None, everything: bool, as_json: bool) -> int:
+    """Let a paused operation go on."""
+    return _steer_one_or_all(target, reference, everything, "resume", as_json)
+
+
+@click.command()
+@operation_argument
+@json_flag
+@connecting
+def cancel(target: Target, reference: str, as_json: bool) -> int:
+    """End an operation for good, keeping what it has done. Those behind it are paused."""
+    return _steer(target, reference, "cancel", as_json)
+
+
+@click.command()
+@operation_argument
+@json_flag
+@connecting
+def retry(target: Target, reference: str, as_json: bool) -> int:
+    """Queue what is left of a failed operation."""
+    return _steer(target, reference, "retry", as_json)
+
+
+@click.command()
+@operation_argument
+@pacing_options
+@json_flag
+@connecting
+def tune(target: Target, reference: str, as_json: bool, **given: Any) -> None:
+    """Change the pacing of an unfinished operation. `off` lifts a limit."""
+    from bgops.engine import steering
+    from bgops.store.reports import report
+
+    if not (texts := options.pacing_texts(given)):
+        raise click.UsageError("Give at least one pacing option, such as --rate 1000.")
+    with target.operation(reference) as (connection, database, operation):
+        with connection.transaction(steering.PATIENT):
+            warnings = steering.tune(connection, operation, texts, database)
+        result = report(connection, operation, database.name)
+    output.warn(warnings)
+    if as_json:
+        output.say_json(result)
+    else:
+        output.say(
+            f"{output.title(result)}: " + ", ".join(f"{n} = {text}" for n, text in result.options.items())
+        )
+
+
+COMMANDS = [pause, resume, cancel, retry, tune]
