@@ -3,6 +3,8 @@ PYTHON ?= $(shell for name in python3 python3.14 python3.13 python3.12 python3.1
 	$$name -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null && echo $$name && break; done)
 WORKERS ?= 3
 BIN := .venv/bin
+# Tests start the command hundreds of times, and it would be compiled anew for each.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: setup demo test lint
 

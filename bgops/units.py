@@ -43,7 +43,7 @@ def _amounts(text: str) -> list[tuple[Decimal, str]]:
 def parse_duration(text: str) -> float:
     """Seconds. A bare number is refused: PostgreSQL would take it for milliseconds, Python for seconds."""
     amounts = _amounts(text)
-    if amounts == [(0, "")]:
+    if amounts == [(Decimal(0), "")]:
         return 0.0
     if not amounts or any(unit not in _SECONDS for _, unit in amounts):
         raise ValueError("give a duration with its unit, such as 100ms, 30s or 2 min")

@@ -44,7 +44,8 @@ def drop_partition(session: Session) -> int | None:
 
 def lock_recurring(session: Session, entry: Recurring) -> LastTick:
     row = session.one("control.lock_recurring", name=entry.name, cron=entry.cron, timezone=entry.zone.key)
-    return LastTick(**row | {"status": None if row["status"] is None else Status(row["status"])})
+    row.update(status=None if row["status"] is None else Status(row["status"]))
+    return LastTick(**row)
 
 
 def record_tick(

@@ -23,7 +23,7 @@ def of(name: str | None, fingerprint: str = "") -> str:
 
 def find(session: Session, identity: str) -> Earlier | None:
     row = session.row("operations.identity", identity=identity)
-    return Earlier(**row | {"status": Status(row["status"])}) if row else None
+    return Earlier(row["id"], row["fingerprint"], Status(row["status"]), row["verified"]) if row else None
 
 
 def claim(session: Session, identity: str, fingerprint: str, operation: int, earlier: Earlier | None) -> bool:

@@ -120,10 +120,9 @@ def load(session: Session, operation: int) -> Record:
     row = session.row("operations.load", id=operation)
     if row is None:
         raise unknown(operation)
-    first_key = row["first_key"] and tuple(row["first_key"])
-    return Record(
-        **row | {"status": Status(row["status"]), "walk": Walk.from_json(row["walk"]), "first_key": first_key}
-    )
+    row.update(status=Status(row["status"]), walk=Walk.from_json(row["walk"]))
+    row.update(first_key=row["first_key"] and tuple(row["first_key"]))
+    return Record(**row)
 
 
 def unknown(reference: object) -> UnknownOperation:
