@@ -1,5 +1,55 @@
 """Runs a big UPDATE or DELETE on a live PostgreSQL database as small, paced, resumable batches."""
 
-from bgops.errors import Error
+from importlib import import_module
+from typing import TYPE_CHECKING
 
-__all__ = ["Error"]
+from bgops.errors import (
+    Conflict,
+    DatabaseError,
+    Error,
+    InvalidOption,
+    InvalidStatement,
+    NotFinished,
+    NotInstalled,
+    Refused,
+    UnknownOperation,
+)
+
+# The command line imports this package, and `--help` should not wait for a database driver.
+if TYPE_CHECKING:
+    from bgops.engine.calls import enqueue
+    from bgops.store.reports import Operation
+    from bgops.work.batch import Batch
+    from bgops.work.handler import handler
+else:
+    _HOMES = {
+        "Batch": "work.batch",
+        "Operation": "store.reports",
+        "enqueue": "engine.calls",
+        "handler": "work.handler",
+    }
+
+    def __getattr__(name: str) -> object:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'bgops' has no attribute {name!r}")
+        return getattr(import_module(f"bgops.{_HOMES[name]}"), name)
+
+    def __dir__() -> list[str]:
+        return __all__
+
+
+__all__ = [
+    "Batch",
+    "Conflict",
+    "DatabaseError",
+    "Error",
+    "InvalidOption",
+    "InvalidStatement",
+    "NotFinished",
+    "NotInstalled",
+    "Operation",
+    "Refused",
+    "UnknownOperation",
+    "enqueue",
+    "handler",
+]

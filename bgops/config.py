@@ -26,7 +26,7 @@ STORED: dict[str, Callable[[str], float]] = {
     "partition_size": above_zero(units.parse_size),
     "retention": above_zero(units.parse_duration),
 }
-_WORK = ("sql", "resync", "reverify")
+_WORK = ("sql", "handler", "resync", "reverify")
 _CRON_NAMES = {
     "@hourly": "0 * * * *",
     "@daily": "0 0 * * *",
@@ -45,6 +45,7 @@ class Recurring:
     zone: ZoneInfo
     kind: str
     subject: str
+    arguments: Mapping[str, Any]
     options: Options
 
 
@@ -57,6 +58,7 @@ class Database:
     pacing: Mapping[str, str] = field(default_factory=dict)
     ignore_replicas: tuple[str, ...] = ()
     recurring: tuple[Recurring, ...] = ()
+    is_named: bool = False  # whether a person gave it its name
 
     @property
     def defaults(self) -> dict[str, Any]:
@@ -77,7 +79,7 @@ class Config:
                 raise InvalidOption("--url is empty; give a connection string, or leave the option out")
             # Another database's settings and recurring work must not follow a stray --url.
             if not chosen or (name is None and (len(chosen) > 1 or chosen[0].url not in (None, url))):
-                return [Database(name or DEFAULT_DATABASE, url)]
+                return [Database(name or DEFAULT_DATABASE, url, is_named=bool(name))]
             return [replace(chosen[0], url=url)]
         if not chosen:
             names = ", ".join(database.name for database in self.databases)
@@ -180,6 +182,7 @@ def _database(name: str, table: Mapping[str, Any]) -> Database:
         raise InvalidOption("capacity is a number of connections; give at most 10,000")
     return Database(
         name=name,
+        is_named=bool(table),
         url=_text(table, "url"),
         replica_url=_text(table, "replica_url"),
         stored=stored,
@@ -191,11 +194,13 @@ def _database(name: str, table: Mapping[str, Any]) -> Database:
 def _recurring(name: str, table: Mapping[str, Any]) -> Recurring:
     from cronsim import CronSim, CronSimError
 
-    own = ("database", "cron", "timezone", *_WORK)
+    own = ("database", "cron", "timezone", "args", *_WORK)
     reject_unknown(table, [*own, *options.WHAT, *options.PACING], "key")
     kinds = [kind for kind in _WORK if kind in table]
     if len(kinds) != 1:
         raise InvalidOption(f"give exactly one of {', '.join(_WORK)}")
+    if "args" in table and "handler" not in table:
+        raise InvalidOption("args is only for a handler")
     cron = (_text(table, "cron") or "").strip()
     cron = _CRON_NAMES.get(cron.lower(), cron)
     try:
@@ -211,5 +216,6 @@ def _recurring(name: str, table: Mapping[str, Any]) -> Recurring:
         zone=options.time_zone(_text(table, "timezone") or "UTC"),
         kind=kinds[0],
         subject=_text(table, kinds[0]) or "",
+        arguments=_table(table, "args"),
         options=Options.read({key: value for key, value in table.items() if key not in own}),
     )

@@ -19,6 +19,13 @@ DO $$ BEGIN
     END IF;
 END $$;
 
+-- name: stamp
+-- Alembic's own version table, for an install that is part of a user's migration.
+CREATE TABLE IF NOT EXISTS bgops.alembic_version (
+    version_num varchar(32) NOT NULL, CONSTRAINT alembic_version_pkc PRIMARY KEY (version_num));
+DELETE FROM bgops.alembic_version;
+INSERT INTO bgops.alembic_version VALUES (%(revision)s);
+
 -- name: lock_install
 SELECT pg_advisory_xact_lock(hashtextextended('bgops.install', 0));
 

@@ -69,6 +69,10 @@ SELECT count(*) FILTER (WHERE status = 0) AS pending, count(*) FILTER (WHERE sta
 FROM bgops.background_operation_jobs
 WHERE partition = %(partition)s AND operation_id = %(operation)s AND status <> 3 AND status IN (0, 2);
 
+-- name: ranges_left
+SELECT cursor_key, last_key FROM bgops.background_operation_jobs
+WHERE partition = %(partition)s AND operation_id = %(operation)s AND status <> 3;
+
 -- name: latest_failure
 SELECT last_key, sqlstate, error FROM bgops.background_operation_jobs
 WHERE partition = %(partition)s AND operation_id = %(operation)s AND status = 4 ORDER BY id DESC LIMIT 1;

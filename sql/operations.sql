@@ -153,8 +153,27 @@ SET operation_id = excluded.operation_id, verified_at = NULL, outcome = NULL, op
 WHERE i.operation_id = %(earlier)s
 RETURNING true;
 
--- name: forget_identity
-DELETE FROM bgops.identities WHERE identity = %(identity)s;
+-- name: forget
+WITH forgotten AS (DELETE FROM bgops.identities WHERE identity = %(identity)s RETURNING operation_id)
+SELECT bgops.transition(operation_id, 6, 'forgotten by a downgrade', %(client)s) FROM forgotten;
+
+-- name: assert_finished
+-- The body of a DO block.
+BEGIN
+    IF NOT EXISTS (
+        SELECT FROM bgops.identities i LEFT JOIN bgops.background_operation_workers w ON w.id = i.operation_id
+        WHERE identity = %(identity)s AND coalesce(w.status, (i.operation ->> 'status')::int) = 3
+    ) THEN
+        RAISE USING MESSAGE = 'the bgops operation has not finished; run: bgops finalize ' || %(name)s;
+    ELSIF %(verified)s AND (SELECT verified_at IS NULL FROM bgops.identities WHERE identity = %(identity)s) THEN
+        RAISE USING MESSAGE = 'the bgops operation is not verified; run: bgops verify ' || %(name)s;
+    END IF;
+END;
+
+-- name: set_misfit
+-- Why a runner that has the operation's handler still leaves it queued.
+UPDATE bgops.background_operation_workers SET waiting_for = %(why)s
+WHERE id = %(id)s AND status = 0 AND waiting_for IS DISTINCT FROM %(why)s;
 
 -- name: set_verified
 UPDATE bgops.identities SET verified_at = CASE WHEN %(clean)s THEN now() END WHERE operation_id = %(id)s;

@@ -17,6 +17,11 @@ FROM bgops.control, bgops.pools WHERE name = 'operations';
 -- name: pick
 SELECT id FROM (%(partitions)s) AS due ORDER BY due_at, id LIMIT %(limit)s;
 
+-- name: missing_handlers
+-- The first few due operations that need code which this runner lacks.
+SELECT id, handler FROM bgops.background_operation_workers
+WHERE due_at <= now() AND handler <> ALL (%(handlers)s::text[]) AND handler IS NOT NULL ORDER BY due_at LIMIT 20;
+
 -- name: could_use_more
 -- Running operations with a job that nobody works, those with the fewest slots first.
 SELECT w.id, w.options, w.defaults, w.canary_passed, busy.slots

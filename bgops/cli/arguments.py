@@ -1,6 +1,7 @@
 """The options that several commands share, and what they resolve to."""
 
 import functools
+import json
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -13,10 +14,12 @@ import click
 from bgops import config, options, units
 from bgops.config import Config, Database
 from bgops.errors import DatabaseError, Error, InvalidOption, InvalidStatement, Refused, UnknownOperation
+from bgops.options import Options
 from bgops.text import decode
 
 if TYPE_CHECKING:
     from bgops.db.session import Connection
+    from bgops.engine.library import Library
     from bgops.engine.requests import Request
 
 Command = Callable[..., int | None]
@@ -41,7 +44,17 @@ class Target:
     def every(self) -> list[Database]:
         return self.config.select(self.name, self.url)
 
-    def single(self) -> Database:
+    def library(self) -> "Library":
+        from bgops.engine import library
+
+        return library.load(self.imports)
+
+    def single(self, home: str | None = None) -> Database:
+        """`home` is the database that the work itself names, if it does."""
+        if home and self.name not in (None, home):
+            raise InvalidOption(f"this work is declared for the database {home}, not {self.name}")
+        if home and self.url is None and any(database.is_named for database in self.config.databases):
+            return self.config.select(home)[0]
         if self.name is None and self.url is None and len(self.config.databases) > 1:
             names = ", ".join(database.name for database in self.config.databases)
             raise InvalidOption(f"several databases are configured; say which with --database: {names}")
@@ -162,19 +175,44 @@ pacing_options = declared(options.PACING)
 work_options = _all_of(
     click.argument("sql", required=False),
     click.option("-f", "--file", metavar="FILE", help="Read the statement from a file, or from - for stdin."),
+    click.option(
+        "--handler", metavar="NAME", help="Run this imported Python handler instead of a statement."
+    ),
+    click.option(
+        "--arg", "arguments", metavar="K=V", multiple=True, help="A handler's argument: JSON, else text."
+    ),
     declared(options.WHAT),
     pacing_options,
 )
 
 
-def take_request(given: dict[str, Any]) -> "Request":
-    """Removes the arguments that say what the work is, leaving its options."""
-    from bgops.engine.requests import Statement
+def read_work(target: Target, given: dict[str, Any]) -> tuple["Request", Options, Database]:
+    """What the work is, its options, and where it goes."""
+    from bgops.engine.requests import Call, Statement
 
-    sql, file = given.pop("sql"), given.pop("file")
-    if (sql is None) == (file is None):
-        raise click.UsageError("Give the statement once: in quotes as an argument, or with -f FILE.")
-    return Statement(sql if file is None else _read(file))
+    sql, file, name, arguments = (given.pop(key) for key in ("sql", "file", "handler", "arguments"))
+    if [sql, file, name].count(None) != 2:
+        raise click.UsageError("Give the work once: a statement in quotes, or -f FILE, or --handler NAME.")
+    if name is None:
+        if arguments:
+            raise click.UsageError("--arg is only for a --handler.")
+        return Statement(sql if file is None else _read(file)), Options.read(given), target.single()
+    handler = target.library().handler(name)
+    return (
+        Call(handler, dict(map(_argument, arguments))),
+        Options.read(given),
+        target.single(handler.database),
+    )
+
+
+def _argument(text: str) -> tuple[str, object]:
+    name, equals, value = text.partition("=")
+    if not name or not equals:
+        raise InvalidOption(f"--arg cannot be {text!r}: write NAME=VALUE")
+    try:
+        return name, json.loads(value, parse_constant=str)
+    except (ValueError, RecursionError):
+        return name, value
 
 
 def _read(file: str) -> str:

@@ -5,8 +5,7 @@ from typing import Any
 import click
 
 from bgops.cli import output
-from bgops.cli.arguments import Target, connect, connecting, json_flag, take_request, work_options
-from bgops.options import Options
+from bgops.cli.arguments import Target, connect, connecting, json_flag, read_work, work_options
 
 
 @click.command()
@@ -19,7 +18,7 @@ def plan(target: Target, as_json: bool, **given: Any) -> None:
     from bgops.engine import planning
     from bgops.keys.walk import show
 
-    request, options, database = take_request(given), Options.read(given), target.single()
+    request, options, database = read_work(target, given)
     with connect(database, installed=False) as connection:
 
         def look() -> tuple[planning.Plan, list[str], int | None]:

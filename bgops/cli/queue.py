@@ -7,13 +7,14 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import click
 
 from bgops.cli import arguments, output
-from bgops.cli.arguments import Target, connect, connecting, json_flag, take_request, work_options
+from bgops.cli.arguments import Target, connect, connecting, json_flag, read_work, work_options
 from bgops.config import Database
 from bgops.errors import DatabaseError
 from bgops.options import Options
 
 if TYPE_CHECKING:
     from bgops.db.session import Connection
+    from bgops.engine.library import Library
     from bgops.engine.requests import Request
 
 T = TypeVar("T")
@@ -62,7 +63,7 @@ def queue(
 @connecting
 def enqueue_command(target: Target, as_json: bool, **given: Any) -> None:
     """Queue a statement for `bgops schedule`, and print its id."""
-    queue(take_request(given), Options.read(given), target.single(), as_json=as_json)
+    queue(*read_work(target, given), as_json=as_json)
 
 
 @click.command()
@@ -74,7 +75,7 @@ def run(target: Target, as_json: bool, **given: Any) -> int:
     from bgops.engine import steering
     from bgops.engine.enqueue import Queued, enqueue
 
-    request, options, database = take_request(given), Options.read(given), target.single()
+    (request, options, database), library = read_work(target, given), target.library()
     with connect(database) as connection:
 
         def begin() -> Queued:
@@ -86,7 +87,7 @@ def run(target: Target, as_json: bool, **given: Any) -> int:
     output.warn(queued.warnings)
     if not queued.is_new:
         output.remark(f"this work is already operation {queued.id}; nothing that it has done is repeated")
-    return _work_here(database, queued.id, as_json=as_json, pause_on_interrupt=True)
+    return _work_here(database, library, queued.id, as_json=as_json, pause_on_interrupt=True)
 
 
 @click.command()
@@ -97,10 +98,12 @@ def finalize(target: Target, reference: str, as_json: bool) -> int:
     """Do an operation's remaining work here. Exits 0 only if it finished."""
     with target.operation(reference) as (_, database, operation):
         pass
-    return _work_here(database, operation, as_json=as_json, pause_on_interrupt=False)
+    return _work_here(database, target.library(), operation, as_json=as_json, pause_on_interrupt=False)
 
 
-def _work_here(database: Database, operation: int, *, as_json: bool, pause_on_interrupt: bool) -> int:
+def _work_here(
+    database: Database, library: "Library", operation: int, *, as_json: bool, pause_on_interrupt: bool
+) -> int:
     from bgops.cli.progress import watching
     from bgops.engine import steering
     from bgops.engine.runner import Runner
@@ -109,7 +112,7 @@ def _work_here(database: Database, operation: int, *, as_json: bool, pause_on_in
 
     try:
         with watching(database, operation) as watch:
-            runner = Runner([database], Goal(operation=operation, watch=watch))
+            runner = Runner([database], Goal(operation=operation, watch=watch), library)
             errors = runner.run()
         interrupted = runner.signal == signal.SIGINT
     except KeyboardInterrupt:

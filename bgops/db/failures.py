@@ -21,6 +21,7 @@ _TROUBLES = {
     "21": Trouble.BAD_ROW,  # a subquery gave several rows
     "22": Trouble.BAD_ROW,
     "23": Trouble.BAD_ROW,
+    "38000": Trouble.BAD_ROW,  # raised in a handler
     "44": Trouble.BAD_ROW,  # WITH CHECK OPTION
     "P0": Trouble.BAD_ROW,  # raised in PL/pgSQL
     "54000": Trouble.BAD_ROW,  # too large for its index

@@ -116,7 +116,7 @@ class Connection(Session):
     def run(self, text: str) -> Result:
         self._overdue_at = time.monotonic() + self.patience
         try:
-            with self.driver.cursor(row_factory=dict_row) as cursor:
+            with psycopg.Cursor(self.driver, row_factory=dict_row) as cursor:
                 cursor.execute(text.encode())
                 while cursor.nextset():
                     pass

@@ -83,7 +83,7 @@ def run(connection: Connection, slot: Slot, job: Job, work: Work, allowance: All
             connection.run(set_local({name: record.settings.get(name) for name in WALKING}))
 
             phase = Phase.WORK
-            changed = work.run(timed, conditions)
+            changed = work.run(timed, step, conditions)
             if changed > allowance.most_changed:
                 raise TooMany(step)
             # Deferred triggers would otherwise run in COMMIT, which no timeout covers.

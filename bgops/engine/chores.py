@@ -6,6 +6,7 @@ from dataclasses import replace
 from bgops.config import Database, Recurring
 from bgops.db.failures import unless_busy
 from bgops.db.session import BOOKKEEPING, Connection
+from bgops.engine.library import Library
 from bgops.errors import Refused
 from bgops.log import Log
 from bgops.pacing.clock import next_tick
@@ -16,9 +17,9 @@ _UPKEEP_EVERY = 60.0
 _WHEN_BUSY = 2.0
 
 
-def do(connection: Connection, database: Database, log: Log, now: float, *, ticks: bool) -> float:
-    """Returns when there is next something to do."""
-    times = [_tick(connection, database, entry, log, now) for entry in database.recurring if ticks]
+def do(connection: Connection, database: Database, log: Log, now: float, *, ticks: Library | None) -> float:
+    """Returns when there is next something to do. Without `ticks` it leaves recurring entries alone."""
+    times = [_tick(connection, database, ticks, entry, log, now) for entry in database.recurring if ticks]
     return min([now + _upkeep(connection, log), *times])
 
 
@@ -39,7 +40,9 @@ def _upkeep(connection: Connection, log: Log) -> float:
     return min(max(shortest / 2, 0.5), _UPKEEP_EVERY)
 
 
-def _tick(connection: Connection, database: Database, entry: Recurring, log: Log, now: float) -> float:
+def _tick(
+    connection: Connection, database: Database, library: Library, entry: Recurring, log: Log, now: float
+) -> float:
     """However many ticks were missed, one run is queued."""
     # The first tick loads the parser while the transaction is open.
     with unless_busy(), connection.transaction({**BOOKKEEPING, "idle_in_transaction_session_timeout": "15s"}):
@@ -54,7 +57,7 @@ def _tick(connection: Connection, database: Database, entry: Recurring, log: Log
             )
         else:
             try:
-                operation = _enqueue(connection, database, entry)
+                operation = _enqueue(connection, database, library, entry)
             except Refused as refusal:
                 error = str(refusal)
                 log.event("tick refused", logging.ERROR, recurring=entry.name, reason=error)
@@ -67,13 +70,15 @@ def _tick(connection: Connection, database: Database, entry: Recurring, log: Log
     return now + _WHEN_BUSY
 
 
-def _enqueue(connection: Connection, database: Database, entry: Recurring) -> int:
+def _enqueue(connection: Connection, database: Database, library: Library, entry: Recurring) -> int:
     from bgops.engine import enqueue, requests
 
-    request = (
-        requests.Statement(entry.subject)
-        if entry.kind == "sql"
-        else requests.Marking(entry.kind, entry.subject)
-    )
+    request: requests.Request
+    if entry.kind == "sql":
+        request = requests.Statement(entry.subject)
+    elif entry.kind == "handler":
+        request = requests.Call(library.handler(entry.subject), entry.arguments)
+    else:
+        request = requests.Marking(entry.kind, entry.subject)
     options = replace(entry.options, name=entry.options.name or entry.name, unordered=True)
     return enqueue.enqueue(connection, request, options, database, remember=False).id

@@ -12,16 +12,17 @@ from bgops.db.failures import Trouble, describe, trouble, without_values
 from bgops.db.session import BOOKKEEPING, LEASING, Connection
 from bgops.engine import batch, endings
 from bgops.engine.batch import Failed, Phase, TooMany
+from bgops.engine.library import Library
 from bgops.errors import DatabaseError
 from bgops.keys.walk import Step
 from bgops.log import Log
 from bgops.pacing.governor import RECHECK, Allowance, Governor, Wait, most_slots
 from bgops.pacing.health import Health
+from bgops.pacing.sizing import Batch
 from bgops.store import jobs, operations, slots
 from bgops.store.jobs import Job
 from bgops.store.operations import Ending, Glance, Record, Status
 from bgops.store.slots import Slot
-from bgops.work.statement import StatementWork
 
 # A job for one of several slots is at most this many batches.
 _BATCHES_IN_A_JOB = 8
@@ -50,6 +51,7 @@ class Surroundings:
 
     database: Database
     log: Log
+    library: Library
     has_spare_work: Callable[[], None] = lambda: None
     health: Health = field(default_factory=Health)
 
@@ -65,13 +67,16 @@ class Orchestrator:
     ) -> None:
         self._connection, self._slot, self._around, self._stop = connection, slot, around, stop
         self._record: Record = operations.load(connection, slot.operation)
-        self._work = StatementWork(self._record.definition)
+        self._work = around.library.work(self._record.definition, self._record.walk)
         self._began = time.monotonic()
         self._most_slots = 1.0
         self._stuck_keys = self._stuck_retries = self._jobs_carved = 0
         self.governor = Governor(
             connection, self._record, slot, around.database.defaults, around.health, around.log
         )
+        if self._work.first_size:
+            self.governor.sizing = replace(self.governor.sizing, size=self._work.first_size)
+        self.stuck_at = math.inf  # when the batch in flight is given up
         self.batches = 0
         self.gave_way = False
 
@@ -186,7 +191,7 @@ class Orchestrator:
             if job.was_waiting:
                 allowance = replace(allowance, rows=1, most_changed=math.inf)
             try:
-                step, done = batch.run(self._connection, self._slot, job, self._work, allowance)
+                step, done = self._run_batch(job, allowance)
             except TooMany as excess:
                 governor.sizing = governor.sizing.narrowed(min(excess.step.rows, allowance.rows))
                 continue
@@ -203,6 +208,13 @@ class Orchestrator:
             if step.is_last:
                 return
             job = replace(job, cursor=step.span.high)
+
+    def _run_batch(self, job: Job, allowance: Allowance) -> tuple[Step, Batch]:
+        self.stuck_at = time.monotonic() + self._work.stuck_after(allowance.deadline)
+        try:
+            return batch.run(self._connection, self._slot, job, self._work, allowance)
+        finally:
+            self.stuck_at = math.inf
 
     def _end_trial(self) -> None:
         with self._connection.transaction(LEASING):

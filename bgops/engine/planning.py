@@ -8,6 +8,7 @@ from bgops.config import Database
 from bgops.db import settings as batch_settings
 from bgops.db.quoting import set_local
 from bgops.db.session import Session
+from bgops.engine.library import Library
 from bgops.engine.requests import Subject
 from bgops.keys.key import Range
 from bgops.keys.walk import WALKING, estimated_rows
@@ -17,7 +18,6 @@ from bgops.pacing.governor import effective
 from bgops.statement import warnings
 from bgops.statement.prepare import Prepared, as_refusal
 from bgops.units import format_duration
-from bgops.work.statement import StatementWork
 
 # The batch that is shown, and whose plan is judged, where the size is adaptive.
 TYPICAL_BATCH = 5000
@@ -49,7 +49,7 @@ def make(
     session: Session, subject: Subject, settings: Mapping[str, str], options: Options, database: Database
 ) -> Plan:
     prepared = subject.prepare()
-    walk, work = prepared.walk, StatementWork(prepared.definition)
+    walk, work = prepared.walk, Library().work(prepared.definition, prepared.walk)
     pacing = effective({}, database.defaults, options.pacing)
     found = [
         *prepared.warnings,

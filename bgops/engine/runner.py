@@ -9,14 +9,17 @@ from contextlib import contextmanager
 from types import FrameType
 
 from bgops.config import Database
+from bgops.engine.library import Library
 from bgops.engine.scheduler import Goal, Scheduler
 
 _TICK = 0.5
 
 
 class Runner:
-    def __init__(self, databases: Sequence[Database], goal: Goal) -> None:
-        self._schedulers = [Scheduler(database, goal) for database in databases]
+    def __init__(self, databases: Sequence[Database], goal: Goal, library: Library | None = None) -> None:
+        self._schedulers = [
+            Scheduler(database, goal, (library or Library()).within(database)) for database in databases
+        ]
         self.signal: int | None = None
 
     def run(self, seconds: float = math.inf) -> dict[str, BaseException]:

@@ -12,6 +12,7 @@ from bgops.config import Database
 from bgops.db.failures import Trouble, trouble, unless_busy
 from bgops.db.session import LEASING, Connection
 from bgops.engine import chores
+from bgops.engine.library import Library
 from bgops.engine.orchestrator import Surroundings
 from bgops.engine.turns import Connections, Turns
 from bgops.errors import DatabaseError, Error
@@ -42,7 +43,7 @@ class Goal:
 
 
 class Scheduler(threading.Thread):
-    def __init__(self, database: Database, goal: Goal) -> None:
+    def __init__(self, database: Database, goal: Goal, library: Library) -> None:
         super().__init__(name=f"bgops scheduler {database.name}", daemon=True)
         self.database, self._goal = database, goal
         self.error: BaseException | None = None
@@ -52,9 +53,10 @@ class Scheduler(threading.Thread):
         self._wake = threading.Event()
         self._stopping = False
         self._turns = Turns(
-            Surroundings(database, self._log, self._wake.set), self.connections, self._wake.set
+            Surroundings(database, self._log, library, self._wake.set), self.connections, self._wake.set
         )
-        self._handlers: frozenset[str] = frozenset()
+        self._library, self._handlers = library, library.names
+        self._unfit: set[int] = set()  # operations that this process's code cannot do
         self._line: list[int] | None = None if goal.operation is None else [goal.operation]
         self._renewed_at = self._mended_at = -math.inf
         self._is_doing_chores = False
@@ -172,17 +174,19 @@ class Scheduler(threading.Thread):
             slots.requeue_abandoned(connection)
         with unless_busy(), connection.transaction({**LEASING, "lock_timeout": "100ms"}):
             slots.release_stragglers(connection)
+        for row in slots.missing_handlers(connection, self._handlers) if self._line is None else ():
+            self._leave(row["id"], f"this runner has not imported {row['handler']}")
         return slots.survey(connection) if survey.any_expired else survey
 
     def _fill(self, connection: Connection, survey: Survey, due: list[int] | None) -> bool:
         """Gives every due operation a slot, and only then any a second. Returns whether to try again soon."""
         free, resting = survey.capacity - survey.used_slots, self._turns.resting
         if due is None:
-            limit = max(free, 0) + len(resting) + _SPARE_PICKS
+            limit = max(free, 0) + len(resting) + len(self._unfit) + _SPARE_PICKS
             due = slots.pick(connection, survey.partitions, limit, self._handlers)
         missed = False
         for operation in due:
-            if operation in resting:
+            if operation in resting or not self._can_do(connection, operation):
                 continue
             if free <= 0:
                 with unless_busy(), connection.transaction(LEASING):
@@ -205,11 +209,31 @@ class Scheduler(threading.Thread):
         for row in slots.could_use_more(connection, self._handlers):
             if row["id"] in self._turns.resting or (self._line is not None and row["id"] not in self._line):
                 continue
+            if not self._can_do(connection, row["id"]):
+                continue
             most = most_slots(
                 effective(row["defaults"], self.database.defaults, row["options"]), row["canary_passed"]
             )
             if free and row["slots"] < most:
                 free -= self._claim(connection, row["id"], int(min(most, row["slots"] + free)))
+
+    def _can_do(self, connection: Connection, operation: int) -> bool:
+        """A runner on older code may have a handler of the same name that takes other arguments."""
+        if operation not in self._unfit and (self._handlers or self._line):
+            record = operations.load(connection, operation)
+            if why := self._library.misfit(record.definition):
+                self._leave(operation, why)
+                if record.handler in self._handlers:
+                    with unless_busy(), connection.transaction(LEASING):
+                        operations.set_misfit(connection, operation, f"a runner with other code: {why}")
+        return operation not in self._unfit
+
+    def _leave(self, operation: int, why: str) -> None:
+        if operation not in self._unfit:
+            self._unfit.add(operation)
+            self._log.event("left queued", logging.WARNING, operation=operation, reason=why)
+        # There may be no other runner to wait for.
+        self._stopping |= self._line is not None
 
     def _claim(self, connection: Connection, operation: int, most: int) -> bool:
         with unless_busy():
@@ -235,7 +259,11 @@ class Scheduler(threading.Thread):
         try:
             with self.connections.borrow() as connection:
                 self._chores_at = chores.do(
-                    connection, self.database, self._log, now, ticks=self._line is None
+                    connection,
+                    self.database,
+                    self._log,
+                    now,
+                    ticks=self._library if self._line is None else None,
                 )
         except Error as error:
             self._log.event("chores postponed", logging.WARNING, reason=str(error))

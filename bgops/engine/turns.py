@@ -3,6 +3,7 @@
 import logging
 import threading
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
@@ -22,6 +23,7 @@ _PATIENCE = 20.0
 _COURTESY = 1.2
 # An operation that has met this many passing errors with no batch in between is held, so that it says why.
 _SETBACKS_BEFORE_HOLD = 6
+_MOST_STUCK_THREADS = 3
 
 
 class Connections:
@@ -111,6 +113,7 @@ class Turns:
         self._around, self._connections, self._on_end = around, connections, on_end
         self._turns: list[Turn] = []
         self._setbacks: dict[int, int] = {}
+        self._stuck: Counter[int] = Counter()
         self._resting_until: dict[int, float] = {}
 
     def __len__(self) -> int:
@@ -137,6 +140,9 @@ class Turns:
 
     def collect(self, connection: Connection) -> None:
         """Forgets the turns that are over, and gives back the slots that they could not."""
+        for turn in self._turns:
+            if not turn.is_over and turn.orchestrator and time.monotonic() > turn.orchestrator.stuck_at:
+                self._abandon(turn)
         for turn in [turn for turn in self._turns if turn.is_over]:
             operation, orchestrator = turn.slot.operation, turn.orchestrator
             if turn.setback is None or (orchestrator and orchestrator.batches):
@@ -146,6 +152,19 @@ class Turns:
             if turn.setback:
                 self._recover(connection, turn, turn.setback)
             self._turns.remove(turn)
+
+    def _abandon(self, turn: Turn) -> None:
+        """A thread cannot be killed. Its transaction can, and whatever it does later will not commit."""
+        operation = turn.slot.operation
+        self._stuck[operation] += 1
+        turn.setback = DatabaseError(
+            "its handler did not return in time, so the batch was rolled back", "57014"
+        )
+        if self._stuck[operation] >= _MOST_STUCK_THREADS:
+            why = f"{turn.setback}; mend the handler, or give it longer with tune --batch-timeout, and retry"
+            turn.ending = Ending(Status.FAILED, why)
+        turn.stop()
+        turn.is_over = True
 
     def _recover(self, connection: Connection, turn: Turn, error: Error) -> None:
         operation, ending = turn.slot.operation, turn.ending

@@ -1,5 +1,6 @@
 """Counts, in batches over today's key range, the rows that an operation should have left none of."""
 
+import math
 import time
 from dataclasses import dataclass, replace
 
@@ -29,7 +30,7 @@ class Verdict:
 
 
 def verify(
-    connection: Connection, operation: int, where: str | None = None, *, most_rows: int | None = None
+    connection: Connection, operation: int, where: str | None = None, *, most_rows: float = math.inf
 ) -> Verdict:
     """Gives up after `most_rows`. The result is recorded, but counts as clean only for a finished operation."""
     record = operations.load(connection, operation)
@@ -63,7 +64,7 @@ def _query(record: Record, where: str | None) -> tuple[Walk, str, str]:
 
 
 def _count(
-    connection: Connection, record: Record, walk: Walk, head: str, tail: str, most_rows: int | None
+    connection: Connection, record: Record, walk: Walk, head: str, tail: str, most_rows: float
 ) -> Verdict:
     settings = {**record.settings, **BOOKKEEPING, "lock_timeout": 0, "statement_timeout": f"{_DEADLINE}s"}
 
@@ -79,9 +80,7 @@ def _count(
         examined, found = 0, matching(" OR ".join(nulls) or "false")
     sizing = Sizing(size=1000)
     while span:
-        if most_rows is not None and examined > most_rows:
-            return Verdict(examined, found, is_complete=False)
-        rows, began = sizing.next_size(), time.monotonic()
+        rows, began = int(min(sizing.next_size(), most_rows + 1 - examined)), time.monotonic()
         try:
             with connection.transaction(settings, WALKING, read_only=True):
                 step = walk.step(connection, span, rows)
@@ -94,6 +93,8 @@ def _count(
             sizing = sizing.narrowed(rows, too_slow=True)
             continue
         examined += step.rows
+        if examined > most_rows:
+            return Verdict(examined, found, is_complete=False)
         done = Batch(step.rows, step.rows, time.monotonic() - began)
         sizing = sizing.after(done, batch_time=_BATCH_TIME, deadline=_DEADLINE)
         span = None if step.is_last else Range(step.span.high, span.high)

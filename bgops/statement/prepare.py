@@ -77,22 +77,22 @@ def locate(session: Session, text: str, table: str | None) -> Located:
 def prepare(session: Session, located: Located, options: Options) -> Prepared:
     choice.require_walkable(located.table)
     with as_refusal():
-        _explain(session, "true".join(shape.split(located.shape.source.trimmed())), row_security=True)
+        explain(session, "true".join(shape.split(located.shape.source.trimmed())), row_security=True)
     facts = gather(session, located.shape, located.walked)
     for table in facts.tables.values():
         if table.temporary:
             choice.require_walkable(table)
     flow = Flow(facts)
     flow.check()
-    key = _key(session, facts, options)
+    key = choose_key(session, facts, options)
     _require_allowed(session, facts, options)
 
-    walk = _walk(session, facts, key)
+    walk = walk_of(session, facts, key)
     text, returns_count = located.shape.runnable()
     head, tail = shape.split(text)
     present = " AND ".join(f"{column.reference(walk.qualifier)} IS NOT NULL" for column in walk.columns)
     with as_refusal():
-        _explain(session, head + present + tail, row_security=True)
+        explain(session, head + present + tail, row_security=True)
     if "row-security" not in options.allow:
         require_all_rows_visible(session, head + present + tail)
     matching = recheck.matching(facts, flow)
@@ -109,7 +109,7 @@ def prepare(session: Session, located: Located, options: Options) -> Prepared:
     )
 
 
-def _explain(session: Session, text: str, *, row_security: bool) -> None:
+def explain(session: Session, text: str, *, row_security: bool) -> None:
     with session.probing():
         session.run(set_local({"row_security": "on" if row_security else "off"}))
         session.run(f"EXPLAIN {text}")
@@ -117,7 +117,7 @@ def _explain(session: Session, text: str, *, row_security: bool) -> None:
 
 def require_all_rows_visible(session: Session, text: str) -> None:
     try:
-        _explain(session, text, row_security=False)
+        explain(session, text, row_security=False)
     except DatabaseError as error:
         if error.sqlstate != "42501":
             raise
@@ -136,14 +136,18 @@ def _require_allowed(session: Session, facts: Facts, options: Options) -> None:
             f"this DELETE has no filter{' but :batch' if joined_to_batch else ''}, so it would empty {label}; "
             "add a WHERE, or give --allow no-where"
         )
-    if "self-read" not in options.allow and (cause := next(self_reads.find(session, facts), None)):
+    require_no_self_read(self_reads.find(session, facts), options)
+
+
+def require_no_self_read(causes: Iterator[str], options: Options) -> None:
+    if "self-read" not in options.allow and (cause := next(causes, None)):
         raise InvalidStatement(
             f"{cause}, so later batches would see earlier ones' writes; copy what it reads into another table "
             "first, or give --allow self-read if that cannot change the result"
         )
 
 
-def _key(session: Session, facts: Facts, options: Options) -> Index:
+def choose_key(session: Session, facts: Facts, options: Options) -> Index:
     if facts.walked.alias and facts.walked.alias.colnames:
         raise InvalidStatement(f"the alias of {facts.table.label} renames its columns; give it a plain alias")
     not_null = narrowing.not_null(facts.shape.scope.whereClause, facts.walked)
@@ -166,7 +170,7 @@ def _key(session: Session, facts: Facts, options: Options) -> Index:
     return key
 
 
-def _walk(session: Session, facts: Facts, key: Index) -> Walk:
+def walk_of(session: Session, facts: Facts, key: Index) -> Walk:
     bounding, skipping = narrowing.terms(facts, key.names)
     return Walk(
         table=tree.sql_name(facts.walked),

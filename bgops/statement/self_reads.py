@@ -12,13 +12,13 @@ _ACTIONS = "cnd"  # CASCADE, SET NULL, SET DEFAULT
 
 def find(session: Session, facts: Facts) -> Iterator[str]:
     for write in facts.shape.writes:
-        yield from _mentions(facts, write)
+        yield from mentions(facts, write)
         yield from _through_foreign_keys(session, facts, write)
         if write.tag in ("UpdateStmt", "MergeStmt") and write.relation is not facts.walked:
             yield from _meets_rows_again(facts, write)
 
 
-def _mentions(facts: Facts, write: Node) -> Iterator[str]:
+def mentions(facts: Facts, write: Node) -> Iterator[str]:
     target = facts.tables[write.relation].label
     for mention, table in facts.tables.items():
         both_insert = write.tag == "InsertStmt" and mention.parent and mention.parent.tag == "InsertStmt"

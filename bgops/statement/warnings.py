@@ -26,9 +26,17 @@ _LARGE = 5000
 def find(session: Session, facts: Facts, flow: flows.Flow, key: Index) -> Iterator[str]:
     for write in facts.shape.writes:
         table, reach = facts.tables[write.relation].label, sorted(facts.reach[write.relation])
-        for row in session.rows("catalog.surprises", tables=reach, verb=tree.verb(write)):
-            yield _SURPRISES[row["kind"]].format(name=row["name"], table=table)
+        yield from surprises(session, table, reach, tree.verb(write))
         yield from _foreign_keys(session, write, reach)
+    yield from about_reading(facts, flow, key)
+
+
+def surprises(session: Session, table: str, reach: list[int], verb: str) -> Iterator[str]:
+    for row in session.rows("catalog.surprises", tables=reach, verb=verb):
+        yield _SURPRISES[row["kind"]].format(name=row["name"], table=table)
+
+
+def about_reading(facts: Facts, flow: flows.Flow, key: Index) -> Iterator[str]:
     if not key.primary and not any(
         i.primary and i.names[: len(key.names)] == key.names for i in facts.indexes
     ):

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from bgops.db.queries import query
+from bgops.db.quoting import literal
 from bgops.db.session import Session
 from bgops.store import operations
 from bgops.store.operations import Status
@@ -32,8 +34,15 @@ def claim(session: Session, identity: str, fingerprint: str, operation: int, ear
     return bool(session.value("operations.claim_identity", id=operation, **values))
 
 
-def forget(session: Session, name: str) -> None:
-    session.rows("operations.forget_identity", identity=of(name))
+def forgetting(name: str) -> str:
+    """SQL that cancels the named operation unless it has ended, and frees the name."""
+    return query("operations.forget", identity=of(name), client=operations.client())
+
+
+def assertion(name: str, *, verified: bool) -> str:
+    """SQL that fails unless the named operation has finished and, if asked, has been verified."""
+    body = query("operations.assert_finished", identity=of(name), name=name, verified=verified)
+    return f"DO {literal(body)}"
 
 
 def set_verified(session: Session, operation: int, *, clean: bool) -> None:

@@ -1,21 +1,29 @@
 """Creates and upgrades the schema, with Alembic. Its version table is inside the schema."""
 
 import io
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 import sqlalchemy as sa
-from alembic import command
+from alembic import command, op
 from alembic.config import Config
+from alembic.script import ScriptDirectory
 
+from bgops.db.alchemy import Loan
 from bgops.db.failures import describe, is_mistake, translate
 from bgops.db.queries import query, shipped
-from bgops.db.quoting import Sql, identifier, set_local
+from bgops.db.quoting import Sql, identifier
 from bgops.db.session import Connection, Session
 from bgops.errors import DatabaseError, Refused
 from bgops.store import schema
 
 # Objects must not land in, or be shadowed from, a schema of the user's.
-_SETTINGS = {"search_path": "pg_catalog", "standard_conforming_strings": "on", "statement_timeout": 0}
+_SETTINGS = {
+    "search_path": "pg_catalog",
+    "standard_conforming_strings": "on",
+    "statement_timeout": 0,
+    "lock_timeout": 0,
+}
 
 
 def _config(output: io.StringIO | None = None) -> Config:
@@ -43,40 +51,65 @@ def statements(grants: Sequence[str] = ()) -> str:
 
 def install(connection: Connection, grants: Sequence[str] = ()) -> bool:
     """Returns whether the schema had to be changed. Installs that race take turns."""
-    engine = sa.create_engine(
-        "postgresql+psycopg://", creator=lambda: connection.driver, poolclass=sa.StaticPool
-    )
-    try:
-        with engine.connect().execution_options(isolation_level="READ COMMITTED") as bind, bind.begin():
-            return upgrade(connection, bind, grants)
-    finally:
-        connection.driver.autocommit = True
-
-
-def upgrade(session: Session, bind: sa.Connection, grants: Sequence[str] = ()) -> bool:
-    """`session` and `bind` are the same connection, inside a transaction."""
-    try:
-        session.run(set_local(_SETTINGS))
-        session.rows("control.lock_install")
-        outdated = schema.installed_revision(session) != schema.REVISION
+    with _refusing(), connection.transaction(_SETTINGS):
+        connection.rows("control.lock_install")
+        outdated = schema.installed_revision(connection) != schema.REVISION
         if outdated:
-            session.rows("control.create_schema")
-            config = _config()
-            config.attributes["connection"] = bind
-            try:
+            connection.rows("control.create_schema")
+            with Loan(connection.driver).engine.connect() as bind:
+                config = _config()
+                config.attributes["connection"] = bind
                 command.upgrade(config, "head")
-            except sa.exc.DBAPIError as error:
-                raise translate(error.orig or error) from None
-        for role in grants:
-            # A GRANT by anyone else does nothing, and says so only in a warning.
-            if not (owner := session.one("control.owner"))["is_me"]:
-                raise Refused(f"only {owner['name']}, who owns the bgops schema, can grant its use")
-            session.run(_grant(role))
-    except DatabaseError as error:
+        _grant_all(connection, grants)
+    return outdated
+
+
+def upgrade_within_revision(session: Session | None, grants: Sequence[str]) -> None:
+    """With no session, offline, it writes a first install.
+
+    Alembic cannot run one migration inside another, so the revisions are called under the user's own.
+    """
+    with _refusing():
+        current = None
+        if session:
+            session.rows("control.lock_install")
+            current = schema.installed_revision(session)
+        if current != schema.REVISION:
+            emit(query("control.create_schema"))
+            for script in reversed(
+                list(ScriptDirectory.from_config(_config()).iterate_revisions("head", current))
+            ):
+                script.module.upgrade()
+            emit(query("control.stamp", revision=schema.REVISION))
+        if session:
+            _grant_all(session, grants)
+        else:
+            for role in grants:
+                emit(_grant(role))
+
+
+def emit(text: str) -> None:
+    """Runs SQL in the Alembic migration that is under way, or writes it to its offline script."""
+    op.execute(sa.DDL(text.replace("%", "%%")))  # type: ignore[no-untyped-call]
+
+
+def _grant_all(session: Session, roles: Sequence[str]) -> None:
+    for role in roles:
+        # A GRANT by anyone else does nothing, and says so only in a warning.
+        if not (owner := session.one("control.owner"))["is_me"]:
+            raise Refused(f"only {owner['name']}, who owns the bgops schema, can grant its use")
+        session.run(_grant(role))
+
+
+@contextmanager
+def _refusing() -> Iterator[None]:
+    try:
+        yield
+    except (DatabaseError, sa.exc.DBAPIError) as raised:
+        error = raised if isinstance(raised, DatabaseError) else translate(raised.orig or raised)
         if not is_mistake(error):
-            raise
+            raise error from None
         way_out = "; use a role that may create a schema here, or hand its owner the output of --sql"
         raise Refused(
             f"cannot install: {describe(error)}{way_out if error.sqlstate == '42501' else ''}"
         ) from None
-    return outdated

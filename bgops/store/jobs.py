@@ -4,6 +4,7 @@ An operation begins as one job. The only change to the tiling is `split`, which 
 for another slot and to cut out a key that is in trouble.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from bgops.db.queries import query
@@ -32,9 +33,7 @@ class Job:
 
     @property
     def rest(self) -> Range:
-        return Range(
-            self.cursor or self.operation.first_key or (), self.last, includes_low=self.cursor is None
-        )
+        return _rest(self.operation, self.cursor, self.last)
 
     @property
     def where(self) -> dict[str, object]:
@@ -55,6 +54,10 @@ class Left:
 
 def _of(operation: Record) -> dict[str, int]:
     return {"partition": operation.partition, "operation": operation.id}
+
+
+def _rest(operation: Record, cursor: Sequence[str] | None, last: Sequence[str]) -> Range:
+    return Range(tuple(cursor or operation.first_key or ()), tuple(last), includes_low=cursor is None)
 
 
 def take(session: Session, operation: Record, slot: str, statuses: list[int]) -> Job | None:
@@ -114,6 +117,11 @@ def give_back(session: Session, job: Job) -> None:
 
 def left(session: Session, operation: Record) -> Left:
     return Left(**session.one("jobs.left", **_of(operation)))
+
+
+def ranges_left(session: Session, operation: Record) -> list[Range]:
+    rows = session.rows("jobs.ranges_left", **_of(operation))
+    return [_rest(operation, row["cursor_key"], row["last_key"]) for row in rows]
 
 
 def latest_failure(session: Session, operation: Record) -> Row | None:

@@ -220,3 +220,7 @@ def begin_vacuum(session: Session, record: Record, slot: str, vacuumed_at_rows: 
 
 def end_vacuum(session: Session, record: Record, slot: str, rows: int) -> None:
     session.rows("operations.end_vacuum", slot=slot, rows=rows, **record.where)
+
+
+def set_misfit(session: Session, operation: int, why: str) -> None:
+    session.rows("operations.set_misfit", id=operation, why=why)

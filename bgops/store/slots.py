@@ -56,6 +56,10 @@ def pick(
     return [row["id"] for row in session.run(pick_query(partitions, limit, handlers)).rows]
 
 
+def missing_handlers(session: Session, handlers: Collection[str]) -> list[Row]:
+    return session.rows("scheduling.missing_handlers", handlers=sorted(handlers))
+
+
 def could_use_more(session: Session, handlers: Collection[str]) -> list[Row]:
     return session.rows("scheduling.could_use_more", handlers=sorted(handlers))
 

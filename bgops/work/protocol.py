@@ -1,12 +1,14 @@
 """What the orchestrator needs of any kind of work, and what it gives that work to run in."""
 
+import math
 import time
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Protocol
 
 from bgops.db.quoting import milliseconds
 from bgops.db.session import Connection, Result, Session
 from bgops.errors import DatabaseError
+from bgops.keys.walk import Step
 
 
 class Timed(Session):
@@ -16,19 +18,32 @@ class Timed(Session):
         self.connection = connection
         self._ends_at = time.monotonic() + deadline
 
-    def limit(self) -> str:
-        remaining = self._ends_at - time.monotonic()
-        if remaining <= 0:
+    def remaining(self) -> float:
+        if (seconds := self._ends_at - time.monotonic()) <= 0:
             raise DatabaseError("the batch reached its deadline", "57014")
-        return f"SET LOCAL statement_timeout = {milliseconds(remaining)}"
+        return seconds
+
+    def extend(self, seconds: float) -> None:
+        self._ends_at += seconds
+
+    def limit(self) -> str:
+        return f"SET LOCAL statement_timeout = {milliseconds(self.remaining())}"
 
     def run(self, text: str) -> Result:
         return self.connection.run(f"{self.limit()}; {text}")
 
 
-class Work(Protocol):
-    def run(self, transaction: Timed, conditions: Sequence[str]) -> int:
+class Work(ABC):
+    first_size: int | None = None  # where each slot's sizing starts, if not from the usual size
+
+    @abstractmethod
+    def run(self, transaction: Timed, step: Step, conditions: Sequence[str]) -> int:
         """Does the work on the rows that the conditions select between them, and returns the rows changed."""
 
+    @abstractmethod
     def sql(self, condition: str) -> str:
         """A statement whose planning takes the table locks that the work takes."""
+
+    def stuck_after(self, deadline: float) -> float:
+        """How long a batch may go on where no timeout of the server's reaches, before it is given up."""
+        return math.inf

@@ -25,7 +25,8 @@ SELECT w.id, w.name, w.table_name AS "table", s.name AS status,
                WHEN w.vacuum_slot_id IN (SELECT id FROM bgops.slots) THEN 'its vacuum'
                WHEN w.paced_until > now() + interval '1 second' THEN 'its next batch (--sleep or --rate)'
                ELSE done.trouble END
-           WHEN runner.lack IS NOT NULL THEN runner.lack
+           WHEN runner.lack IS NOT NULL THEN runner.lack || coalesce('; ' || w.waiting_for, '')
+           WHEN w.waiting_for IS NOT NULL THEN w.waiting_for
            WHEN (SELECT count(*) FROM bgops.slots WHERE pool = 'operations')
                 >= (SELECT capacity FROM bgops.pools WHERE name = 'operations') THEN 'a free slot'
            ELSE 'a runner to take it'
@@ -53,7 +54,8 @@ CROSS JOIN LATERAL (
 ) AS pace
 CROSS JOIN LATERAL (
     SELECT CASE WHEN count(*) = 0 THEN 'no runner; start bgops schedule'
+                    || coalesce(', importing the module that has ' || w.handler, '')
                 WHEN NOT bool_or(w.handler IS NULL OR w.handler = ANY (handlers))
-                THEN format('no runner has imported the handler %s', w.handler) END AS lack
+                THEN format('no runner has imported %s', w.handler) END AS lack
     FROM bgops.runners WHERE expires_at > now() AND (operation_ids IS NULL OR w.id = ANY (operation_ids))
 ) AS runner;

@@ -1,0 +1,102 @@
+"""bgops in an Alembic revision: queue a backfill in one, and refuse a later one until it is complete."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Unpack
+
+from alembic import op
+
+from bgops import config
+from bgops.db import callers
+from bgops.engine import calls, gate, library
+from bgops.engine.calls import Enqueueable, EnqueueOptions
+from bgops.errors import InvalidOption, Refused, UnknownOperation
+from bgops.store import identities, schema
+from bgops.store import install as installer
+from bgops.store.operations import Status
+from bgops.store.reports import Operation
+from bgops.work.handler import Handler
+
+__all__ = ["enqueue", "ensure_finished", "forget", "install"]
+
+# Handlers that this process has queued, for a later revision of the same upgrade to run.
+_queued_handlers: dict[str, Handler[...]] = {}
+
+
+def install(*, grant: str | Sequence[str] = ()) -> None:
+    """Does `bgops install`, as part of the migration. It does nothing where bgops is up to date."""
+    session = None if op.get_context().as_sql else callers.adapt(op.get_bind())
+    installer.upgrade_within_revision(session, [grant] if isinstance(grant, str) else grant)
+
+
+def enqueue(
+    work: Enqueueable, *, args: Mapping[str, Any] | None = None, **options: Unpack[EnqueueOptions]
+) -> Operation:
+    """`bgops.enqueue` in the migration's transaction. Give it a `name` for the gate to refer to."""
+    if op.get_context().as_sql:
+        raise Refused(
+            "enqueue cannot be written as offline SQL, because it checks the statement against the database; "
+            "run this revision online"
+        )
+    if isinstance(work, Handler):
+        _queued_handlers[work.name] = work
+    return calls.enqueue(op.get_bind(), work, args=args, **options)
+
+
+def forget(name: str) -> None:
+    """For a downgrade: cancels the operation if it has not ended, and frees its name."""
+    if op.get_context().as_sql:
+        installer.emit(identities.forgetting(name))
+        return
+    session = callers.adapt(op.get_bind())
+    with session.joined(), session.atomic():
+        if schema.installed_revision(session) is not None:
+            session.run(identities.forgetting(name))
+
+
+def ensure_finished(name: str, *, verify: bool = False, inline_rows: int = 100_000) -> None:
+    """Raises unless the named operation has finished and, with `verify`, no row still matches its filter.
+
+    If anything is left, it first commits the migration so far, so call it before the revision's other
+    changes. It then does the rest itself, provided that this is no more than `inline_rows` rows.
+    """
+    if type(inline_rows) is not int or inline_rows < 0:
+        raise InvalidOption(
+            f"inline_rows cannot be {inline_rows!r}: give a whole number, or 0 to do no work here"
+        )
+    if op.get_context().as_sql:
+        installer.emit(identities.assertion(name, verified=verify))
+        return
+    bind = op.get_bind()
+    session = callers.adapt(bind)
+    with session.joined():
+        schema.require(session)
+        found = identities.find(session, identities.of(name))
+        if found is None:
+            raise UnknownOperation(
+                f"no operation is named {name}; check the spelling against the revision that queues it"
+            )
+        if found.status is Status.FINISHED and (found.verified or not verify):
+            return
+        database = config.Database(url=session.conninfo())
+    if bind.in_nested_transaction():
+        raise Refused(
+            f"{name} has work left, which needs a commit; call ensure_finished outside any savepoint"
+        )
+    # The migration's locks must not be held through the work, and the work must survive an error below.
+    session.commit()
+    gate.finish(database, found.id, name, inline_rows, _handlers)
+    if verify:
+        gate.confirm(database, found.id, name, inline_rows)
+
+
+def _handlers() -> library.Library:
+    """Those that the config's `imports` or the revisions have, and those queued in this process."""
+    scripts = op.get_context().script
+    objects = library.attributes(config.load().imports)
+    objects += [
+        each
+        for script in (scripts.walk_revisions() if scripts else ())
+        for each in vars(script.module).values()
+    ]
+    found = {each.name: each for each in objects if isinstance(each, Handler)}
+    return library.Library(found | _queued_handlers)

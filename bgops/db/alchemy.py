@@ -1,0 +1,116 @@
+"""SQLAlchemy on top of a transaction that is someone else's, and its statements as plain SQL."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import psycopg
+import sqlalchemy as sa
+from psycopg import sql
+from sqlalchemy import orm
+
+from bgops.db import callers
+from bgops.errors import InvalidStatement
+
+
+class Loan:
+    """Lends a psycopg connection to SQLAlchemy, which can then neither end its transaction nor close it."""
+
+    def __init__(self, driver: psycopg.Connection[Any]) -> None:
+        self._driver = driver
+        self.on_rollback: Callable[[], None] = lambda: None
+        self.engine = sa.create_engine(
+            "postgresql+psycopg://", creator=lambda: self, poolclass=sa.StaticPool, use_native_hstore=False
+        )
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._driver, name)
+
+    def cursor(self, *args: Any, **options: Any) -> Any:
+        return self._driver.cursor(*args, **{"row_factory": psycopg.rows.tuple_row, **options})
+
+    def add_notice_handler(self, _: object) -> None:
+        pass
+
+    def commit(self) -> None:
+        pass
+
+    def rollback(self) -> None:
+        self.on_rollback()
+
+    def close(self) -> None:
+        pass
+
+
+class BatchSession(orm.Session):
+    """Leaving its `with` block keeps its changes, as only the batch decides what commits."""
+
+    def close(self) -> None:
+        if self.is_active:
+            self.flush()
+        super().close()
+
+
+@dataclass(frozen=True)
+class Rendered:
+    text: str
+    # Less the values that `onupdate` computes anew each time, which would make a repeat look like other work.
+    lasting: str
+
+
+class _Caught(Exception):
+    def __init__(self, text: str, values: Mapping[str, Any], computed: set[str]) -> None:
+        self.text, self.values, self.computed = text, values, computed
+
+
+def render(connection: Any, statement: Any) -> Rendered:
+    """The SQL that the caller's own `execute` would send, with its values written in.
+
+    The statement is stopped just short of the server, so type decorators, `onupdate`, schema translation
+    and a Session's added criteria all apply exactly as they would.
+    """
+    if not isinstance(statement, sa.Update | sa.Delete | sa.TextClause):
+        raise InvalidStatement(
+            f"the work must be SQL text, an update() or delete(), or a @bgops.handler, not {type(statement).__name__}"
+        )
+    if isinstance(connection, psycopg.Connection):
+        with Loan(connection).engine.connect() as lent:
+            return render(lent, statement)
+    bind = callers.bound(connection, statement)
+
+    def catch(_: Any, cursor: Any, text: str, values: Any, context: Any, __: Any) -> None:
+        if context is not None and context.compiled is not None:
+            cursor.close()
+            raise _Caught(text, values, {column.key for column in context.compiled.update_prefetch or ()})
+
+    sa.event.listen(bind, "before_cursor_execute", catch)
+    try:
+        connection.execute(statement, execution_options={"synchronize_session": False})
+    except _Caught as caught:
+        driver = bind.connection.driver_connection
+        constants = {name: _constant(driver, name, value) for name, value in caught.values.items()}
+        return Rendered(
+            caught.text % constants, caught.text % (constants | dict.fromkeys(caught.computed, "NULL"))
+        )
+    except sa.exc.SQLAlchemyError as error:
+        cause = getattr(error, "orig", None) or error
+        raise InvalidStatement(f"SQLAlchemy cannot turn the statement into SQL: {cause}") from None
+    finally:
+        sa.event.remove(bind, "before_cursor_execute", catch)
+    raise InvalidStatement("a Session event answered the statement itself; pass session.connection() instead")
+
+
+def _constant(driver: Any, name: str, value: Any) -> str:
+    """In brackets, so that a following cast applies to a minus sign too."""
+    try:
+        if not hasattr(driver, "adapters"):
+            from psycopg2.extensions import encodings  # type: ignore[import-untyped]
+
+            with driver.cursor() as cursor:
+                return str(cursor.mogrify("(%s)", [value]).decode(encodings[driver.encoding]))
+        # psycopg binds a float as float8, where its bare digits would be read as numeric.
+        cast = "::float8" if isinstance(value, float) and math.isfinite(value) else ""
+        return f"({sql.Literal(value).as_string(driver)}){cast}"
+    except Exception as error:
+        raise InvalidStatement(f"the value of {name} cannot be written as SQL: {error}") from None

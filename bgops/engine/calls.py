@@ -1,0 +1,99 @@
+"""`bgops.enqueue`."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from datetime import timedelta
+from typing import TYPE_CHECKING, Any, TypeAlias, TypedDict, Unpack
+
+from bgops.config import DEFAULT_DATABASE, Database
+from bgops.db import callers
+from bgops.db.callers import Connectable
+from bgops.engine import enqueue as queueing
+from bgops.engine.requests import Call, Request, Statement
+from bgops.errors import InvalidOption
+from bgops.log import logger
+from bgops.options import PACING, Options
+from bgops.store.reports import Operation, report
+from bgops.work.handler import Handler
+
+if TYPE_CHECKING:
+    import sqlalchemy as sa
+
+Enqueueable: TypeAlias = "str | sa.Update | sa.Delete | sa.TextClause | Handler[...]"
+Duration: TypeAlias = str | float | timedelta
+
+
+class EnqueueOptions(TypedDict, total=False):
+    """The types of the options that `bgops.options` declares. A number for a duration is seconds."""
+
+    name: str | None
+    again: bool
+    allow: str | Iterable[str]
+    key: str | Sequence[str]
+    table: str
+    after: int | str | Operation | Sequence[int | str | Operation]
+    unordered: bool
+    set: Mapping[str, object]
+    batch_size: int | str
+    batch_time: Duration
+    batch_timeout: Duration
+    lock_timeout: Duration
+    parallel: int | str
+    sleep: Duration
+    rate: float | str
+    max_lag: Duration
+    max_wal_rate: str
+    max_archive_backlog: str
+    hold_while: str
+    window: str
+    vacuum_every: str
+    skip_errors: int | str
+    canary: int | str
+
+
+def enqueue(
+    conn: Connectable,
+    work: Enqueueable,
+    *,
+    args: Mapping[str, Any] | None = None,
+    **options: Unpack[EnqueueOptions],
+) -> Operation:
+    """Queues work as part of the caller's transaction: a runner sees it once that commits.
+
+    `work` is SQL text, a SQLAlchemy `update()` or `delete()`, or a handler with its `args`. With a `name`,
+    repeating the call returns the same operation; without one, every call queues another.
+    """
+    chosen = _read(options)
+    is_handler = isinstance(work, Handler)
+    if args is not None and not is_handler:
+        raise InvalidOption("args= is for a handler; write values into the SQL, or bind them in an update()")
+    session = callers.adapt(conn, None if is_handler or isinstance(work, str) else work)
+    database = Database(getattr(work, "database", None) or DEFAULT_DATABASE)
+    with session.joined(), session.atomic():
+        request = _request(conn, work, args or {})
+        queued = queueing.enqueue(session, request, chosen, database, remember=chosen.name is not None)
+        operation = report(session, queued.id, database.name)
+    for warning in queued.warnings:
+        logger.warning("bgops operation %s: %s", operation.id, warning)
+    return operation
+
+
+def _read(options: Mapping[str, Any]) -> Options:
+    given = dict(options)
+    for name, value in options.items():
+        if name in PACING and PACING[name]["metavar"] == "TIME" and type(value) in (int, float):
+            given[name] = f"{value:f}s"
+    if (after := given.get("after")) is not None:
+        several = after if isinstance(after, list | tuple) else [after]
+        given["after"] = [each.id if isinstance(each, Operation) else each for each in several]
+    return Options.read(given)
+
+
+def _request(conn: Connectable, work: Enqueueable, arguments: Mapping[str, Any]) -> Request:
+    if isinstance(work, str):
+        return Statement(work)
+    if isinstance(work, Handler):
+        return Call(work, arguments)
+    from bgops.db.alchemy import render
+
+    rendered = render(conn, work)
+    return Statement(rendered.text, rendered.lasting)

@@ -1,0 +1,110 @@
+"""The deploy gate: sees an operation finished and verified, doing a small remainder on the spot."""
+
+import signal
+import time
+from collections.abc import Callable
+
+from bgops.config import Database
+from bgops.db.session import BOOKKEEPING, Connection
+from bgops.engine import steering
+from bgops.engine.library import Library
+from bgops.engine.runner import Runner
+from bgops.engine.scheduler import Goal
+from bgops.engine.verify import verify
+from bgops.errors import InvalidStatement, NotFinished
+from bgops.keys.walk import WALKING
+from bgops.store import jobs, operations, reports
+from bgops.store.operations import Status
+from bgops.text import plural
+
+# A deploy does not wait longer than this for an operation that is held, or has no slot.
+_STALL = 20.0
+
+
+def finish(
+    database: Database, operation: int, name: str, most_rows: int, library: Callable[[], Library]
+) -> None:
+    with Connection(database.url or "") as connection:
+        line = operations.line(connection, operation)
+        if line and all(status.goes_on for status, _ in line.values()):
+            if sum(_rows_left(connection, each, most_rows + 1) for each in line) > most_rows:
+                raise NotFinished(
+                    f"{name} has more than {plural(most_rows, 'row')} left, too many to do during a deploy; "
+                    f"run `bgops finalize {name}`, or let a runner finish it, and then upgrade again"
+                )
+            records = [operations.load(connection, each) for each in line]
+            needed = {record.handler for record in records if record.handler}
+            code = library() if needed else Library()
+            if missing := needed - code.names:
+                raise NotFinished(
+                    f"{name} needs the handler {missing.pop()}, which this migration has not imported; "
+                    f"run `bgops finalize {name} --import MODULE`, and then upgrade again"
+                )
+            _work(database, operation, code)
+        now = reports.report(connection, operation, database.name)
+        if now.status == str(Status.CANCELLED):
+            raise NotFinished(f"{name} was cancelled; queue its work with `bgops run --name {name} --again`")
+        if now.status != str(Status.FINISHED):
+            why = (
+                steering.obstacle_ahead(connection, operation)
+                or now.error
+                or f"it waits for: {now.waiting_for}"
+            )
+            raise NotFinished(
+                f"{name} is {now.status} ({why}); see to that, then run `bgops finalize {name}`"
+            )
+
+
+def _rows_left(connection: Connection, operation: int, enough: int) -> int:
+    """Counted along the index, as far as `enough`. Statistics may say anything of a new table."""
+    record = operations.load(connection, operation)
+    with connection.transaction({**record.settings, **BOOKKEEPING, "lock_timeout": 0}, read_only=True):
+        whole = None if record.bounded else record.walk.bounds(connection)
+    spans = [whole] if whole else jobs.ranges_left(connection, record)
+    rows = 0
+    with connection.transaction(
+        {**record.settings, **BOOKKEEPING, "lock_timeout": 0}, WALKING, read_only=True
+    ):
+        for span in spans:
+            rows += record.walk.step(connection, span, enough - rows).rows if rows < enough else 0
+    return rows
+
+
+def _work(database: Database, operation: int, library: Library) -> None:
+    progress, moved_at = -1, time.monotonic()
+
+    def watch(connection: Connection) -> None:
+        nonlocal progress, moved_at
+        records = [operations.load(connection, each) for each in operations.line(connection, operation)]
+        examined = sum(jobs.totals(connection, record)[0] for record in records)
+        if examined != progress:
+            progress, moved_at = examined, time.monotonic()
+        elif time.monotonic() - moved_at > _STALL:
+            runner.stop()
+
+    runner = Runner([database], Goal(operation=operation, watch=watch), library)
+    for error in runner.run().values():
+        raise error
+    if runner.signal:
+        signal.raise_signal(runner.signal)
+
+
+def confirm(database: Database, operation: int, name: str, most_rows: int) -> None:
+    with Connection(database.url or "") as connection:
+        try:
+            verdict = verify(connection, operation, most_rows=most_rows)
+        except InvalidStatement as error:
+            raise NotFinished(
+                f"{name} is not verified, and needs `bgops verify {name} --where SQL`: {error}"
+            ) from None
+    if verdict.matching:
+        raise NotFinished(
+            f"{name} has finished, but {'' if verdict.is_complete else 'at least '}"
+            f"{plural(verdict.matching, 'row')} still match its filter; stop whatever writes such rows, "
+            f"run its work again with `bgops run --name {name} --again`, then `bgops verify {name}`"
+        )
+    if not verdict.is_complete:
+        raise NotFinished(
+            f"{name} has more than {plural(most_rows, 'row')} to verify, too many for a deploy; "
+            f"run `bgops verify {name}`, and then upgrade again"
+        )

@@ -1,0 +1,22 @@
+"""An Alembic plugin that keeps a user's autogenerate from seeing the bgops schema, and proposing to drop it.
+
+Alembic loads it while it is itself being imported, in every project that has bgops, so it must stay this small.
+"""
+
+import sys
+from typing import Any
+
+from alembic.util import DispatchPriority, PriorityDispatchResult
+
+# Alembic 1.18 expects an entry point to be a list of modules.
+MODULES = [sys.modules[__name__]]
+
+
+def setup(plugin: Any) -> None:
+    plugin.add_autogenerate_comparator(_leave_out_bgops, "schema", priority=DispatchPriority.FIRST)
+
+
+def _leave_out_bgops(context: Any, _: object, schemas: set[str | None]) -> PriorityDispatchResult:
+    if "bgops" not in {table.schema for table in context.sorted_tables}:
+        schemas.discard("bgops")
+    return PriorityDispatchResult.CONTINUE
