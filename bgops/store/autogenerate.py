@@ -3,13 +3,9 @@
 Alembic loads it while it is itself being imported, in every project that has bgops, so it must stay this small.
 """
 
-import sys
 from typing import Any
 
 from alembic.util import DispatchPriority, PriorityDispatchResult
-
-# Alembic 1.18 expects an entry point to be a list of modules.
-MODULES = [sys.modules[__name__]]
 
 
 def setup(plugin: Any) -> None:
