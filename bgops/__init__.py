@@ -18,6 +18,8 @@ from bgops.errors import (
 # The command line imports this package, and `--help` should not wait for a database driver.
 if TYPE_CHECKING:
     from bgops.engine.calls import enqueue
+    from bgops.reconciler.definition import Reconciler
+    from bgops.registry.definition import Registry
     from bgops.store.reports import Operation
     from bgops.work.batch import Batch
     from bgops.work.handler import handler
@@ -25,6 +27,8 @@ else:
     _HOMES = {
         "Batch": "work.batch",
         "Operation": "store.reports",
+        "Reconciler": "reconciler.definition",
+        "Registry": "registry.definition",
         "enqueue": "engine.calls",
         "handler": "work.handler",
     }
@@ -48,7 +52,9 @@ __all__ = [
     "NotFinished",
     "NotInstalled",
     "Operation",
+    "Reconciler",
     "Refused",
+    "Registry",
     "UnknownOperation",
     "enqueue",
     "handler",

@@ -26,7 +26,7 @@ STORED: dict[str, Callable[[str], float]] = {
     "partition_size": above_zero(units.parse_size),
     "retention": above_zero(units.parse_duration),
 }
-_WORK = ("sql", "handler", "resync", "reverify")
+_WORK = ("sql", "handler", "reconcile", "resync", "reverify")
 _CRON_NAMES = {
     "@hourly": "0 * * * *",
     "@daily": "0 0 * * *",
@@ -59,6 +59,7 @@ class Database:
     ignore_replicas: tuple[str, ...] = ()
     recurring: tuple[Recurring, ...] = ()
     is_named: bool = False  # whether a person gave it its name
+    is_default: bool = True  # `main`, or else the first: the home of what names no database
 
     @property
     def defaults(self) -> dict[str, Any]:
@@ -156,6 +157,8 @@ def _config(document: Mapping[str, Any]) -> Config:
             databases[name] = _database(name, _table(tables, name))
             if len(tables) > 1 and databases[name].url is None:
                 raise InvalidOption("url is missing; with several databases, each needs its own")
+    default = DEFAULT_DATABASE if DEFAULT_DATABASE in databases else next(iter(databases))
+    databases = {name: replace(database, is_default=name == default) for name, database in databases.items()}
     entries = _table(document, "recurring")
     for name in entries:
         with _inside(f"[recurring.{name}]"):

@@ -155,6 +155,15 @@ def as_text(value: object) -> str:
     return "off" if value is False else str(value)
 
 
+def period(name: str, value: object) -> float:
+    """A duration that was given in Python, where a number is seconds. None and `off` are for ever."""
+    text = f"{value:f}s" if type(value) in (int, float) else as_text(False if value is None else value)
+    try:
+        return math.inf if text == "off" else above_zero(units.parse_duration)(text)
+    except ValueError as error:
+        raise InvalidOption(f"{name} cannot be {value!r}: {error}") from None
+
+
 def pacing_texts(given: Mapping[str, object]) -> dict[str, str]:
     """The pacing options among those given, checked and in their stored form."""
     texts = {name: as_text(value) for name, value in given.items() if name in PACING and value is not None}

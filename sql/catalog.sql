@@ -8,6 +8,9 @@ SELECT 'search_path', coalesce(string_agg(quote_ident(schema), ', ' ORDER BY pla
 FROM unnest(current_schemas(false)) WITH ORDINALITY AS path (schema, place)
 WHERE schema !~ '^pg_temp_';
 
+-- name: exists
+SELECT to_regclass(%(name)s) IS NOT NULL;
+
 -- name: table
 -- The relation that a name means on the search path.
 SELECT c.oid::bigint, n.nspname::text AS schema, c.relname::text AS name, c.oid::regclass::text AS label,

@@ -73,6 +73,12 @@ WHERE partition = %(partition)s AND operation_id = %(operation)s AND status <> 3
 SELECT cursor_key, last_key FROM bgops.background_operation_jobs
 WHERE partition = %(partition)s AND operation_id = %(operation)s AND status <> 3;
 
+-- name: last_key
+-- The end of the operation's range: the one job's end that no other begins at.
+SELECT last_key FROM bgops.background_operation_jobs WHERE partition = %(partition)s AND operation_id = %(operation)s
+EXCEPT
+SELECT after_key FROM bgops.background_operation_jobs WHERE partition = %(partition)s AND operation_id = %(operation)s;
+
 -- name: latest_failure
 SELECT last_key, sqlstate, error FROM bgops.background_operation_jobs
 WHERE partition = %(partition)s AND operation_id = %(operation)s AND status = 4 ORDER BY id DESC LIMIT 1;

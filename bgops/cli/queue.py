@@ -14,8 +14,8 @@ from bgops.options import Options
 
 if TYPE_CHECKING:
     from bgops.db.session import Connection
+    from bgops.engine.enqueue import Queued
     from bgops.engine.library import Library
-    from bgops.engine.requests import Request
 
 T = TypeVar("T")
 
@@ -37,16 +37,11 @@ def patiently(connection: "Connection", action: Callable[[], T], *, read_only: b
             told = True
 
 
-def queue(
-    request: "Request", options: Options, database: Database, *, as_json: bool, remember: bool = True
-) -> None:
-    from bgops.engine.enqueue import enqueue
+def queue(database: Database, enqueue: Callable[["Connection"], "Queued"], *, as_json: bool) -> None:
     from bgops.store.reports import report
 
     with connect(database) as connection:
-        queued = patiently(
-            connection, lambda: enqueue(connection, request, options, database, remember=remember)
-        )
+        queued = patiently(connection, lambda: enqueue(connection))
         operation = None if queued.is_new and not as_json else report(connection, queued.id, database.name)
     output.warn(queued.warnings)
     if operation and not queued.is_new:
@@ -63,7 +58,29 @@ def queue(
 @connecting
 def enqueue_command(target: Target, as_json: bool, **given: Any) -> None:
     """Queue a statement for `bgops schedule`, and print its id."""
-    queue(*read_work(target, given), as_json=as_json)
+    from bgops.engine.enqueue import enqueue
+
+    request, options, database = read_work(target, given)
+    queue(database, lambda connection: enqueue(connection, request, options, database), as_json=as_json)
+
+
+@click.command()
+@click.argument("name")
+@arguments.pacing_options
+@json_flag
+@connecting
+def reconcile(target: Target, name: str, as_json: bool, **given: Any) -> None:
+    """Queue a sweep of an imported reconciler, and print its id."""
+    from bgops.engine import sweeps
+
+    reconciler, options = target.library().reconciler(name), Options.read(given)
+    default = next(database.name for database in target.config.databases if database.is_default)
+    database = target.single(reconciler.database or target.name or default)
+    queue(
+        database,
+        lambda connection: sweeps.enqueue(connection, reconciler, options, database),
+        as_json=as_json,
+    )
 
 
 @click.command()
@@ -73,12 +90,12 @@ def enqueue_command(target: Target, as_json: bool, **given: Any) -> None:
 def run(target: Target, as_json: bool, **given: Any) -> int:
     """Queue a statement and work it here until it ends. Ctrl-C pauses it; the same command continues it."""
     from bgops.engine import steering
-    from bgops.engine.enqueue import Queued, enqueue
+    from bgops.engine.enqueue import enqueue
 
     (request, options, database), library = read_work(target, given), target.library()
     with connect(database) as connection:
 
-        def begin() -> Queued:
+        def begin() -> "Queued":
             queued = enqueue(connection, request, options, database)
             steering.take_up(connection, queued.id)
             return queued
@@ -130,4 +147,4 @@ def _work_here(
     return output.INTERRUPTED if interrupted and code else code
 
 
-COMMANDS = [run, enqueue_command, finalize]
+COMMANDS = [run, enqueue_command, reconcile, finalize]

@@ -5,6 +5,7 @@ in a user's statement is mistaken for a placeholder, and the planner sees the bo
 """
 
 import json
+import re
 from collections.abc import Mapping
 
 from psycopg import sql
@@ -20,6 +21,23 @@ class Sql(str):
 
 def identifier(*parts: str) -> str:
     return sql.Identifier(*parts).as_string(None)
+
+
+def name_parts(text: str, what: str, counts: tuple[int, ...]) -> tuple[str, ...]:
+    """A dotted SQL name, read as the server would: unquoted letters are folded to lower case."""
+    part = r'"(?:[^"]|"")+"|[^\W\d][\w$]*'
+    found = (
+        re.findall(part, text)
+        if isinstance(text, str) and re.fullmatch(rf"({part})(\.({part}))*", text)
+        else []
+    )
+    if len(found) not in counts:
+        raise InvalidOption(
+            f"{what} cannot be {text!r}: give its SQL name, with double quotes where SQL needs them"
+        )
+    return tuple(
+        name[1:-1].replace('""', '"') if name[0] == '"' else name.encode().lower().decode() for name in found
+    )
 
 
 def literal(value: object) -> str:

@@ -69,10 +69,11 @@ def run(connection: Connection, slot: Slot, job: Job, work: Work, allowance: All
     record = job.operation
     phase, step = Phase.WALK, None
     try:
+        began = time.monotonic()
+        step = work.look_ahead(job.rest, allowance.rows)
         with connection.transaction(settings(record, slot, allowance.lock_timeout), WALKING):
-            began = time.monotonic()
             timed = Timed(connection, allowance.deadline)
-            step = record.walk.step(timed, job.rest, allowance.rows)
+            step = step or record.walk.step(timed, job.rest, allowance.rows)
             conditions = record.walk.conditions(timed, step.span)
 
             # The walk has locked the table's name, so what is checked here stays true until COMMIT.

@@ -71,8 +71,11 @@ def _tick(
 
 
 def _enqueue(connection: Connection, database: Database, library: Library, entry: Recurring) -> int:
-    from bgops.engine import enqueue, requests
+    from bgops.engine import enqueue, requests, sweeps
 
+    options = replace(entry.options, name=entry.options.name or entry.name, unordered=True)
+    if entry.kind == "reconcile":
+        return sweeps.enqueue(connection, library.reconciler(entry.subject), options, database).id
     request: requests.Request
     if entry.kind == "sql":
         request = requests.Statement(entry.subject)
@@ -80,5 +83,4 @@ def _enqueue(connection: Connection, database: Database, library: Library, entry
         request = requests.Call(library.handler(entry.subject), entry.arguments)
     else:
         request = requests.Marking(entry.kind, entry.subject)
-    options = replace(entry.options, name=entry.options.name or entry.name, unordered=True)
     return enqueue.enqueue(connection, request, options, database, remember=False).id

@@ -6,7 +6,7 @@ from bgops.db.session import Connection, Session
 from bgops.keys.walk import show
 from bgops.log import Log
 from bgops.pacing.governor import RECHECK
-from bgops.store import jobs, operations, slots
+from bgops.store import jobs, marks, operations, slots
 from bgops.store.operations import Ending, Record, Status
 from bgops.store.slots import Slot
 from bgops.text import plural
@@ -41,7 +41,9 @@ def release(connection: Connection, slot: Slot, asked: Ending | None, log: Log) 
         ending: Ending | None = None
         if before["bounded"] and not left.pending and not left.waiting:
             ending = Ending(Status.FINISHED)
-            if before["bad_rows"]:
+            if awaited := marks.awaited_by(connection, record.id):
+                ending = Ending(Status.HELD, awaited, hold=RECHECK, logged="the refreshes of what it found")
+            elif before["bad_rows"]:
                 ending = for_bad_rows(connection, record, before["bad_rows"], rest_is_done=True)
         elif before["running"] and was_held and asked:
             ending = asked

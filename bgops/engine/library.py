@@ -6,44 +6,53 @@ import sys
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from bgops.config import Database
 from bgops.errors import InvalidOption
-from bgops.keys.walk import Walk
 from bgops.options import reject_unknown
-from bgops.work.batch import HandlerWork
+from bgops.reconciler.definition import Reconciler
+from bgops.registry.definition import Registry
 from bgops.work.handler import Handler, misfit
-from bgops.work.protocol import Work
-from bgops.work.statement import StatementWork
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
 class Library:
     handlers: Mapping[str, Handler[...]] = field(default_factory=dict)
+    registries: Mapping[str, Registry] = field(default_factory=dict)
+    reconcilers: Mapping[str, Reconciler] = field(default_factory=dict)
 
     @classmethod
     def of(cls, objects: Iterable[object]) -> "Library":
         found = list(objects)
-        return cls(_by_name(found, Handler))
+        return cls(_by_name(found, Handler), _by_name(found, Registry), _by_name(found, Reconciler))
 
     def within(self, database: Database) -> "Library":
-        """What is meant for that database. One that was reached by a bare URL may be any."""
-        mine = (each for each in self.handlers.values() if each.database in (None, database.name))
-        return Library.of(mine) if database.is_named else self
+        """What is meant for that database. One that was reached by a bare URL may be any.
+
+        A handler that names no database serves all; a registry or reconciler is then in the default one.
+        """
+        if not database.is_named:
+            return self
+        homes = (database.name, None) if database.is_default else (database.name,)
+        return Library(
+            {name: each for name, each in self.handlers.items() if each.database in (database.name, None)},
+            {name: each for name, each in self.registries.items() if each.database in homes},
+            {name: each for name, each in self.reconcilers.items() if each.database in homes},
+        )
 
     @property
     def names(self) -> frozenset[str]:
         """What an operation's `handler` column may say, for this runner to pick it."""
-        return frozenset(self.handlers)
+        return frozenset(self.handlers) | {f"reconciler:{name}" for name in self.reconcilers}
 
     def handler(self, name: str) -> Handler[...]:
-        if not self.handlers:
-            raise InvalidOption(
-                f"no handler {name!r} is loaded; name its module with --import, or in imports"
-            )
-        reject_unknown([name], self.handlers, "handler")
-        return self.handlers[name]
+        return _named(self.handlers, name, "handler")
+
+    def reconciler(self, name: str) -> Reconciler:
+        return _named(self.reconcilers, name, "reconciler")
 
     def misfit(self, definition: Mapping[str, Any]) -> str | None:
         """Why this code cannot do work that other code queued, if it cannot."""
@@ -56,10 +65,12 @@ class Library:
             else None
         )
 
-    def work(self, definition: Mapping[str, Any], walk: Walk) -> Work:
-        if definition["kind"] == "handler":
-            return HandlerWork(self.handlers.get(definition["handler"]), definition, walk)
-        return StatementWork(definition)
+
+def _named(among: Mapping[str, T], name: str, what: str) -> T:
+    if not among:
+        raise InvalidOption(f"no {what} {name!r} is loaded; name its module with --import, or in imports")
+    reject_unknown([name], among, what)
+    return among[name]
 
 
 def _by_name(objects: Iterable[object], kind: type[Any]) -> dict[str, Any]:
@@ -67,7 +78,7 @@ def _by_name(objects: Iterable[object], kind: type[Any]) -> dict[str, Any]:
     for each in objects:
         if issubclass(type(each), kind) and found.setdefault(vars(each)["name"], each) is not each:
             raise InvalidOption(
-                f"two of the imported {kind.__name__}s are named {vars(each)['name']}; give one another name="
+                f"the name {vars(each)['name']} is on more than one imported {kind.__name__}; give one another name="
             )
     return found
 

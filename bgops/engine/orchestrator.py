@@ -19,10 +19,14 @@ from bgops.log import Log
 from bgops.pacing.governor import RECHECK, Allowance, Governor, Wait, most_slots
 from bgops.pacing.health import Health
 from bgops.pacing.sizing import Batch
+from bgops.reconciler.sweep import SweepWork
 from bgops.store import jobs, operations, slots
 from bgops.store.jobs import Job
 from bgops.store.operations import Ending, Glance, Record, Status
 from bgops.store.slots import Slot
+from bgops.work.batch import HandlerWork
+from bgops.work.protocol import Hold, Work
+from bgops.work.statement import StatementWork
 
 # A job for one of several slots is at most this many batches.
 _BATCHES_IN_A_JOB = 8
@@ -56,6 +60,16 @@ class Surroundings:
     health: Health = field(default_factory=Health)
 
 
+def _work_of(record: Record, connection: Connection, around: Surroundings) -> Work:
+    name = record.handler or ""
+    if record.definition["kind"] == "sweep":
+        reconciler = around.library.reconcilers[name.removeprefix("reconciler:")]
+        return SweepWork(reconciler, record, connection, around.database, around.log)
+    if name:
+        return HandlerWork(around.library.handlers[name], record.definition, record.walk)
+    return StatementWork(record.definition)
+
+
 class _Over(Exception):
     def __init__(self, ending: Ending | None = None) -> None:
         self.ending = ending
@@ -67,7 +81,7 @@ class Orchestrator:
     ) -> None:
         self._connection, self._slot, self._around, self._stop = connection, slot, around, stop
         self._record: Record = operations.load(connection, slot.operation)
-        self._work = around.library.work(self._record.definition, self._record.walk)
+        self._work = _work_of(self._record, connection, around)
         self._began = time.monotonic()
         self._most_slots = 1.0
         self._stuck_keys = self._stuck_retries = self._jobs_carved = 0
@@ -94,6 +108,10 @@ class Orchestrator:
             pass
         except Failed as failed:
             return self._ending_for(failed.error)
+        except Hold as hold:
+            return Ending(Status.HELD, str(hold), hold=RECHECK)
+        finally:
+            self._work.close()
         return None
 
     def _look(self) -> Glance:

@@ -8,7 +8,6 @@ from bgops.config import Database
 from bgops.db import settings as batch_settings
 from bgops.db.quoting import set_local
 from bgops.db.session import Session
-from bgops.engine.library import Library
 from bgops.engine.requests import Subject
 from bgops.keys.key import Range
 from bgops.keys.walk import WALKING, estimated_rows
@@ -18,6 +17,8 @@ from bgops.pacing.governor import effective
 from bgops.statement import warnings
 from bgops.statement.prepare import Prepared, as_refusal
 from bgops.units import format_duration
+from bgops.work.batch import HandlerWork
+from bgops.work.statement import StatementWork
 
 # The batch that is shown, and whose plan is judged, where the size is adaptive.
 TYPICAL_BATCH = 5000
@@ -49,7 +50,7 @@ def make(
     session: Session, subject: Subject, settings: Mapping[str, str], options: Options, database: Database
 ) -> Plan:
     prepared = subject.prepare()
-    walk, work = prepared.walk, Library().work(prepared.definition, prepared.walk)
+    walk = prepared.walk
     pacing = effective({}, database.defaults, options.pacing)
     found = [
         *prepared.warnings,
@@ -65,10 +66,19 @@ def make(
                 # A large share of a small table is rightly read by a whole scan, which would be no news.
                 size = min(pacing.batch_size or TYPICAL_BATCH, TYPICAL_BATCH, max(rows // 100, 10))
                 conditions = walk.conditions(session, walk.step(session, span, size).span)
-            first_batch = [work.sql(condition) for condition in conditions]
+            first_batch = [_batch_sql(prepared, condition) for condition in conditions]
         for text in first_batch:
             found += warnings.whole_scans(session, text)
     return Plan(subject, prepared, settings, pacing, span, rows, first_batch, list(dict.fromkeys(found)))
+
+
+def _batch_sql(prepared: Prepared, condition: str) -> str:
+    match prepared.definition["kind"]:
+        case "statement":
+            return StatementWork(prepared.definition).sql(condition)
+        case "handler":
+            return HandlerWork(None, prepared.definition, prepared.walk).sql(condition)
+    return f"SELECT FROM {prepared.walk.source} WHERE {condition}"
 
 
 def check_pacing(

@@ -6,7 +6,7 @@ import threading
 import time
 import uuid
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from bgops.config import Database
 from bgops.db.failures import Trouble, trouble, unless_busy
@@ -14,6 +14,7 @@ from bgops.db.session import LEASING, Connection
 from bgops.engine import chores
 from bgops.engine.library import Library
 from bgops.engine.orchestrator import Surroundings
+from bgops.engine.services import Services
 from bgops.engine.turns import Connections, Turns
 from bgops.errors import DatabaseError, Error
 from bgops.log import Log
@@ -24,6 +25,7 @@ from bgops.store.slots import Survey
 
 _POLL = 1.0
 _POLL_FOR_ONE = 0.25
+_STOPPING = 0.05
 _RENEW_EVERY = slots.LEASE_SECONDS / 4
 _MEND_EVERY = 5.0
 # How long a runner that is not meant to stay up waits for a database that it has lost.
@@ -58,6 +60,10 @@ class Scheduler(threading.Thread):
         self._library, self._handlers = library, library.names
         self._unfit: set[int] = set()  # operations that this process's code cannot do
         self._line: list[int] | None = None if goal.operation is None else [goal.operation]
+        # A runner for one operation leaves registries alone. It does refresh, as a sweep waits for that.
+        served = library if goal.operation is None else replace(library, registries={})
+        self._services = Services(database, served, self.connections, self._log, self._wake.set)
+        self._active_at = 0.0  # when it last did something that may have given the services work
         self._renewed_at = self._mended_at = -math.inf
         self._is_doing_chores = False
         self._chores_at = 0.0
@@ -73,11 +79,14 @@ class Scheduler(threading.Thread):
     def run(self) -> None:
         try:
             self._serve()
+            if not self._goal.loop and self._line is None:
+                self.error = self._services.problem
         except BaseException as error:
             self.error = error
             if self._line is None:
                 self._log.event("stopped", logging.ERROR, reason=str(error))
             self._turns.stop()
+            self._services.stop()
         finally:
             self.connections.close_idle(0)
 
@@ -100,6 +109,7 @@ class Scheduler(threading.Thread):
                 self._failures += 1
             if self._stopping:
                 self._turns.stop()
+                self._services.stop()
             self._wake.wait(backoff(self._failures, first=0.05, longest=2.0))
             self._wake.clear()
 
@@ -124,6 +134,9 @@ class Scheduler(threading.Thread):
     def _pass(self, connection: Connection) -> float | None:
         """Returns how long to wait for the next pass, or None when the goal is reached."""
         self._renew(connection)
+        services_idle_at = self._services.idle_at()
+        if self._turns:
+            self._active_at = time.monotonic()
         self._turns.collect(connection)
         self.connections.close_idle()
         if self._goal.watch:
@@ -131,14 +144,18 @@ class Scheduler(threading.Thread):
         due_in_line = self._follow_line(connection)
         if self._stopping:
             self._turns.stop()
-            return _POLL_FOR_ONE if self._turns or self._is_doing_chores else None
+            return None if self._services.stop() and not (self._turns or self._is_doing_chores) else _STOPPING
 
         was_doing_chores = self._is_doing_chores
         survey = self._mend(connection, slots.survey(connection))
+        self._services.start()
         was_doing_chores |= self._start_chores(survey)
         more_to_try = not survey.paused and self._fill(connection, survey, due_in_line)
         if not (self._turns or more_to_try or was_doing_chores or self._goal.loop or self._goal.operation):
-            return None
+            if services_idle_at > self._active_at:
+                self._stopping = True
+                return 0
+            self._services.ask(self._active_at)
         waits = [_POLL if self._line is None else _POLL_FOR_ONE, 0.1 if more_to_try else math.inf]
         waits += [] if self._is_doing_chores else [max(self._chores_at - survey.now, 0.01)]
         return min(waits)
@@ -172,6 +189,8 @@ class Scheduler(threading.Thread):
                     "lease expired", logging.WARNING, operation=slot["operation_id"], runner=slot["runner"]
                 )
             slots.requeue_abandoned(connection)
+        if survey.any_expired:
+            self._active_at = time.monotonic()
         with unless_busy(), connection.transaction({**LEASING, "lock_timeout": "100ms"}):
             slots.release_stragglers(connection)
         for row in slots.missing_handlers(connection, self._handlers) if self._line is None else ():

@@ -92,7 +92,7 @@ def read(text: str) -> Shape:
             ":batch may stand only once; to use a batch's rows twice, select them in a WITH query and read that"
         )
     if placeholders:
-        at = placeholders[0].start
+        at = source.tokens[placeholders[0]].start
         text = (source.data[:at] + MARKER.encode() + source.data[at + len(MARKER) :]).decode()
     root = _only_statement(text)
     if root.tag not in QUERIES or root.intoClause:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import pairwise
 
 import postgast
 from postgast import pg_query_pb2
@@ -70,14 +71,14 @@ class Source:
             if length > _LONGEST_CHAIN:
                 raise InvalidStatement(TOO_DEEP)
 
-    def placeholders(self) -> Iterator[Token]:
-        """Each `:batch`. In square brackets the same letters are an array slice."""
+    def placeholders(self, name: str = "batch") -> Iterator[int]:
+        """The place of each `:name`. In square brackets the same letters are an array slice."""
         brackets = 0
-        for token, following in zip(self.tokens, self.tokens[1:], strict=False):
+        for place, (token, following) in enumerate(pairwise(self.tokens)):
             brackets += (token.kind == "ASCII_91") - (token.kind == "ASCII_93")
             word = self.data[token.start : following.end] if token.kind == _COLON else b""
-            if word.lower() == b":batch" and not brackets:
-                yield token
+            if word.lower() == f":{name}".encode() and not brackets:
+                yield place
 
     def place(self, node: Node) -> int:
         return next(n for n, token in enumerate(self.tokens) if token.start == (node.location or 0))

@@ -124,6 +124,10 @@ def ranges_left(session: Session, operation: Record) -> list[Range]:
     return [_rest(operation, row["cursor_key"], row["last_key"]) for row in rows]
 
 
+def last_key(session: Session, operation: Record) -> Value:
+    return tuple(session.value("jobs.last_key", **_of(operation)) or ())
+
+
 def latest_failure(session: Session, operation: Record) -> Row | None:
     return session.row("jobs.latest_failure", **_of(operation))
 

@@ -66,7 +66,7 @@ def _around_range(statement: str) -> tuple[str, str]:
     from bgops.statement import shape
 
     try:
-        if not any(shape.checked(statement).placeholders()):
+        if not list(shape.checked(statement).placeholders()):
             raise Misuse("batch.execute() needs :batch in its WHERE; for other SQL use batch.connection")
         return shape.split(shape.read(statement).source.trimmed())
     except Refused as refusal:

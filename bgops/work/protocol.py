@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from bgops.db.quoting import milliseconds
 from bgops.db.session import Connection, Result, Session
 from bgops.errors import DatabaseError
+from bgops.keys.key import Range
 from bgops.keys.walk import Step
 
 
@@ -33,6 +34,10 @@ class Timed(Session):
         return self.connection.run(f"{self.limit()}; {text}")
 
 
+class Hold(Exception):
+    """The work must wait for what the message names."""
+
+
 class Work(ABC):
     first_size: int | None = None  # where each slot's sizing starts, if not from the usual size
 
@@ -43,6 +48,13 @@ class Work(ABC):
     @abstractmethod
     def sql(self, condition: str) -> str:
         """A statement whose planning takes the table locks that the work takes."""
+
+    def look_ahead(self, span: Range, rows: int) -> Step | None:
+        """Work that reads elsewhere does so here, before the transaction, and says how far it got."""
+        return None
+
+    def close(self) -> None:
+        return
 
     def stuck_after(self, deadline: float) -> float:
         """How long a batch may go on where no timeout of the server's reaches, before it is given up."""

@@ -190,3 +190,43 @@ CREATE TABLE bgops.recurring (
     operation_id bigint,
     error text
 );
+
+CREATE SEQUENCE bgops.mark_ids;
+CREATE TABLE bgops.marks (
+    target text NOT NULL,
+    is_background boolean NOT NULL DEFAULT false,
+    id bigint NOT NULL DEFAULT nextval('bgops.mark_ids'),
+    key text NOT NULL,
+    is_removal boolean NOT NULL DEFAULT false,
+    scope jsonb,
+    operation_id bigint,
+    created_at timestamptz NOT NULL DEFAULT now(),
+    attempts integer NOT NULL DEFAULT 0,
+    retry_at timestamptz,
+    error text,
+    PRIMARY KEY (target, is_background, id)
+);
+ALTER SEQUENCE bgops.mark_ids OWNED BY bgops.marks.id;
+CREATE INDEX marks_by_key ON bgops.marks (target, key);
+CREATE INDEX marks_by_operation ON bgops.marks (operation_id) WHERE operation_id IS NOT NULL;
+
+CREATE TABLE bgops.registries (
+    name text PRIMARY KEY,
+    relation regclass NOT NULL,
+    source text
+);
+
+CREATE TABLE bgops.followed (
+    registry text,
+    events text,
+    relation regclass NOT NULL,
+    position bigint,
+    gaps jsonb NOT NULL DEFAULT '[]',
+    PRIMARY KEY (registry, events)
+);
+
+CREATE TABLE bgops.reconcilers (
+    name text PRIMARY KEY,
+    refreshes bigint NOT NULL,
+    rows_written bigint NOT NULL
+);

@@ -1,0 +1,1 @@
+"""Reconcilers: tables that are kept equal to a query."""

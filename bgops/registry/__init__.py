@@ -1,0 +1,1 @@
+"""Registries: one row for each item whose work happens outside the database."""

@@ -1,0 +1,116 @@
+"""`bgops.Registry`."""
+
+import uuid
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from bgops import options
+from bgops.db import callers
+from bgops.db.callers import Connectable
+from bgops.db.checked import Checked
+from bgops.db.quoting import identifier, name_parts
+from bgops.errors import InvalidOption
+from bgops.registry import table as tables
+from bgops.store import marks, schema
+from bgops.work.handler import require_plain_function
+
+if TYPE_CHECKING:
+    import sqlalchemy as sa
+
+Key = int | str | uuid.UUID
+Sync = TypeVar("Sync", bound=Callable[[Any], object])
+Verify = TypeVar("Verify", bound=Callable[[Any], bool])
+
+
+@dataclass(frozen=True)
+class Followed:
+    table: str
+    key: str
+    id: str
+
+
+class Registry:
+    """Items that are synced and verified in parallel, at most `capacity` at once across all runners.
+
+    `source` is the `table.column` whose existing values are registered as items. An item that runs for
+    longer than `timeout` fails. `sync_every` and `verify_every` count from each item's last run.
+    """
+
+    def __init__(
+        self,
+        table: str,
+        *,
+        source: str | None = None,
+        capacity: int = 25,
+        timeout: str | float | timedelta = "1h",
+        sync_every: str | float | timedelta | None = None,
+        verify_every: str | float | timedelta | None = "7d",
+        key_type: object = "bigint",
+        name: str | None = None,
+        database: str | None = None,
+    ) -> None:
+        if type(capacity) is not int or not 1 <= capacity <= 10_000:
+            raise InvalidOption(f"capacity cannot be {capacity!r}: give a whole number from 1 to 10,000")
+        self.name, self.database = name or table, database
+        self._parts = name_parts(table, "the registry's table", (1, 2))
+        self._source = (
+            None if source is None else name_parts(source, 'source, which is like "files.id",', (2, 3))
+        )
+        self._capacity, self._key_type = capacity, tables.key_type(key_type)
+        self._timeout = options.period("timeout", timeout)
+        self._sync_every = options.period("sync_every", sync_every)
+        self._verify_every = options.period("verify_every", verify_every)
+        self._sync: Callable[[Any], object] | None = None
+        self._verify: Callable[[Any], object] | None = None
+        self._followed: list[Followed] = []
+        self._checked: Checked[bool] = Checked()
+
+    def sync(self, function: Sync) -> Sync:
+        """Decorates the function that copies one item. It fails by raising, and may be called twice."""
+        require_plain_function(function, "a sync function")
+        self._sync = function
+        return function
+
+    def verify(self, function: Verify) -> Verify:
+        """Decorates the function that says whether one item's copy is right. False causes a resync."""
+        require_plain_function(function, "a verify function")
+        self._verify = function
+        return function
+
+    def follow(self, table: str, *, key: str, id: str = "id") -> None:
+        """Marks the item in the column `key` for each row of an event table, whose `id` counts upward."""
+        self._followed.append(Followed(identifier(*name_parts(table, "the event table", (1, 2))), key, id))
+
+    def create(self, conn: Connectable) -> None:
+        """Creates the table in the caller's transaction, unless it exists."""
+        session = callers.adapt(conn)
+        with session.joined(), session.atomic():
+            if not session.value("catalog.exists", name=identifier(*self._parts)):
+                for statement in tables.statements(self._parts, self._key_type):
+                    session.run(statement)
+            tables.require(session, identifier(*self._parts), self._key_type)
+
+    def table(self, metadata: "sa.MetaData") -> "sa.Table":
+        """Declares the table in SQLAlchemy metadata, for Alembic's autogenerate."""
+        return tables.declare(metadata, self._parts, self._key_type)
+
+    def mark(self, conn: Connectable, keys: Key | Iterable[Key]) -> None:
+        """Says that these items are new or have changed, as part of the caller's transaction."""
+        self._append(conn, keys, is_removal=False)
+
+    def remove(self, conn: Connectable, keys: Key | Iterable[Key]) -> None:
+        """Has a runner delete these items' rows, each once any run of it has ended."""
+        self._append(conn, keys, is_removal=True)
+
+    def _append(self, conn: Connectable, keys: Key | Iterable[Key], *, is_removal: bool) -> None:
+        several = keys if isinstance(keys, Iterable) and not isinstance(keys, str | bytes) else [keys]
+        texts = dict.fromkeys(map(self._key_type.text, several))
+        session = callers.adapt(conn)
+        with session.joined():
+            if not self._checked.get(session):
+                schema.require(session)
+                tables.require(session, identifier(*self._parts), self._key_type)
+                self._checked.set(session, True)
+            marks.add_keys(session, f"registry:{self.name}", texts, is_removal=is_removal)

@@ -1,0 +1,233 @@
+"""Works one registry in one process.
+
+Each round is one transaction that records results, applies marks and leases the next items, so its cost is
+shared by every item that ended meanwhile. A slot passes from item to item, and is given back when none is due.
+"""
+
+import logging
+import math
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+
+from bgops.db.failures import is_mistake, unless_busy, without_values
+from bgops.db.quoting import identifier
+from bgops.db.session import LEASING, Connection
+from bgops.errors import DatabaseError, InvalidOption, Refused
+from bgops.keys.walk import INDEX_ORDER
+from bgops.log import Log
+from bgops.registry import source, table
+from bgops.registry.definition import Registry
+from bgops.registry.follow import Follower
+from bgops.registry.items import Items, Lane, Outcome, Result, lanes
+from bgops.registry.threads import Run, Threads
+from bgops.store import marks, pools
+from bgops.store.slots import LEASE_SECONDS
+from bgops.units import format_duration
+from bgops.work.service import POLL, Round, Service
+
+# A table that was just filled has no statistics, and every query here is meant for one index.
+_ROUND = {**LEASING, **INDEX_ORDER}
+
+# While items keep ending, lanes that were empty and the marks are looked at only this often.
+_LOOK_EVERY = 0.2
+_MEND_EVERY = 1.0
+_RENEW_EVERY = LEASE_SECONDS / 4
+# When the runner stops, items get this long to end before they are handed back.
+_GRACE = 10.0
+
+
+class Dispatcher(Service):
+    def __init__(
+        self, registry: Registry, log: Log, wake: Callable[[], None], enqueue: source.Enqueue
+    ) -> None:
+        self._registry, self._log, self._enqueue = registry, log, enqueue
+        self._pool = f"registry:{registry.name}"
+        self._groups = lanes(registry._sync_every, registry._verify_every if registry._verify else None)
+        self._threads = Threads(wake)
+        self._running: dict[str, Run] = {}  # by slot
+        self._abandoned: list[Run] = []
+        self._spare: list[str] = []
+        self._empty: set[Lane] = set()
+        self._turn = 0
+        self._looked_at = self._mended_at = self._renewed_at = -math.inf
+        self._marks_are_left = False
+        self._gives_up_at = math.inf
+
+    def begin(self, connection: Connection) -> None:
+        registry = self._registry
+        if registry._sync is None:
+            raise InvalidOption(
+                f"the registry {registry.name} has no sync function; decorate one with its .sync"
+            )
+        with connection.transaction():
+            found, key = table.require(connection, identifier(*registry._parts), registry._key_type)
+            self._items = Items(found, key, registry._key_type, self._pool)
+            pools.set_capacity(connection, self._pool, registry._capacity)
+            registered = marks.lock_registry(connection, registry.name, found.oid)
+            with self._isolated(connection):
+                source.register(connection, registry, found, key, registered, self._enqueue)
+            self._followers = []
+            for followed in registry._followed:
+                with self._isolated(connection):
+                    self._followers.append(Follower(connection, registry.name, followed, registry._key_type))
+        # The last round may or may not have committed, so a result could be taken for a later lease's.
+        for run in [run for run in self._running.values() if run.result]:
+            self._spare.append(self._running.pop(run.slot).slot)
+        self._mended_at = self._renewed_at = -math.inf
+
+    @contextmanager
+    def _isolated(self, connection: Connection) -> Iterator[None]:
+        """A mistake in one part is reported once, and does not stop the items."""
+        try:
+            with connection.atomic():
+                yield
+        except (Refused, DatabaseError) as error:
+            if isinstance(error, DatabaseError) and not is_mistake(error):
+                raise
+            reason = without_values(error) if isinstance(error, DatabaseError) else str(error)
+            if str(self.problem) != reason:
+                self._log.event("problem", logging.ERROR, registry=self._registry.name, reason=reason)
+            self.problem = Refused(reason)
+
+    def round(self, connection: Connection, *, stopping: bool, thorough: bool) -> Round:
+        now = time.monotonic()
+        if stopping:
+            self._gives_up_at = min(self._gives_up_at, now + _GRACE)
+        results = [result for run in self._running.values() if (result := self._result(run, now))]
+        looks = thorough or not results or now - self._looked_at > _LOOK_EVERY
+        if looks:
+            self._looked_at = now
+            self._empty.clear()
+        is_verdict = any(result.outcome is Outcome.VERIFIED for result in results)
+        changed = 0
+        with connection.transaction(_ROUND):
+            room = self._check_slots(connection, now)
+            results = [result for result in results if result.slot in self._running]
+            if not room.paused and (looks or is_verdict):
+                changed += self._follow(connection)
+            waiting = {result.slot for result in self._items.settle(connection, results)}
+            if thorough or now - self._mended_at > _MEND_EVERY:
+                changed += self._mend(connection, now)
+            if not room.paused and (looks or changed or self._marks_are_left):
+                changed += self._consume_marks(connection)
+            ended = [result for result in results if result.slot not in waiting]
+            if changed or any(result.outcome is Outcome.MISMATCH for result in ended):
+                self._empty.clear()
+            free = self._spare + [result.slot for result in ended]
+            wanted = 0 if room.paused or stopping else room.room - len(self._running) + len(ended)
+            runs = self._claim(connection, free, wanted, {result.key for result in ended})
+        self._spare = []
+        for result in ended:
+            self._forget(result)
+        for run in runs:
+            self._running[run.slot] = run
+            self._threads.start(run)
+        return self._next(is_active=bool(changed or ended), waits_for_rows=bool(waiting), stopping=stopping)
+
+    def _next(self, *, is_active: bool, waits_for_rows: bool, stopping: bool) -> Round:
+        if not self._running:
+            if stopping:
+                self._threads.close()
+            return Round(is_idle=not is_active, wait=0 if is_active else POLL)
+        soonest = min(self._gives_up_at, *(run.ends_at for run in self._running.values())) - time.monotonic()
+        return Round(is_idle=False, wait=0.02 if waits_for_rows else min(max(soonest, 0.02), _LOOK_EVERY))
+
+    def _result(self, run: Run, now: float) -> Result | None:
+        if run.result is None and now > run.ends_at:
+            return run.failed(f"it timed out after {format_duration(self._registry._timeout)}")
+        if run.result is None and now > self._gives_up_at:
+            return run.ended(Outcome.RETURNED)
+        return run.result
+
+    def _forget(self, result: Result) -> None:
+        run = self._running.pop(result.slot)
+        if run.result is None:
+            self._abandoned.append(run)
+        if result.error:
+            self._log.event(
+                "item failed", logging.WARNING, registry=self._registry.name, outcome=result.outcome.value
+            )
+
+    def _check_slots(self, connection: Connection, now: float) -> pools.Room:
+        slots = [*self._running, *self._spare]
+        if now - self._renewed_at > _RENEW_EVERY:
+            self._renewed_at = now
+            pools.renew(connection, slots)
+        room = pools.room(connection, self._pool, slots)
+        self._spare = [slot for slot in self._spare if slot in room.held]
+        self._abandoned = [run for run in self._abandoned if run.result is None]
+        self._abandoned += [self._running.pop(slot) for slot in self._running.keys() - set(room.held)]
+        return room
+
+    def _follow(self, connection: Connection) -> int:
+        events = 0
+        for follower in self._followers:
+            with unless_busy(), self._isolated(connection):
+                events += follower.advance(connection)
+        return events
+
+    def _consume_marks(self, connection: Connection) -> int:
+        with unless_busy(), self._isolated(connection):
+            items, self._marks_are_left = self._items.consume_marks(connection)
+            return items
+        return 0
+
+    def _mend(self, connection: Connection, now: float) -> int:
+        """Ends leases that nobody is working under: a dead runner's, and this one's after a lost reply."""
+        self._mended_at = now
+        results = []
+        for lease in self._items.leases(connection):
+            key, slot = lease["key"], lease["slot"]
+            if not lease["is_live"]:
+                outcome = Outcome.SYNC_ORPHANED if lease["is_sync"] else Outcome.VERIFICATION_ORPHANED
+                results.append(Result(key, slot, outcome, "its runner stopped answering"))
+            elif slot in self._spare or (slot in self._running and self._running[slot].key != key):
+                results.append(Result(key, slot, Outcome.RETURNED))
+        return len(results) - len(self._items.settle(connection, results))
+
+    def _claim(self, connection: Connection, free: list[str], wanted: int, ended: set[str]) -> list[Run]:
+        picked = self._pick(connection, wanted, ended)
+        if len(picked) > len(free):
+            free = free + pools.take(connection, self._pool, len(picked) - len(free))
+        pools.free(connection, free[len(picked) :])
+        slots = dict(zip(picked, free, strict=False))
+        for is_sync in (True, False):
+            self._items.lease(
+                connection, {k: slot for k, slot in slots.items() if picked[k] == is_sync}, is_sync=is_sync
+            )
+        return [self._run(key, slot, picked[key]) for key, slot in slots.items()]
+
+    def _pick(self, connection: Connection, wanted: int, ended: set[str]) -> dict[str, bool]:
+        """Up to that many keys, each with whether it is to be synced. The groups take turns at going first."""
+        # A thread that was abandoned may still be writing its item.
+        busy = {
+            run.key
+            for run in (*self._running.values(), *self._abandoned)
+            if run.result is None or run.key not in ended
+        }
+        picked: dict[str, bool] = {}
+        while len(picked) < wanted and (
+            groups := [group for group in self._groups if set(group) - self._empty]
+        ):
+            self._turn += 1
+            lane = next(lane for lane in groups[self._turn % len(groups)] if lane not in self._empty)
+            share = min(math.ceil(wanted / len(groups)), wanted - len(picked))
+            keys = self._items.pick(connection, lane, share, busy | picked.keys())
+            picked |= dict.fromkeys(keys, lane.is_sync)
+            if len(keys) < share:
+                self._empty.add(lane)
+        return picked
+
+    def _run(self, key: str, slot: str, is_sync: bool) -> Run:
+        registry = self._registry
+        function = registry._sync if is_sync else registry._verify
+        assert function is not None
+        return Run(
+            key,
+            slot,
+            is_sync,
+            partial(function, registry._key_type.python(key)),
+            time.monotonic() + registry._timeout,
+        )

@@ -1,0 +1,157 @@
+"""Reads and writes the rows of a registry's table."""
+
+import math
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from enum import Enum
+
+from bgops.db.queries import query
+from bgops.db.quoting import Sql, identifier, literal
+from bgops.db.session import Row, Session
+from bgops.keys.choice import Table
+from bgops.registry.table import KeyType
+from bgops.store import marks
+
+_MARKS_AT_ONCE = 2000
+
+
+class Outcome(Enum):
+    """Each is the name of the query that records it."""
+
+    SYNCED = "synced"
+    SYNC_FAILED = "sync_failed"
+    SYNC_ORPHANED = "sync_orphaned"
+    VERIFIED = "verified"
+    MISMATCH = "mismatch"
+    VERIFICATION_FAILED = "verification_failed"
+    VERIFICATION_ORPHANED = "verification_orphaned"
+    RETURNED = "returned"
+
+    @property
+    def is_of_sync(self) -> bool:
+        return self.value.startswith("sync")
+
+
+@dataclass(frozen=True)
+class Result:
+    key: str
+    slot: str
+    outcome: Outcome
+    error: str = ""
+
+
+@dataclass(frozen=True)
+class Lane:
+    """One kind of due item. With `every`, `order` is the time of the last run."""
+
+    is_sync: bool
+    condition: str
+    order: str
+    every: float | None = None
+
+
+def lanes(sync_every: float, verify_every: float | None) -> list[list[Lane]]:
+    """Groups that share the slots evenly. Within one, a lane is served only when those before it are empty.
+
+    `verify_every` is None where nothing is verified.
+    """
+    changed = Lane(True, "state = 0 AND priority = 0", "queued_at")
+    failed = Lane(True, "state = 3 AND retry_at <= now()", "retry_at")
+    resync = Lane(True, "state = 0 AND priority = 2", "queued_at")
+    first = Lane(True, "state = 0 AND priority = 1", "queued_at")
+    groups = [[changed, failed, resync], [first, Lane(True, "state = 2", "last_synced_at", sync_every)]]
+    if verify_every is not None:
+        pending = Lane(False, "state = 2 AND verification_state = 0", "verification_retry_at")
+        due = "state = 2 AND verification_state = 3 AND verification_retry_at <= now()"
+        again = Lane(False, "state = 2 AND verification_state = 2", "verified_at", verify_every)
+        groups.append([pending, Lane(False, due, "verification_retry_at"), again])
+    return [[lane for lane in group if lane.every != math.inf] for group in groups]
+
+
+class Items:
+    def __init__(self, table: Table, key: str, key_type: KeyType, target: str) -> None:
+        self._names = {"table": Sql(identifier(table.schema, table.name)), "key": Sql(identifier(key))}
+        self._key_type, self._target = key_type, target
+        backoffs = {
+            "sync_backoff": Sql(query("registry.backoff", failures=Sql("retry_count"))),
+            "verification_backoff": Sql(query("registry.backoff", failures=Sql("verification_retry_count"))),
+        }
+        self._changes = {outcome: Sql(query(f"registry.{outcome.value}", **backoffs)) for outcome in Outcome}
+        # A result counts only if nothing has asked for the item again since its run began.
+        unmarked = marks.is_unmarked(target, f"item.{identifier(key)}::text")
+        self._undisturbed = {True: "state = 1", False: f"state = 2 AND verification_state = 1 AND {unmarked}"}
+
+    def _keys(self, keys: Collection[str]) -> Sql:
+        return Sql(f"{literal(list(keys))}::{self._key_type.name}[]")
+
+    def pick(self, session: Session, lane: Lane, limit: int, busy: Collection[str]) -> list[str]:
+        """Locks up to `limit` due items."""
+        rows = session.rows(
+            "registry.pick" if lane.every is None else "registry.pick_periodic",
+            lane=Sql(lane.condition),
+            order=Sql(lane.order),
+            last=Sql(lane.order),
+            every=lane.every,
+            limit=limit,
+            busy=self._keys(busy),
+            **self._names,
+        )
+        return [row["key"] for row in rows]
+
+    def lease(self, session: Session, slots: Mapping[str, str], *, is_sync: bool) -> None:
+        """Gives each picked key its slot."""
+        if slots:
+            change = Sql("state = 1, priority = 2" if is_sync else "verification_state = 1")
+            session.rows(
+                "registry.lease",
+                keys=self._keys(slots),
+                slots=list(slots.values()),
+                change=change,
+                **self._names,
+            )
+
+    def settle(self, session: Session, results: Sequence[Result]) -> list[Result]:
+        """Records results and ends their leases. Returns those whose rows were locked, to be tried again."""
+        left: list[Result] = []
+        for outcome in {result.outcome for result in results}:
+            group = [result for result in results if result.outcome is outcome]
+            if outcome is not Outcome.RETURNED:
+                undisturbed = self._undisturbed[outcome.is_of_sync]
+                group = self._settle(session, group, outcome, undisturbed)
+            else:
+                undisturbed = "false"
+            left += self._settle(session, group, Outcome.RETURNED, f"NOT ({undisturbed})")
+        standing = {(row["key"], row["slot"]) for row in self.leases(session)} if left else set()
+        return [result for result in left if (result.key, result.slot) in standing]
+
+    def _settle(
+        self, session: Session, results: list[Result], outcome: Outcome, condition: str
+    ) -> list[Result]:
+        if not results:
+            return []
+        rows = session.rows(
+            "registry.settle",
+            keys=self._keys([result.key for result in results]),
+            slots=[result.slot for result in results],
+            errors=[result.error for result in results],
+            condition=Sql(condition),
+            change=self._changes[outcome],
+            **self._names,
+        )
+        settled = {row["key"] for row in rows}
+        return [result for result in results if result.key not in settled]
+
+    def leases(self, session: Session) -> list[Row]:
+        return session.rows("registry.leases", **self._names)
+
+    def consume_marks(self, session: Session) -> tuple[int, bool]:
+        """Applies the oldest marks. Returns how many items that changed, and whether marks are left over."""
+        keys = marks.oldest_keys(session, self._target, _MARKS_AT_ONCE)
+        if not keys or not marks.lock(session, self._target):
+            return 0, bool(keys)
+        rows = session.one("registry.lock_marked", keys=self._keys(keys), **self._names)
+        taken = marks.take_keys(session, self._target, set(keys) - set(rows["busy"]), rows["leased"])
+        for name, removals in (("registry.mark_changed", False), ("registry.remove", True)):
+            if chosen := [key for key, is_removal in taken.items() if is_removal == removals]:
+                session.rows(name, keys=self._keys(chosen), **self._names)
+        return len(taken), len(taken) < len(keys)

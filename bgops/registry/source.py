@@ -1,0 +1,37 @@
+"""Registers the items that exist already, as an ordinary operation."""
+
+from collections.abc import Callable
+
+from bgops.db.quoting import identifier
+from bgops.db.session import Session
+from bgops.errors import InvalidOption
+from bgops.keys.choice import Table, find_table, indexes
+from bgops.options import Options
+from bgops.registry.definition import Registry
+from bgops.store import marks
+
+Enqueue = Callable[[Session, str, Options], None]
+
+
+def register(
+    session: Session, registry: Registry, table: Table, key: str, done: str | None, enqueue: Enqueue
+) -> None:
+    """Once for each source. `done` is the one that was last queued; the caller holds the registry's lock."""
+    if registry._source is None or (wanted := identifier(*registry._source)) == done:
+        return
+    *parts, column = registry._source
+    source = find_table(session, identifier(*parts))
+    types = {row["name"]: row["type"] for row in session.rows("registry.shape", table=source.oid)}
+    if not registry._key_type.takes(types.get(column, "")):
+        raise InvalidOption(
+            f"the source {source.label} has no column {column} that holds {registry._key_type.name} keys; "
+            "correct source= or key_type="
+        )
+    name = identifier(source.schema, source.name)
+    text = (
+        f"INSERT INTO {identifier(table.schema, table.name)} ({identifier(key)}) SELECT {identifier(column)} "
+        f"FROM {name} WHERE :batch AND {identifier(column)} IS NOT NULL ON CONFLICT DO NOTHING"
+    )
+    has_key = any(index.primary for index in indexes(session, source, only=False))
+    enqueue(session, text, Options(table=name, key=() if has_key else (identifier(column),), unordered=True))
+    marks.set_source(session, registry.name, wanted)

@@ -1,0 +1,78 @@
+"""Runs items' functions on threads, outside any transaction."""
+
+import inspect
+import queue
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from bgops.registry.items import Outcome, Result
+
+
+@dataclass(eq=False)
+class Run:
+    key: str
+    slot: str
+    is_sync: bool
+    call: Callable[[], object]
+    ends_at: float
+    result: Result | None = None  # set by its thread
+
+    def ended(self, outcome: Outcome, error: str = "") -> Result:
+        storable = error.replace("\0", " ").encode(errors="replace").decode()[:1000]
+        return Result(self.key, self.slot, outcome, storable)
+
+    def failed(self, error: str) -> Result:
+        return self.ended(Outcome.SYNC_FAILED if self.is_sync else Outcome.VERIFICATION_FAILED, error)
+
+    def judged(self, value: Any) -> Result:
+        if inspect.iscoroutine(value):
+            value.close()
+            return self.failed("the function returned a coroutine, which nothing awaits; make it synchronous")
+        if self.is_sync:
+            return (
+                self.failed("the sync function returned False")
+                if value is False
+                else self.ended(Outcome.SYNCED)
+            )
+        if not isinstance(value, bool):
+            return self.failed(f"the verify function returned {type(value).__name__}, not True or False")
+        return (
+            self.ended(Outcome.VERIFIED) if value else self.ended(Outcome.MISMATCH, "the copy did not match")
+        )
+
+
+class Threads:
+    """They are daemons and there is no limit on them, as one that hangs is abandoned, not waited for."""
+
+    def __init__(self, on_end: Callable[[], None]) -> None:
+        self._on_end = on_end
+        self._runs: queue.SimpleQueue[Run | None] = queue.SimpleQueue()
+        self._idle = threading.Semaphore(0)
+
+    def start(self, run: Run) -> None:
+        if not self._idle.acquire(blocking=False):
+            threading.Thread(target=self._work, name="bgops item", daemon=True).start()
+        self._runs.put(run)
+
+    def close(self) -> None:
+        while self._idle.acquire(blocking=False):
+            self._runs.put(None)
+
+    def _work(self) -> None:
+        while run := self._runs.get():
+            try:
+                result = run.judged(run.call())
+            except BaseException as error:
+                result = run.failed(_describe(error))
+            self._idle.release()
+            run.result = result
+            self._on_end()
+
+
+def _describe(error: BaseException) -> str:
+    try:
+        return f"{type(error).__name__}: {error}"
+    except Exception:
+        return type(error).__name__

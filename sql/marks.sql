@@ -1,0 +1,95 @@
+-- Marks, and what bgops keeps about registries and reconcilers. A mark is only ever appended by the
+-- application, so it cannot block there, and is consumed by deleting it, so a late commit is never missed.
+
+-- name: add_keys
+INSERT INTO bgops.marks (target, key, is_removal)
+SELECT %(target)s, key, %(is_removal)s FROM unnest(%(keys)s::text[]) AS key;
+
+-- name: add_scopes
+INSERT INTO bgops.marks (target, key, scope, is_background, operation_id)
+SELECT %(target)s, encode(sha256(convert_to(scope::text, 'UTF8')), 'hex'), scope, %(is_background)s, %(operation)s
+FROM jsonb_array_elements(%(scopes)s::jsonb) AS scope;
+
+-- name: lock
+SELECT pg_try_advisory_xact_lock(hashtextextended('bgops.' || %(target)s, 0));
+
+-- name: oldest_keys
+SELECT ARRAY(SELECT DISTINCT key FROM (
+    SELECT key FROM bgops.marks WHERE target = %(target)s ORDER BY is_background, id LIMIT %(limit)s) AS oldest);
+
+-- name: take_keys
+-- Every mark of these keys, of which the last decides. An item that is being worked keeps its marks while
+-- one of them is a removal: its row carries the lease.
+WITH taken AS (
+    DELETE FROM bgops.marks m
+    WHERE target = %(target)s AND key = ANY (%(keys)s::text[]) AND key NOT IN (
+        SELECT key FROM bgops.marks WHERE target = %(target)s AND key = ANY (%(leased)s::text[]) AND is_removal)
+    RETURNING id, key, is_removal
+)
+SELECT DISTINCT ON (key) key, is_removal FROM taken ORDER BY key, id DESC;
+
+-- name: due_scopes
+-- The application's marks come before a sweep's.
+SELECT key, scope, is_background, operation_id, attempts
+FROM bgops.marks, bgops.control
+WHERE target = %(target)s AND coalesce(retry_at <= now(), true) AND paused_at IS NULL
+ORDER BY is_background, id LIMIT %(limit)s;
+
+-- name: take_scopes
+WITH taken AS (DELETE FROM bgops.marks WHERE target = %(target)s AND key = ANY (%(keys)s::text[]) RETURNING operation_id)
+SELECT count(*) AS marks, coalesce(array_agg(DISTINCT operation_id) FILTER (WHERE operation_id IS NOT NULL), '{}') AS operations
+FROM taken;
+
+-- name: postpone
+UPDATE bgops.marks
+SET attempts = attempts + 1, error = %(error)s, retry_at = now() + make_interval(secs => %(wait)s::float8)
+WHERE target = %(target)s AND key = ANY (%(keys)s::text[]);
+
+-- name: of_operation
+SELECT count(*) AS marks, min(error) AS error FROM bgops.marks WHERE operation_id = %(operation)s;
+
+-- name: wake_operations
+-- A sweep that only waits for its refreshes. The lock orders this against its slot's last look at the marks.
+WITH locked AS MATERIALIZED (
+    SELECT id, status, due_at FROM bgops.background_operation_workers
+    WHERE id = ANY (%(operations)s::bigint[]) ORDER BY id FOR UPDATE
+)
+UPDATE bgops.background_operation_workers w SET due_at = now(), on_hold_until = now()
+FROM locked
+WHERE w.id = locked.id AND locked.status = 2 AND locked.due_at > now()
+  AND NOT EXISTS (SELECT FROM bgops.marks WHERE operation_id = locked.id);
+
+-- name: count_refresh
+INSERT INTO bgops.reconcilers AS r (name, refreshes, rows_written) VALUES (%(name)s, 1, %(rows)s)
+ON CONFLICT (name) DO UPDATE SET refreshes = r.refreshes + 1, rows_written = r.rows_written + excluded.rows_written;
+
+-- name: backlog
+SELECT count(*) FROM bgops.marks WHERE target IN (
+    SELECT 'registry:' || name FROM bgops.registries WHERE relation = %(table)s::oid UNION SELECT %(target)s);
+
+-- name: lock_registry
+-- A table that was dropped and made again starts afresh. Returns the source that has been registered.
+DELETE FROM bgops.followed WHERE registry = %(name)s
+    AND EXISTS (SELECT FROM bgops.registries WHERE name = %(name)s AND relation <> %(table)s::oid);
+INSERT INTO bgops.registries AS r (name, relation) VALUES (%(name)s, %(table)s::oid)
+ON CONFLICT (name) DO UPDATE
+SET relation = excluded.relation, source = CASE WHEN r.relation = excluded.relation THEN r.source END
+RETURNING source;
+
+-- name: set_source
+UPDATE bgops.registries SET source = %(source)s WHERE name = %(name)s;
+
+-- name: begin_following
+INSERT INTO bgops.followed AS f (registry, events, relation) VALUES (%(registry)s, %(events)s, %(table)s::oid)
+ON CONFLICT (registry, events) DO UPDATE SET relation = excluded.relation, position = NULL, gaps = '[]'
+WHERE f.relation <> excluded.relation;
+
+-- name: lock_cursor
+SELECT position, gaps FROM bgops.followed WHERE registry = %(registry)s AND events = %(events)s FOR UPDATE;
+
+-- name: move_cursor
+UPDATE bgops.followed SET position = %(position)s, gaps = %(gaps)s::jsonb
+WHERE registry = %(registry)s AND events = %(events)s;
+
+-- name: is_unmarked
+NOT EXISTS (SELECT FROM bgops.marks m WHERE m.target = %(target)s AND m.key = %(key)s);

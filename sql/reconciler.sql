@@ -1,0 +1,74 @@
+-- Comparing a derived table with its query. bgops/reconciler/comparison.py supplies the column lists.
+
+-- name: columns
+-- A value is compared as the column would store it, or a rounded number would be rewritten for ever. A cast
+-- to a length would cut text short in silence, so there the write is left to object.
+SELECT attname::text AS name, format_type(base.oid, -1) AS bare_type,
+       format_type(base.oid, CASE WHEN base.typcategory IN ('S', 'V', 'A') THEN -1
+                                  ELSE greatest(atttypmod, t.typtypmod) END) AS stored_type,
+       (SELECT format('%s.%I', collnamespace::regnamespace, collname) FROM pg_collation
+        WHERE oid = attcollation) AS collation,
+       CASE WHEN base.typname = 'json' THEN '::jsonb'
+            WHEN base.typcategory = 'G' OR base.typname IN ('xml', '_json', '_xml', '_point') THEN '::text'
+            ELSE '' END AS compared,
+       attnotnull AND NOT atthasdef AND attidentity = '' AND t.typdefault IS NULL AS is_required
+FROM pg_attribute
+JOIN pg_type t ON t.oid = atttypid
+JOIN pg_type base ON base.oid = CASE t.typtype WHEN 'd' THEN t.typbasetype ELSE t.oid END
+WHERE attrelid = %(table)s AND attnum > 0 AND NOT attisdropped;
+
+-- name: column_names
+-- The query's columns, without running it.
+SELECT ARRAY(SELECT json_object_keys(row_to_json(padded)))
+FROM (SELECT q.* FROM (SELECT) AS one LEFT JOIN (SELECT * FROM (%(expected)s) AS q LIMIT 0) AS q ON true) AS padded;
+
+-- name: normalised
+SELECT ARRAY(SELECT DISTINCT to_jsonb(value) #>> '{}' FROM unnest(%(values)s) AS value ORDER BY 1);
+
+-- name: difference
+bgops_expected AS MATERIALIZED (
+    SELECT %(expected_columns)s FROM (%(expected)s) AS q WHERE %(expected_scope)s
+), bgops_unsound AS MATERIALIZED (
+    SELECT jsonb_build_object('rows', count(*), 'key', ROW(%(keys)s)::text) AS found
+    FROM bgops_expected GROUP BY %(keys)s HAVING count(*) > 1 OR %(null_key)s LIMIT 1
+), bgops_difference AS MATERIALIZED (
+    SELECT %(keys)s %(values)s, e.k0 IS NOT NULL AS is_expected, a.k0 IS NOT NULL AS is_present
+    FROM bgops_expected e FULL JOIN (SELECT %(actual_columns)s FROM %(table)s t WHERE %(actual_scope)s) a
+    USING (%(keys)s)
+    WHERE e.k0 IS NULL OR a.k0 IS NULL OR %(unequal)s
+);
+
+-- name: drift
+WITH %(difference)s
+SELECT (SELECT found FROM bgops_unsound) AS unsound, (SELECT count(*) FROM bgops_difference) AS rows,
+       ARRAY(SELECT to_jsonb(%(by)s) #>> '{}' FROM bgops_difference GROUP BY %(by)s ORDER BY %(by)s) AS values;
+
+-- name: update
+UPDATE %(table)s t SET %(changes)s FROM bgops_writes d WHERE d.is_expected AND d.is_present AND %(same_row)s RETURNING 1;
+
+-- name: refresh
+-- It writes all of the difference or nothing. One that is too large is cut into parts by one column; a
+-- value that straddles a cut becomes a part by itself, so there are always at least two.
+WITH %(difference)s, bgops_size AS MATERIALIZED (
+    SELECT count(*) AS rows FROM bgops_difference
+), bgops_writes AS MATERIALIZED (
+    SELECT * FROM bgops_difference
+    WHERE (SELECT rows <= %(most)s FROM bgops_size) AND NOT EXISTS (SELECT FROM bgops_unsound)
+), bgops_deleted AS (
+    DELETE FROM %(table)s t USING bgops_writes d WHERE NOT d.is_expected AND %(same_row)s RETURNING 1
+), bgops_updated AS (
+    %(update)s
+), bgops_inserted AS (
+    INSERT INTO %(table)s (%(columns)s) SELECT %(new_row)s FROM bgops_writes d WHERE NOT d.is_present RETURNING 1
+), bgops_parts AS (
+    SELECT array_agg(to_jsonb(value) #>> '{}' ORDER BY value) AS texts
+    FROM (SELECT %(by)s AS value, count(*) AS rows, (sum(count(*)) OVER (ORDER BY %(by)s))::bigint AS so_far
+          FROM bgops_difference WHERE (SELECT rows > %(most)s FROM bgops_size) GROUP BY %(by)s) AS counted
+    GROUP BY (so_far - rows) / %(most)s, (so_far - 1) / %(most)s
+)
+SELECT (SELECT found FROM bgops_unsound) AS unsound,
+       (SELECT count(*) FROM bgops_deleted) + (SELECT count(*) FROM bgops_updated)
+           + (SELECT count(*) FROM bgops_inserted) AS written,
+       (SELECT jsonb_agg(CASE WHEN %(is_listed)s OR cardinality(texts) = 1 THEN to_jsonb(texts)
+                              ELSE jsonb_build_object('from', texts[1], 'to', texts[cardinality(texts)]) END)
+        FROM bgops_parts) AS parts;
