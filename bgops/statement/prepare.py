@@ -13,7 +13,7 @@ from bgops.keys import choice
 from bgops.keys.choice import Index, Table
 from bgops.keys.walk import Walk
 from bgops.options import Options
-from bgops.statement import narrowing, recheck, self_reads, shape, tree, warnings
+from bgops.statement import actions, narrowing, recheck, self_reads, shape, tree, warnings
 from bgops.statement.facts import Facts, gather
 from bgops.statement.flow import Flow
 from bgops.statement.shape import Shape
@@ -156,12 +156,10 @@ def choose_key(session: Session, facts: Facts, options: Options) -> Index:
     changed: set[str] = set()
     for write in facts.shape.writes:
         if facts.reach[write.relation] & reach:
-            changed |= tree.assigned(write)
-        for reference in session.rows("catalog.references", tables=sorted(facts.reach[write.relation])):
-            if reference["child"] in reach:
-                changed |= self_reads.written_by_action(reference, write)
-    generated = session.rows("catalog.generated_columns", table=facts.table.oid)
-    changed |= {column["name"] for column in generated if changed & set(column["sources"])}
+            changed |= actions.assigned(session, facts, write)
+        for action in actions.set_off(session, facts, write):
+            if action.key["child"] in reach:
+                changed |= action.sets
     if moved := [name for name in key.names if name in changed]:
         raise InvalidStatement(
             f"the statement changes {moved[0]}, which is in the key that it is walked by, so rows would be "

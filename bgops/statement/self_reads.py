@@ -2,12 +2,10 @@
 
 from collections.abc import Iterator
 
-from bgops.db.session import Row, Session
-from bgops.statement import tree
+from bgops.db.session import Session
+from bgops.statement import actions, tree
 from bgops.statement.facts import Facts
 from bgops.statement.tree import Node
-
-_ACTIONS = "cnd"  # CASCADE, SET NULL, SET DEFAULT
 
 
 def find(session: Session, facts: Facts) -> Iterator[str]:
@@ -31,43 +29,28 @@ def mentions(facts: Facts, write: Node) -> Iterator[str]:
             yield f"the statement writes {target} and reads it again{through}"
 
 
-def written_by_action(key: Row, write: Node) -> set[str]:
-    """The referring columns that a foreign key's action sets when this write runs."""
-    if write.tag == "DeleteStmt":
-        return set(key["cleared"]) if key["on_delete"] in "nd" else set()
-    return (
-        set(key["columns"])
-        if key["on_update"] in _ACTIONS and tree.assigned(write) & set(key["referenced"])
-        else set()
-    )
-
-
 def _through_foreign_keys(session: Session, facts: Facts, write: Node) -> Iterator[str]:
-    if write.tag == "InsertStmt":
-        return
-    own = facts.reach[write.relation]
-    keys = session.rows("catalog.references", tables=sorted(own))
-    acting = [key for key in keys if written_by_action(key, write) or _cascades(key, write)]
+    acting = actions.set_off(session, facts, write)
     # What a write inside WITH returns is read by the rest of the statement; the main RETURNING is not.
     passes_rows_on = write is not facts.shape.root
     read = _names_read(facts.shape.root)
     whole_row = {tree.visible_name(write.relation), *(["*"] if passes_rows_on else [])} & read
-    for key in acting:
-        name, columns = key["name"], written_by_action(key, write)
-        if key["child"] not in own:
+    for action in acting:
+        key, name, child = action.key, action.key["name"], action.key["child"]
+        if child not in facts.reach[write.relation]:
             # Rows that are looked up by their one foreign key change only along with the row that asks.
-            ways = [other for other in acting if other["child"] == key["child"] and not other["inherited"]]
-            mentioned = any(table.oid == key["child"] for table in facts.tables.values())
-            if mentioned and (len(ways) > 1 or not read & set(key["columns"])):
+            ways = {
+                other.key["name"]
+                for other in acting
+                if other.key["child"] == child and not other.key["inherited"]
+            }
+            mentioned = any(child in reach for reach in facts.reach.values())
+            if mentioned and (len(ways) > 1 or not read >= set(key["columns"])):
                 yield f"the statement reads {key['child_label']}, which the foreign key {name} changes as it runs"
-        elif columns & read or (columns and whole_row):
-            yield f"the statement reads {', '.join(sorted(columns))}, which the foreign key {name} sets as it runs"
-        elif _cascades(key, write) and passes_rows_on:
+        elif seen := action.sets if whole_row else action.sets & read:
+            yield f"the statement reads {', '.join(sorted(seen))}, which the foreign key {name} sets as it runs"
+        elif action.deletes and passes_rows_on:
             yield f"the foreign key {name} would delete later batches' rows before RETURNING could return them"
-
-
-def _cascades(key: Row, write: Node) -> bool:
-    return write.tag == "DeleteStmt" and key["on_delete"] == "c"
 
 
 def _names_read(root: Node) -> set[str]:

@@ -1,0 +1,52 @@
+"""What a write changes beyond what it says: through foreign keys' actions, and in generated columns."""
+
+from dataclasses import dataclass
+
+from bgops.db.session import Row, Session
+from bgops.statement import tree
+from bgops.statement.facts import Facts
+from bgops.statement.tree import Node
+
+_SETTING = "nd"  # SET NULL, SET DEFAULT
+_CASCADE = "c"
+
+
+@dataclass(frozen=True)
+class Action:
+    """What a foreign key does to the rows that refer to a written one."""
+
+    key: Row
+    deletes: bool
+    sets: set[str]
+
+
+def set_off(session: Session, facts: Facts, write: Node) -> list[Action]:
+    """The actions that the write sets off, and those that they set off in turn."""
+    deletes = write.tag == "DeleteStmt" or any(
+        when.commandType == "CMD_DELETE" for when in write.items("mergeWhenClauses")
+    )
+    found: list[Action] = []
+    pending = [(sorted(facts.reach[write.relation]), deletes, assigned(session, facts, write))]
+    while pending:
+        tables, deletes, changed = pending.pop()
+        for key in session.rows("catalog.references", tables=tables):
+            sets = set(key["cleared"]) if deletes and key["on_delete"] in _SETTING else set()
+            if key["on_update"] in _SETTING + _CASCADE and changed & set(key["referenced"]):
+                sets |= set(key["columns"])
+            action = Action(
+                key, deletes and key["on_delete"] == _CASCADE, _with_generated(session, key["child"], sets)
+            )
+            if (action.deletes or action.sets) and action not in found:
+                found.append(action)
+                pending.append(([key["child"]], action.deletes, action.sets))
+    return found
+
+
+def assigned(session: Session, facts: Facts, write: Node) -> set[str]:
+    """The columns that the write sets in its own table."""
+    return _with_generated(session, facts.tables[write.relation].oid, tree.assigned(write))
+
+
+def _with_generated(session: Session, table: int, columns: set[str]) -> set[str]:
+    generated = session.rows("catalog.generated_columns", table=table) if columns else []
+    return columns | {column["name"] for column in generated if columns & set(column["sources"])}
