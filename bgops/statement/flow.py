@@ -114,6 +114,10 @@ class Flow:
         for field, clause in _CLAUSES.items():
             if query.items(field):
                 raise _per_batch(clause)
+        # The order decides which of several conflicting rows is kept.
+        conflict = query.parent and query.parent.onConflictClause
+        if query.sortClause and conflict and conflict.action == "ONCONFLICT_NOTHING":
+            raise _per_batch("ORDER BY before ON CONFLICT DO NOTHING")
         if any(call.over for call in query.find("FuncCall", nested=False)):
             raise _per_batch("a window function")
         if aggregates := self._facts.calls(query, "aggregate", nested=False):
