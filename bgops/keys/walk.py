@@ -125,7 +125,8 @@ class Walk:
         )
 
     def _where(self, terms: Sequence[str]) -> str:
-        present = [f"{c.reference(self.qualifier)} IS NOT NULL" for c in self.columns if c.nullable]
+        # IS NOT NULL would also leave out a row value that has a NULL field.
+        present = [f"{c.reference(self.qualifier)} IS DISTINCT FROM NULL" for c in self.columns if c.nullable]
         return " AND ".join([*terms, *present]) or "true"
 
     def _keys(self, terms: Sequence[str], *, offset: int = 0, backward: bool = False) -> str:
