@@ -11,6 +11,10 @@ WHERE schema !~ '^pg_temp_';
 -- name: exists
 SELECT to_regclass(%(name)s) IS NOT NULL;
 
+-- name: legacy_strings
+-- Whether psql, connected like this, would take a backslash in a plain string for an escape.
+SELECT reset_val = 'off' FROM pg_settings WHERE name = 'standard_conforming_strings';
+
 -- name: table
 -- The relation that a name means on the search path.
 SELECT c.oid::bigint, n.nspname::text AS schema, c.relname::text AS name, c.oid::regclass::text AS label,

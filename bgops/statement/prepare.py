@@ -76,6 +76,11 @@ def locate(session: Session, text: str, table: str | None) -> Located:
 
 def prepare(session: Session, located: Located, options: Options) -> Prepared:
     choice.require_walkable(located.table)
+    if located.shape.source.has_backslash_in_plain_string and session.value("catalog.legacy_strings"):
+        raise InvalidStatement(
+            "standard_conforming_strings is off here and on in a batch, so a backslash in '...' would change "
+            "its meaning; write that string as E'...'"
+        )
     with as_refusal():
         explain(session, "true".join(shape.split(located.shape.source.trimmed())), row_security=True)
     facts = gather(session, located.shape, located.walked)

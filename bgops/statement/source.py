@@ -80,6 +80,11 @@ class Source:
             if word.lower() == f":{name}".encode() and not brackets:
                 yield place
 
+    @property
+    def has_backslash_in_plain_string(self) -> bool:
+        strings = (self.data[token.start : token.end] for token in self.tokens if token.kind == "SCONST")
+        return any(string.startswith(b"'") and b"\\" in string for string in strings)
+
     def place(self, node: Node) -> int:
         return next(n for n, token in enumerate(self.tokens) if token.start == (node.location or 0))
 
