@@ -4,11 +4,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import pairwise
 
-import postgast
 from postgast import pg_query_pb2
 
 from bgops.errors import InvalidStatement
-from bgops.statement.tree import TOO_DEEP, Node, syntax_error
+from bgops.statement.tree import COMMENTS, TOO_DEEP, Node, scan
 
 LARGEST = 1024 * 1024
 
@@ -36,16 +35,12 @@ class Source:
 
     def __init__(self, text: str) -> None:
         self.data = text.encode()
-        try:
-            scanned = postgast.scan(text).tokens
-        except postgast.PgQueryError as error:
-            raise syntax_error(error, text) from None
         self.tokens: list[Token] = []
         depth = 0
-        for token in scanned:
-            kind = _NAMES.get(token.token, "")
-            if kind in ("SQL_COMMENT", "C_COMMENT"):
+        for token in scan(text):
+            if token.token in COMMENTS:
                 continue
+            kind = _NAMES.get(token.token, "")
             if token.keyword_kind and self.tokens and self.tokens[-1].kind == _DOT:
                 kind = "IDENT"
             depth -= kind in _CLOSERS

@@ -1,10 +1,12 @@
 """PostgreSQL's own parse tree of a statement, and questions about it that need no catalog."""
 
 import json
-from collections.abc import Iterator
+import re
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import postgast
+from postgast import pg_query_pb2
 from postgast.errors import check_error
 from postgast.native import lib
 
@@ -14,6 +16,7 @@ from bgops.text import one_line
 
 WRITES = ("UpdateStmt", "DeleteStmt", "InsertStmt", "MergeStmt")
 QUERIES = ("SelectStmt", *WRITES)
+COMMENTS = (pg_query_pb2.SQL_COMMENT, pg_query_pb2.C_COMMENT)
 
 TOO_DEEP = (
     "the statement is nested too deeply to parse; flatten it, or move its long expression into a function"
@@ -97,20 +100,40 @@ class Node:
 
 
 def parse(text: str) -> list[Node]:
+    text = _without_comments(text)
     # The library's protobuf form gives up at 50 terms of `a || b || ...`; its JSON form does not.
     result = lib.pg_query_parse(text.encode())
     try:
         check_error(result)
         return [Node(raw["stmt"]) for raw in json.loads(result.parse_tree)["stmts"]]
     except postgast.PgQueryError as error:
-        raise syntax_error(error, text) from None
+        raise _syntax_error(error, text) from None
     except RecursionError:
         raise InvalidStatement(TOO_DEEP) from None
     finally:
         lib.pg_query_free_parse_result(result)
 
 
-def syntax_error(error: postgast.PgQueryError, text: str) -> InvalidStatement:
+def _without_comments(text: str) -> str:
+    """Every byte keeps its position. The library, unlike the server, rejects `NOT /* a comment */ IN`."""
+    if "--" not in text and "/*" not in text:
+        return text
+    data = bytearray(text.encode())
+    for token in scan(text):
+        if token.token in COMMENTS:
+            data[token.start : token.end] = re.sub(rb"[^\n]", b" ", data[token.start : token.end])
+    return data.decode()
+
+
+def scan(text: str) -> Iterable[Any]:
+    try:
+        tokens: Iterable[Any] = postgast.scan(text).tokens
+    except postgast.PgQueryError as error:
+        raise _syntax_error(error, text) from None
+    return tokens
+
+
+def _syntax_error(error: postgast.PgQueryError, text: str) -> InvalidStatement:
     if "memory exhausted" in error.message or "stack depth" in error.message:
         return InvalidStatement(TOO_DEEP)
     at = max(error.cursorpos - 1, 0)
