@@ -40,11 +40,14 @@ class Flow:
 
     def check(self) -> None:
         shape = self._facts.shape
-        for write in shape.writes or [shape.root]:
-            if not self.fed(write):
-                name = f" on {self._facts.tables[write.relation].label}" if write.relation else ""
-                raise _repeats(f"the {tree.verb(write)}{name}, which does not depend on the batch's rows,")
-        self.fed(shape.root)
+        try:
+            self.fed(shape.root)
+            unfed = [write for write in shape.writes or [shape.root] if not self.fed(write)]
+        except RecursionError:  # hundreds of WITH queries, each reading the one before
+            raise InvalidStatement(tree.TOO_DEEP) from None
+        for write in unfed:
+            name = f" on {self._facts.tables[write.relation].label}" if write.relation else ""
+            raise _repeats(f"the {tree.verb(write)}{name}, which does not depend on the batch's rows,")
 
     def fed(self, query: Node) -> bool:
         if query not in self._fed:

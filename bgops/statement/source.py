@@ -117,9 +117,19 @@ class Source:
 
     def terms(self, start: int, stop: int) -> Iterator[str]:
         """The text of what seem to be a condition's ANDed terms. The caller checks each against the tree."""
-        while self.tokens[start].kind == OPEN and self.closing(start) == stop - 1:
-            start, stop = start + 1, stop - 1
-        cuts = [start - 1]
+        pending = [(start, stop)]
+        while pending:
+            start, stop = pending.pop()
+            while self.tokens[start].kind == OPEN and self.closing(start) == stop - 1:
+                start, stop = start + 1, stop - 1
+            cuts = self._ands(start, stop)
+            if not cuts:
+                yield self.text(start, stop)
+            else:
+                pending += zip([start, *(cut + 1 for cut in cuts)], [*cuts, stop], strict=True)
+
+    def _ands(self, start: int, stop: int) -> list[int]:
+        cuts = []
         cases = betweens = 0
         for place in self.level(start):
             if place >= stop:
@@ -132,11 +142,7 @@ class Source:
                     betweens -= 1
                 else:
                     cuts.append(place)
-        if len(cuts) == 1:
-            yield self.text(start, stop)
-            return
-        for before, after in zip(cuts, [*cuts[1:], stop], strict=True):
-            yield from self.terms(before + 1, after)
+        return cuts
 
 
 @dataclass(frozen=True)
