@@ -49,7 +49,8 @@ def literal(value: object) -> str:
     if isinstance(value, bool | int):
         return str(value).lower() if value >= 0 else f"({value})"
     if isinstance(value, Mapping):
-        value = json.dumps(value)
+        # A database in SQL_ASCII rejects escapes for anything but ASCII.
+        value = json.dumps(value, ensure_ascii=False)
     elif isinstance(value, list | tuple):
         items = (str(item).replace("\\", "\\\\").replace('"', '\\"') for item in value)
         value = "{" + ",".join(f'"{item}"' for item in items) + "}"
