@@ -12,6 +12,9 @@ _LARGEST = 1_000_000
 _BLIND_SIZE = 20_000
 _CLIFF = 4
 
+# A batch of no more rows than this that takes half its time may be mostly overhead, as over a slow network.
+_FEW = 1000
+
 # Trouble is searched for in this many parts, not in halves: the parts before it are useful work, and each
 # failed attempt is wasted time, or a wait for a lock.
 _PARTS = 8
@@ -30,6 +33,7 @@ class Sizing:
     fixed: int | None = None
     density: float = 1.0  # rows changed for each row examined; it rises at once and falls slowly
     overhead: float | None = None  # what a batch costs whatever its size, once that has been measured
+    seems_slow: bool = False
     suspect: int = 0  # this many rows ahead hold the trouble that stopped a batch
     part: int = 0
 
@@ -45,7 +49,7 @@ class Sizing:
 
     @property
     def _must_measure_overhead(self) -> bool:
-        return self.fixed is None and self.overhead is None and self.size < FIRST_SIZE
+        return self.fixed is None and self.overhead is None and self.seems_slow
 
     def after(self, batch: Batch, *, batch_time: float, deadline: float) -> "Sizing":
         if not batch.examined:
@@ -57,6 +61,7 @@ class Sizing:
             size=self._resized(batch, batch_time, deadline, overhead or 0.0),
             density=max(batch.changed / batch.examined, self.density / _GROWTH, 1 / _LARGEST),
             overhead=overhead,
+            seems_slow=batch.examined <= _FEW and batch.seconds > min(batch_time, deadline / 2) / 2,
             suspect=max(self.suspect - batch.examined, 0),
         )
 
@@ -65,7 +70,7 @@ class Sizing:
             return min(self.fixed, self.size * 2 if batch.seconds < deadline / 4 else self.size)
         # Where even one row takes most of the batch time (a join that hashes a whole table), smaller batches
         # would be no shorter, only more.
-        target = min(max(batch_time, 2 * overhead), deadline / 2)
+        target = min(max(batch_time, 2 * overhead), (overhead + deadline) / 2)
         fitting = min(target / max(batch.seconds, 1e-6), _LARGEST)
         if fitting < 1:
             return max(1, min(self.size, int(batch.examined * fitting)))
