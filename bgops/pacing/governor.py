@@ -117,12 +117,14 @@ class Governor:
             return delay
 
         most = self._budget(glance.slots) if pacing.batch_size is None else math.inf
+        # A wait that the deadline ended would pass for a slow row.
+        lock_timeout = min(pacing.lock_timeout, self.deadline * 0.8)
         if not watches_canary:
-            return Allowance(self.sizing.next_size(most_changed=most), self.deadline, pacing.lock_timeout)
+            return Allowance(self.sizing.next_size(most_changed=most), self.deadline, lock_timeout)
         rest = pacing.canary - changed
         rows = self.sizing.next_size(most_changed=min(most, rest))
         tolerated = math.inf if rows == 1 else rest + pacing.canary / 2
-        return Allowance(rows, self.deadline, pacing.lock_timeout, tolerated)
+        return Allowance(rows, self.deadline, lock_timeout, tolerated)
 
     def record(self, batch: Batch) -> None:
         """After a batch has committed."""
