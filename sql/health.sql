@@ -3,7 +3,7 @@
 -- name: standbys
 -- Physical standbys only: a logical walsender has a database, and a backup or pg_receivewal replays nothing.
 -- Without pg_monitor every column but the name is NULL. A frozen standby's replay_lag stands still, so the
--- time since its last reply is added.
+-- time since its last reply is added. A plan may be made on a standby, which has no position of its own.
 SELECT (pg_current_wal_flush_lsn() - '0/0')::bigint AS position, coalesce((
     SELECT jsonb_agg(jsonb_build_object(
         'name', r.application_name,
@@ -11,7 +11,8 @@ SELECT (pg_current_wal_flush_lsn() - '0/0')::bigint AS position, coalesce((
         'lag', extract(epoch FROM coalesce(r.replay_lag, '0') + (clock_timestamp() - r.reply_time)),
         'catching_up', r.state = 'catchup'))
     FROM pg_stat_replication r JOIN pg_stat_activity a USING (pid)
-    WHERE a.datid IS NULL AND (r.replay_lsn IS NOT NULL OR r.state IS NULL)), '[]') AS standbys;
+    WHERE a.datid IS NULL AND (r.replay_lsn IS NOT NULL OR r.state IS NULL)), '[]') AS standbys
+WHERE NOT pg_is_in_recovery();
 
 -- name: archive
 -- A segment's name is its timeline and then its position, in hexadecimal.

@@ -62,7 +62,9 @@ class Health:
         self._lock = threading.Lock()
 
     def lags(self, session: Session, ignored: Collection[str]) -> list[tuple[str, float | None]]:
-        row = session.one("health.standbys")
+        row = session.row("health.standbys")
+        if row is None:
+            return []
         now = time.monotonic()
         with self._lock:
             # After a failover, positions that were never reached here mean nothing.
