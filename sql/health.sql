@@ -15,10 +15,11 @@ SELECT (pg_current_wal_flush_lsn() - '0/0')::bigint AS position, coalesce((
 WHERE NOT pg_is_in_recovery();
 
 -- name: archive
--- A segment's name is its timeline and then its position, in hexadecimal.
+-- A segment's name is its timeline and then its position, in hexadecimal. A backup's label is named after the
+-- segment in which the backup began, so it says nothing about how far archiving has come.
 SELECT (pg_current_wal_lsn() - '0/0')::bigint AS position,
        pg_size_bytes(current_setting('wal_segment_size')) AS segment_size,
-       substring(last_archived_wal FROM '^[0-9A-F]{24}') AS archived,
+       substring(last_archived_wal FROM '^[0-9A-F]{24}$') AS archived,
        substring(last_failed_wal FROM '^[0-9A-F]{24}') AS failed,
        coalesce(last_failed_time > coalesce(last_archived_time, '-infinity'), false) AS is_failing
 FROM pg_stat_archiver WHERE current_setting('archive_mode') <> 'off';
