@@ -22,6 +22,7 @@ from bgops.work.statement import StatementWork
 
 # The batch that is shown, and whose plan is judged, where the size is adaptive.
 TYPICAL_BATCH = 5000
+_LARGEST_SHOWN = 100_000
 
 
 @dataclass(frozen=True)
@@ -61,24 +62,26 @@ def make(
         rows = walk.estimate(session) if span else 0
         first_batch = []
         if span:
-            with session.probing():
-                session.run(set_local(WALKING))
-                # A large share of a small table is rightly read by a whole scan, which would be no news.
-                size = min(pacing.batch_size or TYPICAL_BATCH, TYPICAL_BATCH, max(rows // 100, 10))
-                conditions = walk.conditions(session, walk.step(session, span, size).span)
-            first_batch = [_batch_sql(prepared, condition) for condition in conditions]
-        for text in first_batch:
-            found += warnings.whole_scans(session, text)
+            # A large share of a small table is rightly read by a whole scan, which would be no news.
+            size = min(pacing.batch_size or TYPICAL_BATCH, TYPICAL_BATCH, max(rows // 100, 10))
+            first_batch = _batch_sql(session, prepared, span, size)
+            for text in first_batch:
+                found += warnings.whole_scans(session, text)
+            if size < (pacing.batch_size or 0):
+                first_batch = _batch_sql(session, prepared, span, min(pacing.batch_size or 0, _LARGEST_SHOWN))
     return Plan(subject, prepared, settings, pacing, span, rows, first_batch, list(dict.fromkeys(found)))
 
 
-def _batch_sql(prepared: Prepared, condition: str) -> str:
+def _batch_sql(session: Session, prepared: Prepared, span: Range, rows: int) -> list[str]:
+    with session.probing():
+        session.run(set_local(WALKING))
+        conditions = prepared.walk.conditions(session, prepared.walk.step(session, span, rows).span)
     match prepared.definition["kind"]:
         case "statement":
-            return StatementWork(prepared.definition).sql(condition)
+            return list(map(StatementWork(prepared.definition).sql, conditions))
         case "handler":
-            return HandlerWork(None, prepared.definition, prepared.walk).sql(condition)
-    return f"SELECT FROM {prepared.walk.source} WHERE {condition}"
+            return list(map(HandlerWork(None, prepared.definition, prepared.walk).sql, conditions))
+    return []
 
 
 def check_pacing(
