@@ -35,7 +35,12 @@ def verify(
     """Gives up after `most_rows`. The result is recorded, but counts as clean only for a finished operation."""
     record = operations.load(connection, operation)
     with as_refusal():
-        verdict = _count(connection, record, *_query(record, where), most_rows)
+        try:
+            verdict = _count(connection, record, *_query(record, where), most_rows)
+        except DatabaseError as error:
+            if error.sqlstate != "25006":
+                raise
+            raise InvalidStatement(f"{error}; give a --where that only reads") from None
     if verdict.is_complete:
         with connection.transaction():
             identities.set_verified(
