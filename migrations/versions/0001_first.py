@@ -14,3 +14,6 @@ def upgrade() -> None:
         text = Path(__file__).with_name(f"{revision}_{part}.sql").read_text(encoding="utf-8")
         # DDL, unlike text(), takes no colon for a parameter.
         op.execute(sa.DDL(text.strip().removesuffix(";").replace("%", "%%")))  # type: ignore[no-untyped-call]
+    # The installing role's default privileges may have granted these.
+    for objects in ("SCHEMA", "ALL TABLES IN SCHEMA", "ALL SEQUENCES IN SCHEMA"):
+        op.execute(f"REVOKE ALL ON {objects} bgops FROM PUBLIC")
