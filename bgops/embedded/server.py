@@ -5,7 +5,7 @@ import shlex
 import shutil
 import time
 from collections.abc import Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Self
 from urllib.parse import quote
@@ -151,7 +151,9 @@ class Server:
             self._configure()
             self._launch()
         except BaseException:
-            self.close()
+            # An interrupted initdb leaves a pid file, but no server that pg_ctl could stop.
+            with suppress(Refused):
+                self.close()
             raise
 
     def _initialise(self) -> None:
