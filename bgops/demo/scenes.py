@@ -1,0 +1,60 @@
+"""What the demo shows. To show more, add a scene to SCENES."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Scene:
+    database: str
+    about: str
+    setup: str
+    command: tuple[str, ...]  # queues the work
+    claims: dict[str, str]  # what must be so afterwards, each with a query that returns whether it is
+
+
+BACKFILL = Scene(
+    database="main",
+    about="Fill a new column of 200,000 orders.",
+    setup="""
+        CREATE TABLE orders (id bigint PRIMARY KEY, total numeric(8, 2) NOT NULL, cents bigint);
+        INSERT INTO orders SELECT n, n % 50000 / 100.0 FROM generate_series(1, 200000) n""",
+    command=("enqueue", "UPDATE orders SET cents = total * 100 WHERE cents IS NULL"),
+    claims={
+        "all 200,000 orders have the right cents": """
+            SELECT count(*) = 200000 FROM orders WHERE cents = id % 50000""",
+    },
+)
+
+PURGE = Scene(
+    database="ci",
+    about="Purge the expired among 100,000 build logs.",
+    setup="""
+        CREATE TABLE logs (build bigint, step int, expires_at timestamptz NOT NULL, PRIMARY KEY (build, step));
+        INSERT INTO logs
+        SELECT build, step, now() + CASE WHEN build % 5 < 3 THEN interval '-1 day' ELSE interval '1 year' END
+        FROM generate_series(1, 20000) build, generate_series(1, 5) step""",
+    command=("enqueue", "DELETE FROM logs WHERE expires_at < now()"),
+    claims={
+        "the 60,000 expired logs are gone, and the other 40,000 are not": """
+            SELECT count(*) = 40000 AND bool_and(build % 5 >= 3) FROM logs""",
+    },
+)
+
+# A state of 2 is synced and 3 is failed. A verification state of 2 is succeeded and 0 is pending.
+MARKING = Scene(
+    database="sec",
+    about="Have every synced file of 100,000 verified again.",
+    setup="""
+        CREATE TABLE file_registry (
+            id bigint PRIMARY KEY, state smallint NOT NULL, verification_state smallint NOT NULL,
+            last_synced_at timestamptz);
+        INSERT INTO file_registry
+        SELECT n, CASE WHEN n % 10 = 0 THEN 3 ELSE 2 END, 2, now() FROM generate_series(1, 100000) n""",
+    command=("registry", "reverify", "file_registry"),
+    claims={
+        "the 90,000 synced files are pending verification, and no others": """
+            SELECT count(*) = 90000 AND bool_and(state = 2) FROM file_registry WHERE verification_state = 0""",
+    },
+)
+
+SCENES = (BACKFILL, PURGE, MARKING)

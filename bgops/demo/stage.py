@@ -1,0 +1,62 @@
+"""The demo's databases, their config file, and a prompt at which to type commands."""
+
+import re
+import subprocess
+import sys
+from collections.abc import Callable, Iterable
+
+from bgops.db.quoting import identifier
+from bgops.db.session import Connection
+from bgops.embedded import Server
+from bgops.errors import Error
+
+_ROLE = "demo"
+
+
+class Stage:
+    """Only making the role and its databases takes the superuser."""
+
+    def __init__(self, server: Server, databases: Iterable[str], say: Callable[[str], None]) -> None:
+        self._say = say
+        self.urls = {name: server.url(name, _ROLE) for name in databases}
+        with Connection(server.url("postgres")) as connection:
+            connection.run(f"CREATE ROLE {_ROLE} LOGIN")
+            for name in self.urls:
+                connection.run(f"CREATE DATABASE {identifier(name)} OWNER {_ROLE}")
+        self.config = server.folder / "bgops.toml"
+        self.config.write_text(
+            "\n".join(f'[databases.{name}]\nurl = "{url}"\n' for name, url in self.urls.items())
+        )
+
+    def execute(self, database: str, text: str) -> None:
+        with Connection(self.urls[database]) as connection:
+            connection.run(text)
+
+    def is_true(self, database: str, query: str) -> bool:
+        with Connection(self.urls[database]) as connection:
+            return connection.first_row(query) == (True,)
+
+    def bgops(self, *arguments: str) -> None:
+        """Shows a command, and its output as it comes. It runs beside the config file, and so finds it."""
+        self._say("$ bgops " + " ".join(f'"{word}"' if " " in word else word for word in arguments))
+        with subprocess.Popen(
+            [sys.executable, "-m", "bgops", *arguments],
+            cwd=self.config.parent,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            errors="replace",
+        ) as process:
+            try:
+                for line in process.stdout or ():
+                    self._say(_without_date(line.rstrip()))
+            except BaseException:
+                process.kill()
+                raise
+        if process.returncode:
+            raise Error(f"the demo's bgops {arguments[0]} exited with {process.returncode}")
+
+
+def _without_date(line: str) -> str:
+    return re.sub(r"^[\d-]+T([\d:]+)[+-]\d+ ", r"\1 ", line)
