@@ -1,0 +1,252 @@
+"""Each hold names its reason, gives up its slot, keeps no transaction open and ends by itself."""
+
+import json
+import os
+import signal
+from contextlib import contextmanager
+
+import pytest
+
+from tests.support import local_cluster, wait_until
+
+WORK = "UPDATE t SET n = n + 1"
+IS_AT_REST = """
+    SELECT count(*) > 0 AND count(xact_start) = 0 AND NOT EXISTS (SELECT FROM bgops.slots)
+    FROM pg_stat_activity WHERE datname = current_database() AND application_name LIKE 'bgops%'"""
+
+
+def fill(db, rows=300):
+    db.execute(
+        f"CREATE TABLE t (id int PRIMARY KEY, n int DEFAULT 0); INSERT INTO t SELECT generate_series(1, {rows})"
+    )
+    return db
+
+
+def counts(db):
+    return dict(db.rows("SELECT n, count(*) FROM t GROUP BY n"))
+
+
+@contextmanager
+def held(db, *options, reason):
+    """The body runs during the hold, and removes its cause."""
+    runner = db.start("run", WORK, *options)
+    waiting_for = "SELECT waiting_for FROM bgops.operations WHERE status = 'held'"
+    wait_until(lambda: reason in (db.value(waiting_for) or ""), f"a hold for {reason}")
+    wait_until(lambda: db.value(IS_AT_REST), "the live runner to have no slot and no transaction")
+    assert counts(db).get(0)
+    yield runner
+    assert runner.wait(30) == 0, runner.stderr_text
+    assert list(counts(db)) == [1]
+
+
+def attempt(db, *options):
+    """How the work stands after one `schedule`."""
+    assert db.cli("enqueue", WORK, *options).returncode == 0
+    assert db.cli("schedule").returncode == 0
+    return db.show(1)
+
+
+@pytest.fixture(scope="module")
+def pair():
+    with local_cluster() as primary:
+        primary.execute("GRANT pg_monitor TO app")
+        yield primary, primary.standby(name="reports")
+
+
+@pytest.fixture
+def replicated(pair):
+    """A database whose standby has caught up."""
+    primary, standby = pair
+    with primary.database() as db:
+        fill(db)
+        standby.execute("SELECT pg_wal_replay_resume()")
+        caught_up = "SELECT bool_and(replay_lsn >= %s::pg_lsn) FROM pg_stat_replication"
+        position = db.value("SELECT pg_current_wal_flush_lsn()")
+        wait_until(lambda: db.value(caught_up, [position]), "the standby to catch up")
+        yield db
+
+
+@pytest.fixture
+def standby(pair):
+    return pair[1]
+
+
+def fall_behind(db):
+    db.execute("CREATE TABLE unreplayed ()")
+    written = db.value("SELECT clock_timestamp()")
+    wait_until(lambda: db.value("SELECT now() > %s + interval '300ms'", [written]), "the write to age")
+
+
+def pause_replay(db, standby):
+    standby.execute("SELECT pg_wal_replay_pause()")
+    wait_until(lambda: standby.value("SELECT pg_get_wal_replay_pause_state()") == "paused", "replay to pause")
+    fall_behind(db)
+
+
+def test_a_standby_with_replay_paused_holds(replicated, standby):
+    pause_replay(replicated, standby)
+    with held(replicated, "--max-lag", "200ms", reason="the standby reports to catch up") as runner:
+        wait_until(lambda: "waiting for: the standby reports" in runner.stderr_text, "run to say why")
+        assert counts(replicated) == {0: 300}
+        standby.execute("SELECT pg_wal_replay_resume()")
+
+
+def test_a_standby_with_its_receiver_frozen_holds(replicated, standby):
+    receiver = standby.value("SELECT pid FROM pg_stat_wal_receiver")
+    os.kill(receiver, signal.SIGSTOP)
+    try:
+        fall_behind(replicated)
+        with held(replicated, "--max-lag", "200ms", reason="the standby reports to catch up"):
+            os.kill(receiver, signal.SIGCONT)
+    finally:
+        os.kill(receiver, signal.SIGCONT)
+
+
+@pytest.mark.parametrize(("ignored", "status"), [("reports", "finished"), ("another", "held")])
+def test_only_the_standbys_in_ignore_replicas_may_lag(replicated, standby, ignored, status):
+    pause_replay(replicated, standby)
+    (replicated.folder / "bgops.toml").write_text(
+        f'[databases.main]\nmax_lag = "200ms"\nignore_replicas = ["{ignored}"]'
+    )
+    assert attempt(replicated)["status"] == status
+
+
+def test_unreadable_lag_warns_by_default_and_holds_if_a_limit_was_given(replicated):
+    db, unreadable = replicated, "the lag of the standby reports cannot be read"
+    db.cluster.execute("REVOKE pg_monitor FROM app")
+    try:
+        assert unreadable in db.cli("plan", WORK).stdout
+        result = db.cli("run", "DELETE FROM t WHERE id = 1")
+        assert (result.returncode, unreadable in result.stderr) == (0, True)
+        with held(db, "--max-lag", "10s", reason=unreadable):
+            db.cluster.execute("GRANT pg_monitor TO app")
+    finally:
+        db.cluster.execute("GRANT pg_monitor TO app")
+
+
+def test_a_plan_can_be_made_on_a_standby(replicated, standby):
+    result = replicated.via(standby.port).cli("plan", WORK, "--json")
+    assert result.returncode == 0, result.stderr
+    assert json.loads(result.stdout)["bounds"] == {"first": ["1"], "last": ["300"]}
+
+
+@pytest.fixture(scope="module")
+def archiving():
+    with local_cluster({"archive_mode": "on", "archive_command": "true"}) as cluster:
+        yield cluster
+
+
+def set_archive_command(cluster, command):
+    cluster.execute(f"ALTER SYSTEM SET archive_command = '{command}'")
+    cluster.execute("SELECT pg_reload_conf()")
+    wait_until(lambda: cluster.value("SHOW archive_command") == command, "the setting to be read")
+
+
+def finish_segments(cluster, count):
+    for _ in range(count):
+        cluster.execute("SELECT pg_logical_emit_message(true, 'test', ''); SELECT pg_switch_wal()")
+
+
+def test_a_failing_archive_command_holds(archiving):
+    with archiving.database() as db:
+        set_archive_command(archiving, "false")
+        finish_segments(archiving, 3)
+        wait_until(lambda: db.value("SELECT failed_count FROM pg_stat_archiver"), "archiving to fail")
+        with held(fill(db), reason="archive_command is failing"):
+            set_archive_command(archiving, "true")
+            finish_segments(archiving, 1)
+
+
+def test_an_archived_backup_label_is_no_backlog(archiving):
+    """The label is named after the segment in which its backup began, however long ago that was."""
+    label, wal = "000000010000000000000001.00000028.backup", archiving.server.folder / "data" / "pg_wal"
+    set_archive_command(archiving, "true")
+    with archiving.database() as db:
+        fill(db)
+        finish_segments(archiving, 2)
+        wait_until(lambda: not list(wal.glob("archive_status/*.ready")), "the segments to be archived")
+        # A real backup's label races with its last segment, so this one is put there.
+        (wal / label).touch()
+        (wal / "archive_status" / f"{label}.ready").touch()
+        archiving.execute("SELECT pg_reload_conf()")
+        wait_until(lambda: db.value("SELECT last_archived_wal FROM pg_stat_archiver") == label, "the label")
+        assert attempt(db, "--max-archive-backlog", "16MB")["status"] == "finished"
+
+
+def test_a_flood_of_wal_holds_until_it_has_passed(archiving):
+    """On a private server, as WAL is counted for the whole of it."""
+    with archiving.database() as db:
+        fill(db)
+        options = ["--max-wal-rate", "1MB", "--batch-size", 100]
+        row = db.connect(autocommit=False)
+        row.execute("SELECT FROM t WHERE id = 300 FOR UPDATE")
+        assert attempt(db, *options)["rows_changed"] == 299
+        row.rollback()
+        db.execute("CREATE TABLE flood AS SELECT generate_series(1, 100000)")
+        with held(db, *options, reason="WAL rate to fall below 1MB a second"):
+            pass
+
+
+def test_hold_while_holds_between_batches_while_its_query_is_true(db):
+    fill(db).execute("CREATE TABLE busy AS SELECT true AS is_busy")
+    query = "SELECT is_busy AND EXISTS (SELECT FROM t WHERE n = 1) FROM busy"
+    with held(db, "--hold-while", query, "--batch-size", 100, reason="the --hold-while query to turn false"):
+        assert counts(db) == {0: 200, 1: 100}
+        db.execute("UPDATE busy SET is_busy = false")
+
+
+def test_an_error_in_hold_while_holds(db):
+    with held(fill(db), "--hold-while", "SELECT count(*) > 0 FROM alarms", reason='"alarms" does not exist'):
+        db.execute("CREATE TABLE alarms ()")
+
+
+@pytest.mark.parametrize(
+    ("query", "reason"),
+    [
+        ("DELETE FROM t RETURNING false", "read-only transaction"),
+        ("SELECT false; COMMIT; DELETE FROM t", "multiple commands"),
+    ],
+)
+def test_hold_while_cannot_write(db, query, reason):
+    shown = attempt(fill(db), "--hold-while", query)
+    assert (shown["status"], reason in shown["waiting_for"]) == ("held", True)
+    assert counts(db) == {0: 300}
+
+
+def window(db, opens_in, closes_in):
+    clock = "SELECT to_char(now() AT TIME ZONE 'Asia/Tokyo' + %s * interval '1 hour', 'HH24:MI')"
+    return f"{db.value(clock, [opens_in])}-{db.value(clock, [closes_in])} Asia/Tokyo"
+
+
+def test_a_closed_window_holds_until_the_minute_that_it_opens(db):
+    closed = window(db, 2, 3)
+    with held(fill(db), "--window", closed, reason=f"its window, {closed}"):
+        ends = """SELECT to_char(on_hold_until AT TIME ZONE 'Asia/Tokyo', 'HH24:MI')
+                  FROM bgops.background_operation_workers"""
+        assert db.value(ends) == closed[:5]
+        assert db.cli("tune", 1, "--window", window(db, -1, 1)).returncode == 0
+
+
+def test_the_configs_pacing_is_a_default_that_follows_the_operation(db):
+    config = fill(db).folder / "bgops.toml"
+    config.write_text('[databases.main]\nhold_while = "true"\nbatch_size = 50')
+    assert db.cli("enqueue", WORK).returncode == 0
+    config.unlink()
+    db.cli("schedule")
+    assert "--hold-while" in db.show(1)["waiting_for"]
+    assert db.cli("run", WORK, "--hold-while", "off").returncode == 0
+    assert (db.show(1)["batches"], counts(db)) == (6, {1: 300})
+
+
+@pytest.mark.parametrize("parallel", [1, 3])
+@pytest.mark.parametrize("limit", [("--rate", 200), ("--sleep", "50ms")], ids=["rate", "sleep"])
+def test_a_limit_is_for_the_operation_as_a_whole(db, limit, parallel):
+    fill(db).execute("ALTER TABLE t ADD at timestamptz, ADD backend int")
+    work = "UPDATE t SET n = n + 1, at = now(), backend = pg_backend_pid()"
+    assert db.cli("run", work, *limit, "--batch-size", 10, "--parallel", parallel).returncode == 0
+    ((seconds, backends),) = db.rows(
+        "SELECT extract(epoch FROM max(at) - min(at)), count(DISTINCT backend) FROM t"
+    )
+    # Thirty batches at 50 ms each, less each slot's last, and a fifth of a second that a rate may spend at once.
+    assert seconds >= (30 - parallel) * 0.05 - 0.2
+    assert (counts(db), backends > 1) == ({1: 300}, parallel > 1)
