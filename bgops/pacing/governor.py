@@ -201,6 +201,8 @@ class Governor:
         if changed - glance.vacuumed_at_rows < self.pacing.vacuum_every * self._table_rows:
             return None
         with connection.transaction(LEASING):
+            # A statement that waited for the row would not see the claim of the slot that it waited for.
+            operations.lock(connection, record)
             if not operations.begin_vacuum(connection, record, self._slot.id, glance.vacuumed_at_rows):
                 return Wait(0.02)
         problem = self._run_vacuum(self._vacuum_mark)
