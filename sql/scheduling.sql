@@ -73,7 +73,9 @@ WITH renewed AS (
             clock_timestamp() + make_interval(secs => %(lease)s))
     ON CONFLICT (id) DO UPDATE SET expires_at = excluded.expires_at, operation_ids = excluded.operation_ids
 )
-SELECT ARRAY(SELECT id::text FROM bgops.slots WHERE id = ANY (%(slots)s::uuid[]));
+SELECT ARRAY(
+    SELECT slots.id::text FROM bgops.slots JOIN bgops.background_operation_workers w ON w.id = operation_id, bgops.control
+    WHERE slots.id = ANY (%(slots)s::uuid[]) AND w.status <= 2 AND control.paused_at IS NULL);
 
 -- name: sign_off
 DELETE FROM bgops.runners

@@ -91,7 +91,7 @@ def conclude(operation: "Operation", *, as_json: bool, obstacle: str | None = No
         say_json(operation)
     else:
         say(
-            f"{title(operation)} {'' if operation.finished_at else 'is '}{operation.status}: {counts(operation)}"
+            f"{title(operation)} {'' if operation.finished_at or operation.error else 'is '}{operation.status}: {counts(operation)}"
         )
     if operation.status == "finished":
         return 0
@@ -110,8 +110,9 @@ class _ToStandardError(logging.Handler):
 
 
 @contextmanager
-def logging_as(style: str, level: int = logging.INFO) -> Iterator[None]:
+def logging_as(style: str, level: int, *, without: Sequence[str] = ()) -> Iterator[None]:
     handler = _ToStandardError()
+    handler.addFilter(lambda record: getattr(record, "fields", {}).get("event") not in without)
     plain = logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%Y-%m-%dT%H:%M:%S%z")
     handler.setFormatter({"json": JsonFormatter(), "text": plain, "bare": logging.Formatter()}[style])
     earlier = logger.level, logger.propagate

@@ -16,6 +16,7 @@ from bgops.units import format_duration
 
 _LINE_EVERY = 10.0
 _RATE_OVER = 10.0
+_IN_THE_RESULT = ("bad row", "failed")
 
 
 class Meter:
@@ -46,7 +47,10 @@ def watching(database: Database, operation: int) -> Iterator[Callable[[Connectio
     is_terminal = sys.stderr.isatty()
     looked_at = time.monotonic() - (1 if is_terminal else 0)
 
-    with output.logging_as("bare", logging.WARNING), _bar() if is_terminal else _lines() as show:
+    with (
+        output.logging_as("bare", logging.WARNING, without=_IN_THE_RESULT),
+        _bar() if is_terminal else _lines() as show,
+    ):
         meter = Meter()
 
         def watch(connection: Connection) -> None:

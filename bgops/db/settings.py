@@ -7,7 +7,15 @@ from bgops.db.quoting import set_local
 from bgops.db.session import Session
 from bgops.errors import DatabaseError, InvalidOption
 
-_RECORDED = ("timezone", "datestyle", "intervalstyle", "extra_float_digits", "default_text_search_config")
+_RECORDED = (
+    "timezone",
+    "datestyle",
+    "intervalstyle",
+    "extra_float_digits",
+    "bytea_output",
+    "transform_null_equals",
+    "default_text_search_config",
+)
 
 _OWN = "bgops depends on its own value; leave it out"
 _RESERVED = {

@@ -145,7 +145,8 @@ class Orchestrator:
             with connection.transaction(
                 batch.settings(record, self._slot, self.governor.pacing.lock_timeout)
             ):
-                span, estimate = record.walk.bounds(connection), record.walk.estimate(connection)
+                span = record.walk.bounds(connection)
+                estimate = record.walk.estimate(connection, span, record.family) if span else 0
                 unchanged = connection.run(f"SELECT {record.walk.unchanged(record.relation)} AS same")
                 batch.require_same_table(unchanged.rows[0]["same"], record)
                 operations.set_bounds(connection, record.id, span, estimate)

@@ -59,7 +59,7 @@ def make(
     ]
     with as_refusal():
         span = walk.bounds(session)
-        rows = walk.estimate(session) if span else 0
+        rows = walk.estimate(session, span, prepared.tables) if span else 0
         first_batch = []
         if span:
             # A large share of a small table is rightly read by a whole scan, which would be no news.

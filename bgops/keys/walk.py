@@ -113,9 +113,15 @@ class Walk:
             rows = session.run(text).rows
         return Range(tuple(rows[0]["low"]), tuple(rows[0]["high"]), includes_low=True) if rows else None
 
-    def estimate(self, session: Session) -> int:
-        """The planner's guess at the rows to examine."""
-        return estimated_rows(session, f"SELECT FROM {self.source} WHERE {self._where(self.bounding)}")
+    def estimate(self, session: Session, span: Range, family: Sequence[int]) -> int:
+        """A guess at the rows to examine. `family` is the table with its partitions and children."""
+        rows = estimated_rows(session, f"SELECT FROM {self.source} WHERE {self._where(self.bounding)}")
+        # The planner goes by the table's pages, so it counts the dead rows of an earlier rewrite too.
+        counted = session.value("catalog.size", tables=family)
+        if rows / 4 <= counted <= rows:
+            rows = counted
+        is_serial = self.unique and [column.type for column in self.columns] == ["int8"]
+        return min(rows, int(span.high[0]) - int(span.low[0]) + 1) if is_serial else rows
 
     def unchanged(self, oid: int) -> str:
         """SQL that is true while the name means the same table, and the key sorts as it did."""

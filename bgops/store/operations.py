@@ -141,7 +141,7 @@ def set_bounds(session: Session, operation: int, span: Range | None, estimate: i
         "operations.set_bounds",
         id=operation,
         first_key=span and span.low,
-        estimated_rows=estimate if span else 0,
+        estimated_rows=estimate,
     )
     if partition is not None and span is not None:
         session.rows("jobs.insert", partition=partition, operation=operation, after=None, last=span.high)

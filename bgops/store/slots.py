@@ -100,7 +100,7 @@ def renew(
     handlers: Collection[str],
     only: Collection[int] | None,
 ) -> set[str]:
-    """Renews the runner's own lease and its slots', and returns the slots that it still has."""
+    """Renews the runner's own lease and its slots', and returns those that it still has a use for."""
     held = session.value(
         "scheduling.renew",
         runner=runner,

@@ -1,0 +1,26 @@
+"""`python -m benchmarks [NAME ...]` runs the named benchmarks, or all, and exits 1 if a goal is missed."""
+
+import importlib
+import sys
+from pathlib import Path
+
+from benchmarks.harness import report
+
+
+def main(wanted: list[str]) -> int:
+    names = [
+        path.stem
+        for path in sorted(Path(__file__).parent.glob("*.py"))
+        if "\ndef measure(" in path.read_text()
+    ]
+    if unknown := set(wanted) - set(names):
+        raise SystemExit(f"there is no benchmark {unknown.pop()}; choose from {', '.join(names)}")
+    met = True
+    for name in wanted or names:
+        print(f"\n{name}", flush=True)
+        met &= report(importlib.import_module(f"benchmarks.{name}").measure())
+    return 0 if met else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))
