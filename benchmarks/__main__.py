@@ -8,11 +8,9 @@ from benchmarks.harness import report
 
 
 def main(wanted: list[str]) -> int:
-    names = [
-        path.stem
-        for path in sorted(Path(__file__).parent.glob("*.py"))
-        if "\ndef measure(" in path.read_text()
-    ]
+    found = [*Path(__file__).parent.glob("*.py"), *Path(__file__).parent.glob("*/__init__.py")]
+    measuring = (path for path in found if "\ndef measure(" in path.read_text())
+    names = sorted(path.parent.name if path.stem == "__init__" else path.stem for path in measuring)
     if unknown := set(wanted) - set(names):
         raise SystemExit(f"there is no benchmark {unknown.pop()}; choose from {', '.join(names)}")
     met = True

@@ -90,9 +90,8 @@ def conclude(operation: "Operation", *, as_json: bool, obstacle: str | None = No
     if as_json:
         say_json(operation)
     else:
-        say(
-            f"{title(operation)} {'' if operation.finished_at or operation.error else 'is '}{operation.status}: {counts(operation)}"
-        )
+        has_ended = operation.finished_at or operation.error
+        say(f"{title(operation)} {'' if has_ended else 'is '}{operation.status}: {counts(operation)}")
     if operation.status == "finished":
         return 0
     if operation.status == "failed":
