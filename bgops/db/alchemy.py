@@ -1,8 +1,8 @@
 """SQLAlchemy on top of a transaction that is someone else's, and its statements as plain SQL."""
 
-import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from decimal import Decimal
 from typing import Any
 
 import psycopg
@@ -28,7 +28,11 @@ class Loan:
         return getattr(self._driver, name)
 
     def cursor(self, *args: Any, **options: Any) -> Any:
-        return self._driver.cursor(*args, **{"row_factory": psycopg.rows.tuple_row, **options})
+        """SQLAlchemy needs tuples and `%(name)s`, whatever the connection's factories are."""
+        options = {"row_factory": psycopg.rows.tuple_row, **options}
+        if self._driver.cursor_factory is psycopg.RawCursor:
+            return psycopg.Cursor(self._driver, **options)
+        return self._driver.cursor(*args, **options)
 
     def add_notice_handler(self, _: object) -> None:
         pass
@@ -59,6 +63,9 @@ class Rendered:
     lasting: str
 
 
+_EVENT = "a Session event {}; pass session.connection() instead, and write any criteria into the statement"
+
+
 class _Caught(Exception):
     def __init__(self, text: str, values: Mapping[str, Any], computed: set[str]) -> None:
         self.text, self.values, self.computed = text, values, computed
@@ -80,13 +87,17 @@ def render(connection: Any, statement: Any) -> Rendered:
     bind = callers.bound(connection, statement)
 
     def catch(_: Any, cursor: Any, text: str, values: Any, context: Any, __: Any) -> None:
-        if context is not None and context.compiled is not None:
-            cursor.close()
-            raise _Caught(text, values, {column.key for column in context.compiled.update_prefetch or ()})
+        # An event or an `onupdate` may look something up first.
+        if context is None or context.compiled is None or context.compiled.statement.is_select:
+            return
+        cursor.close()
+        if not context.execution_options.get("bgops"):
+            raise InvalidStatement(_EVENT.format("runs other SQL along with the statement"))
+        raise _Caught(text, values, {column.key for column in context.compiled.update_prefetch or ()})
 
     sa.event.listen(bind, "before_cursor_execute", catch)
     try:
-        connection.execute(statement, execution_options={"synchronize_session": False})
+        connection.execute(statement, execution_options={"synchronize_session": False, "bgops": True})
     except _Caught as caught:
         driver = bind.connection.driver_connection
         constants = {name: _constant(driver, name, value) for name, value in caught.values.items()}
@@ -98,19 +109,20 @@ def render(connection: Any, statement: Any) -> Rendered:
         raise InvalidStatement(f"SQLAlchemy cannot turn the statement into SQL: {cause}") from None
     finally:
         sa.event.remove(bind, "before_cursor_execute", catch)
-    raise InvalidStatement("a Session event answered the statement itself; pass session.connection() instead")
+    raise InvalidStatement(_EVENT.format("answered the statement itself"))
 
 
 def _constant(driver: Any, name: str, value: Any) -> str:
-    """In brackets, so that a following cast applies to a minus sign too."""
+    """With the type that the driver would give it. psycopg2 itself sends values as text in the statement."""
     try:
         if not hasattr(driver, "adapters"):
             from psycopg2.extensions import encodings  # type: ignore[import-untyped]
 
             with driver.cursor() as cursor:
-                return str(cursor.mogrify("(%s)", [value]).decode(encodings[driver.encoding]))
-        # psycopg binds a float as float8, where its bare digits would be read as numeric.
-        cast = "::float8" if isinstance(value, float) and math.isfinite(value) else ""
+                return str(cursor.mogrify("%s", [value]).decode(encodings[driver.encoding]))
+        # Bare digits would be read as another type, and `n / Decimal(2)` would drop its remainder.
+        cast = "::float8" if isinstance(value, float) else "::numeric" if isinstance(value, Decimal) else ""
+        # In brackets, so that a following cast applies to a minus sign too.
         return f"({sql.Literal(value).as_string(driver)}){cast}"
     except Exception as error:
         raise InvalidStatement(f"the value of {name} cannot be written as SQL: {error}") from None
