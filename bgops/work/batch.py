@@ -94,7 +94,8 @@ class HandlerWork(Work):
         )
 
     def run(self, transaction: Timed, step: Step, conditions: Sequence[str]) -> int:
-        if self._function is None or not step.rows:
+        assert self._function is not None, "work without its handler can only be planned"
+        if not step.rows:
             return 0
         stuck_after = self.stuck_after(transaction.remaining())
         idle_limit = 0 if stuck_after == math.inf else min(round(stuck_after * 1000) + 5000, 2**31 - 1)
@@ -113,9 +114,8 @@ class HandlerWork(Work):
             )
             changed = self._function(batch, **self._arguments)
             if changed is not None and (type(changed) is not int or not 0 <= changed < 2**40):
-                raise Misuse(
-                    f"a handler returns the number of rows that it changed, not {type(changed).__name__}"
-                )
+                found = changed if type(changed) is int else type(changed).__name__
+                raise Misuse(f"a handler returns the number of rows that it changed, not {found}")
         return changed or 0
 
     def _open_session(self, driver: psycopg.Connection[Any], guard: Guard, stack: ExitStack) -> "orm.Session":
@@ -126,7 +126,7 @@ class HandlerWork(Work):
         bind.begin()
         # SQLAlchemy also rolls back when it connects and disconnects, which is not the handler's doing.
         stack.callback(setattr, loan, "on_rollback", loan.on_rollback)
-        loan.on_rollback = guard.rolled_back
+        loan.on_rollback = guard.session_rolled_back
         session = BatchSession(bind, join_transaction_mode="rollback_only")
         stack.push(lambda failed, *_: None if failed else session.close())
         return session

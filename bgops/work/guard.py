@@ -34,6 +34,8 @@ class Guard:
         self._last_error: DatabaseError | None = None
         # What fails the batch even if the handler catches it, because its rows would be passed over.
         self._spoiled: DatabaseError | None = None
+        self._last_raised: Exception | None = None
+        self._has_ended = self._session_rolled_back = False
 
     @contextmanager
     def watching(self) -> Iterator[None]:
@@ -51,15 +53,20 @@ class Guard:
             for name in replaced:
                 del vars(driver)[name]
             driver.cursor_factory, driver.row_factory = factories
-        if self._spoiled or driver.info.transaction_status != TransactionStatus.INTRANS:
+        is_open = driver.info.transaction_status == TransactionStatus.INTRANS
+        if self._spoiled or self._has_ended or self._session_rolled_back or not is_open:
             raise self._failure(None)
         self._transaction.extend(time.monotonic() - self._idle_since)
-        self._transaction.run(_OPEN_LATCH)
+        try:
+            self._transaction.run(_OPEN_LATCH)
+        except DatabaseError as error:
+            # With no such cursor this is another transaction, as after ROLLBACK AND CHAIN.
+            raise (_ended() if error.sqlstate == "34000" else error) from None
 
     @contextmanager
     def statement(self, *, is_many: bool = False) -> Iterator[None]:
         status = self._driver.info.transaction_status
-        if status == TransactionStatus.IDLE:
+        if self._has_ended or status == TransactionStatus.IDLE:
             self._refuse()
         # A timeout covers one statement, and `executemany` sends any number.
         timer = None
@@ -78,10 +85,15 @@ class Guard:
         finally:
             if timer:
                 timer.cancel()
+                # A cancel that is already on its way must not hit a later statement.
+                timer.join()
+            # Remembered, as `connection.transaction()` would now begin a transaction that can commit.
+            self._has_ended |= self._driver.info.transaction_status == TransactionStatus.IDLE
             self._idle_since = time.monotonic()
 
-    def rolled_back(self) -> None:
-        self._spoiled = self._spoiled or self._last_error or _ended()
+    def session_rolled_back(self) -> None:
+        """SQLAlchemy does this whenever a flush fails, so an error that follows is the one to report."""
+        self._session_rolled_back = True
 
     def _tighten(self, remaining: float) -> None:
         """Only when it matters, as each change is a round trip."""
@@ -99,25 +111,31 @@ class Guard:
             return
         known = error if isinstance(error, DatabaseError) else translate(error)
         if known.sqlstate != "25P02":
-            self._last_error = known
+            self._last_error, self._last_raised = known, error
         if trouble(known) in (Trouble.LOCKED, Trouble.DEADLINE, Trouble.PASSING):
             self._spoiled = self._spoiled or known
 
     def _refuse(self) -> NoReturn:
-        self.rolled_back()
+        self._spoiled = self._spoiled or self._last_error or _ended()
         raise _ended()
 
     def _failure(self, error: BaseException | None) -> DatabaseError:
         status = self._driver.info.transaction_status
-        if status == TransactionStatus.IDLE:
+        if self._has_ended or status == TransactionStatus.IDLE:
             return _ended()
         if status == TransactionStatus.UNKNOWN:
             return DatabaseError("the connection was lost")
-        if known := self._spoiled or (self._last_error if status == TransactionStatus.INERROR else None):
-            return known
-        cause = getattr(error, "orig", error)
-        if isinstance(cause, psycopg.Error) and cause.sqlstate and status == TransactionStatus.INERROR:
+        if self._spoiled:
+            return self._spoiled
+        cause, is_aborted = getattr(error, "orig", error), status == TransactionStatus.INERROR
+        if is_aborted and isinstance(cause, psycopg.Error) and cause.sqlstate not in (None, "25P02"):
             return translate(cause)
+        # An error that has left a savepoint, and so a usable transaction, is still the server's.
+        if self._last_error and (is_aborted or error is None or cause is self._last_raised):
+            return self._last_error
+        if error is None:
+            caught = DatabaseError("the handler caught an error that had failed its transaction", "38000")
+            return caught if is_aborted else _ended()
         if isinstance(error, Misuse):
             return DatabaseError(str(error), "55000")
         return DatabaseError(f"{type(error).__name__}: {error}".replace("\0", " ")[:1000], "38000")

@@ -67,6 +67,8 @@ def handler(
 
 def stored_arguments(function: Handler[...], arguments: Mapping[str, Any]) -> str:
     """The arguments as JSON text, once they are known to fit and to come back as they are."""
+    if not isinstance(arguments, Mapping):
+        raise InvalidOption(f"the arguments of {function.name} must be a dict, by name")
     try:
         text = json.dumps(dict(arguments), allow_nan=False, sort_keys=True)
     except (TypeError, ValueError) as error:
