@@ -7,6 +7,8 @@ from alembic import op
 
 from bgops import config
 from bgops.db import callers
+from bgops.db.quoting import set_local
+from bgops.db.session import Session
 from bgops.engine import calls, gate, library
 from bgops.engine.calls import Enqueueable, EnqueueOptions
 from bgops.errors import InvalidOption, Refused, UnknownOperation
@@ -24,8 +26,18 @@ _queued_handlers: dict[str, Handler[...]] = {}
 
 def install(*, grant: str | Sequence[str] = ()) -> None:
     """Does `bgops install`, as part of the migration. It does nothing where bgops is up to date."""
-    session = None if op.get_context().as_sql else callers.adapt(op.get_bind())
-    installer.upgrade_within_revision(session, [grant] if isinstance(grant, str) else grant)
+    context, roles = op.get_context(), [grant] if isinstance(grant, str) else grant
+    if not context.as_sql:
+        session = callers.adapt(op.get_bind())
+        with session.joined(), session.atomic():
+            installer.upgrade_within_revision(session, roles)
+    elif context.dialect.paramstyle in ("format", "pyformat"):
+        raise Refused(
+            "the offline SQL would have every % doubled; in env.py, give context.configure "
+            'dialect_opts={"paramstyle": "named"}'
+        )
+    else:
+        installer.upgrade_within_revision(None, roles)
 
 
 def enqueue(
@@ -78,15 +90,31 @@ def ensure_finished(name: str, *, verify: bool = False, inline_rows: int = 100_0
         if found.status is Status.FINISHED and (found.verified or not verify):
             return
         database = config.Database(url=session.conninfo())
+        settings = _settings(session)
     if bind.in_nested_transaction():
         raise Refused(
             f"{name} has work left, which needs a commit; call ensure_finished outside any savepoint"
         )
     # The migration's locks must not be held through the work, and the work must survive an error below.
-    session.commit()
+    # Committing underneath SQLAlchemy leaves Alembic a transaction to go on with.
+    bind.connection.commit()
     gate.finish(database, found.id, name, inline_rows, _handlers)
     if verify:
         gate.confirm(database, found.id, name, inline_rows)
+    # The rest of the migration may rely on a SET LOCAL, as of its search_path or lock_timeout.
+    now = _settings(session)
+    if lost := {setting: value for setting, value in settings.items() if now.get(setting) != value}:
+        session.run(set_local(lost))
+
+
+def _settings(session: Session) -> dict[str, str]:
+    """The role comes last, as it may lack the right to set the others."""
+    rows = session.run(
+        "SELECT name, setting FROM pg_settings WHERE source = 'session' "
+        "AND name NOT IN ('transaction_isolation', 'transaction_read_only', 'transaction_deferrable') "
+        "UNION ALL SELECT 'role', current_setting('role')"
+    ).rows
+    return {row["name"]: row["setting"] for row in rows}
 
 
 def _handlers() -> library.Library:
@@ -98,5 +126,6 @@ def _handlers() -> library.Library:
         for script in (scripts.walk_revisions() if scripts else ())
         for each in vars(script.module).values()
     ]
-    found = {each.name: each for each in objects if isinstance(each, Handler)}
+    # `isinstance` would wake a module's lazy proxies, such as Flask's `current_app`.
+    found = {vars(each)["name"]: each for each in objects if type(each) is Handler}
     return library.Library(found | _queued_handlers)

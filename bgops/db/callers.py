@@ -1,7 +1,7 @@
 """One adapter over a caller's connection, so that what bgops does is part of the caller's transaction."""
 
+import json
 import sys
-from abc import abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Any, TypeAlias
@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import psycopg
 from psycopg.pq import TransactionStatus
 from psycopg.rows import dict_row
+from psycopg.types.json import set_json_loads
 
 from bgops.db.failures import translate
 from bgops.db.session import Result, Session
@@ -24,14 +25,11 @@ _ASYNC = (
     "bgops is synchronous. Through SQLAlchemy's AsyncConnection or AsyncSession on psycopg, write: "
     "await conn.run_sync(lambda sync_conn: bgops.enqueue(sync_conn, ...))"
 )
+_ENCODING = "the connection's encoding cannot carry this text; connect with client_encoding=UTF8"
 
 
 class Caller(Session):
     driver: Any  # the psycopg or psycopg2 connection underneath
-
-    @abstractmethod
-    def commit(self) -> None:
-        """Commits underneath the caller, whose next statement begins another transaction."""
 
     @contextmanager
     def joined(self) -> Iterator[None]:
@@ -41,6 +39,8 @@ class Caller(Session):
             raise DatabaseError(
                 "the connection's transaction has already failed; roll it back first", "25P02"
             )
+        if getattr(self.driver.info, "pipeline_status", False):
+            raise InvalidOption("the connection is in pipeline mode; call bgops outside the pipeline")
         if not self.driver.autocommit or status != TransactionStatus.IDLE:
             yield
             return
@@ -74,13 +74,14 @@ class _Psycopg(Caller):
     def run(self, text: str) -> Result:
         try:
             with psycopg.Cursor(self.driver, row_factory=dict_row) as cursor:
+                # The caller's connection may load JSON in its own way. Django's leaves it as text.
+                set_json_loads(json.loads, cursor)
                 cursor.execute(text.encode(self.driver.info.encoding), prepare=False)
                 return Result(cursor.fetchall() if cursor.description else [], cursor.rowcount)
         except psycopg.Error as error:
             raise translate(error) from None
-
-    def commit(self) -> None:
-        self.driver.commit()
+        except UnicodeEncodeError:
+            raise InvalidOption(_ENCODING) from None
 
 
 class _SQLAlchemy(Caller):
@@ -102,11 +103,10 @@ class _SQLAlchemy(Caller):
             result = self._connection.exec_driver_sql(text, execution_options={"no_parameters": True})
         except DBAPIError as error:
             raise translate(error.orig or error) from None
+        except UnicodeEncodeError:
+            raise InvalidOption(_ENCODING) from None
         rows = [dict(zip(result.keys(), row, strict=True)) for row in result] if result.returns_rows else []
         return Result(rows, result.rowcount)
-
-    def commit(self) -> None:
-        self._connection.connection.commit()
 
 
 def _is(value: object, module: str, *names: str) -> bool:
@@ -139,8 +139,8 @@ def adapt(connection: Any, statement: Any = None) -> Caller:
         return _Psycopg(connection)
     if _is(connection, "sqlalchemy", "Connection"):
         return _SQLAlchemy(connection)
-    if isinstance(connection, psycopg.AsyncConnection) or type(connection).__module__.startswith(
-        ("sqlalchemy.ext.asyncio", "asyncpg")
+    if isinstance(connection, psycopg.AsyncConnection) or any(
+        kind.__module__.startswith(("sqlalchemy.ext.asyncio", "asyncpg")) for kind in type(connection).__mro__
     ):
         raise InvalidOption(_ASYNC)
     if _is(connection, "sqlalchemy", "Engine"):

@@ -10,7 +10,7 @@ from bgops.engine import steering
 from bgops.engine.library import Library
 from bgops.engine.runner import Runner
 from bgops.engine.scheduler import Goal
-from bgops.engine.verify import verify
+from bgops.engine.verify import Verdict, verify
 from bgops.errors import InvalidStatement, NotFinished
 from bgops.keys.walk import WALKING
 from bgops.store import jobs, operations, reports
@@ -19,6 +19,8 @@ from bgops.text import plural
 
 # A deploy does not wait longer than this for an operation that is held, or has no slot.
 _STALL = 20.0
+# What must come before `bgops finalize`, which overrules neither a failure nor a pause.
+_FIRST = {str(Status.FAILED): "retry", str(Status.PAUSED): "resume"}
 
 
 def finish(
@@ -50,8 +52,9 @@ def finish(
                 or now.error
                 or f"it waits for: {now.waiting_for}"
             )
+            first = f"`bgops {_FIRST[now.status]} {name}` and " if now.status in _FIRST else ""
             raise NotFinished(
-                f"{name} is {now.status} ({why}); see to that, then run `bgops finalize {name}`"
+                f"{name} is {now.status} ({why}); see to that, then run {first}`bgops finalize {name}`"
             )
 
 
@@ -94,13 +97,16 @@ def confirm(database: Database, operation: int, name: str, most_rows: int) -> No
         try:
             verdict = verify(connection, operation, most_rows=most_rows)
         except InvalidStatement as error:
+            # An empty table, as in CI, is clean whatever the --where would be.
+            if verify(connection, operation, "true", most_rows=0) == Verdict(examined=0, matching=0):
+                return
             raise NotFinished(
                 f"{name} is not verified, and needs `bgops verify {name} --where SQL`: {error}"
             ) from None
     if verdict.matching:
         raise NotFinished(
-            f"{name} has finished, but {'' if verdict.is_complete else 'at least '}"
-            f"{plural(verdict.matching, 'row')} still match its filter; stop whatever writes such rows, "
+            f"{name} has finished, but its filter still matches {'' if verdict.is_complete else 'at least '}"
+            f"{plural(verdict.matching, 'row')}; stop whatever writes such rows, "
             f"run its work again with `bgops run --name {name} --again`, then `bgops verify {name}`"
         )
     if not verdict.is_complete:
