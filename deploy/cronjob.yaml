@@ -1,0 +1,19 @@
+# The secret bgops holds DATABASE_URL. Runs that overlap are harmless.
+apiVersion: batch/v1
+kind: CronJob
+metadata:
+  name: bgops
+spec:
+  schedule: "* * * * *"
+  jobTemplate:
+    spec:
+      backoffLimit: 0
+      template:
+        spec:
+          restartPolicy: Never
+          containers:
+            - name: runner
+              image: bgops
+              args: [schedule, --for, 55s, --log-format, json]
+              envFrom:
+                - secretRef: {name: bgops}
