@@ -2,7 +2,6 @@
 
 import os
 import re
-import shlex
 import subprocess
 from pathlib import Path
 
@@ -106,7 +105,7 @@ def test_a_deployment_example_gives_options_that_schedule_takes(name):
     given = re.search(r"schedule\W+(--.*?)(?:\]| 2>|$)", (ROOT / "deploy" / name).read_text(), re.MULTILINE)[
         1
     ]
-    with group.commands["schedule"].make_context("schedule", shlex.split(given.replace(",", " "))) as context:
+    with group.commands["schedule"].make_context("schedule", re.findall(r"[\w-]+", given)) as context:
         assert context.params["loop"] or context.params["seconds"] == 55
 
 
