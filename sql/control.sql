@@ -59,6 +59,9 @@ SET paused_at = CASE WHEN %(paused)s THEN now() END,
     paused_by = CASE WHEN %(paused)s THEN format('%s (%s)', session_user, %(client)s::text) END
 WHERE (paused_at IS NOT NULL) <> %(paused)s;
 
+-- name: time_slice
+SELECT extract(epoch FROM time_slice)::float8 FROM bgops.control;
+
 -- name: paused_by
 SELECT paused_by FROM bgops.control;
 

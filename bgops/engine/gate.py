@@ -1,6 +1,5 @@
 """The deploy gate: sees an operation finished and verified, doing a small remainder on the spot."""
 
-import signal
 import time
 from collections.abc import Callable
 
@@ -86,10 +85,8 @@ def _work(database: Database, operation: int, library: Library) -> None:
             runner.stop()
 
     runner = Runner([database], Goal(operation=operation, watch=watch), library)
-    for error in runner.run().values():
+    for error in runner.run_as_guest().values():
         raise error
-    if runner.signal:
-        signal.raise_signal(runner.signal)
 
 
 def confirm(database: Database, operation: int, name: str, most_rows: int) -> None:

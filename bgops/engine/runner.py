@@ -21,6 +21,7 @@ class Runner:
             Scheduler(database, goal, (library or Library()).within(database)) for database in databases
         ]
         self.signal: int | None = None
+        self._is_stopped = False
 
     def run(self, seconds: float = math.inf) -> dict[str, BaseException]:
         """Returns the error that ended each database's scheduler early, if any did."""
@@ -38,8 +39,23 @@ class Runner:
                 alive[0].join(min(max(remaining, 0), _TICK))
         return {scheduler.database.name: scheduler.error for scheduler in self._schedulers if scheduler.error}
 
+    def run_as_guest(self, seconds: float = math.inf) -> dict[str, BaseException]:
+        """For a process that has its own ideas about signals: it gets them once the batch has ended."""
+        try:
+            return self.run(seconds)
+        finally:
+            self.stop()
+            if self.signal:
+                signal.raise_signal(self.signal)
+
+    @property
+    def has_had_a_turn(self) -> bool:
+        return any(scheduler.turns.completed for scheduler in self._schedulers)
+
     def stop(self) -> None:
-        for scheduler in self._schedulers:
+        # A signal handler may call this while it is under way, and must not wait for its locks.
+        was_stopped, self._is_stopped = self._is_stopped, True
+        for scheduler in () if was_stopped else self._schedulers:
             scheduler.stop()
 
     @contextmanager

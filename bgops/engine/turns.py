@@ -113,6 +113,7 @@ class Turns:
         self._around, self._connections, self._on_end = around, connections, on_end
         self._turns: list[Turn] = []
         self._setbacks: dict[int, int] = {}
+        self.completed = 0
         self._stuck: Counter[int] = Counter()
         self._resting_until: dict[int, float] = {}
 
@@ -151,6 +152,7 @@ class Turns:
                 self._resting_until[operation] = time.monotonic() + _COURTESY
             if turn.setback:
                 self._recover(connection, turn, turn.setback)
+            self.completed += turn.setback is None
             self._turns.remove(turn)
 
     def _abandon(self, turn: Turn) -> None:

@@ -31,6 +31,10 @@ def paused_by(session: Session) -> str | None:
     return who
 
 
+def time_slice(session: Session) -> float:
+    return float(session.value("control.time_slice"))
+
+
 def open_partition(session: Session) -> tuple[int | None, float]:
     """The partition that was opened, if it was time, and the shorter of the configured age and retention."""
     row = session.one("control.open_partition")

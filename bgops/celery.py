@@ -1,0 +1,48 @@
+"""Runs bgops on a Celery fleet. Capacity and exactly-once come from the database, never from the queue."""
+
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+from bgops import config as configs
+from bgops.engine import fleet, library
+
+__all__ = ["register"]
+
+# A pick that has waited this long has been sent again since, so a backlog of them is dropped.
+_STALE_AFTER = 6 * fleet.PICK_EVERY
+
+
+def register(
+    app: Any, *, config: str | None = None, url: str | None = None, imports: Sequence[str] = ()
+) -> None:
+    """Adds the tasks `bgops.schedule` and `bgops.orchestrate` to a Celery app, and a beat entry for the first.
+
+    `config`, `url` and `imports` mean what the command's `--config`, `--url` and `--import` mean.
+    """
+
+    @cache
+    def load() -> tuple[dict[str, configs.Database], library.Library]:
+        """Only workers need this, and a module that it imports may itself import the app."""
+        loaded = configs.load(config)
+        modules = [*loaded.imports, *([imports] if isinstance(imports, str) else imports)]
+        return {database.name: database for database in loaded.select(url=url)}, library.load(modules)
+
+    def send(database: str, operation: int) -> None:
+        app.send_task("bgops.orchestrate", (database, operation), expires=_STALE_AFTER, ignore_result=True)
+
+    def schedule() -> None:
+        databases, code = load()
+        fleet.pick(list(databases.values()), code, send)
+
+    def orchestrate(database: str, operation: int) -> None:
+        databases, code = load()
+        if fleet.work_slice(databases[database], code, int(operation)):
+            # The freed slot is refilled now, not at the next beat. One pick for one keeps the queue short.
+            unsent = [send]
+            fleet.pick([databases[database]], code, lambda *pick: unsent.pop()(*pick) if unsent else None)
+
+    for task in (schedule, orchestrate):
+        app.task(task, name=f"bgops.{task.__name__}", ignore_result=True, shared=False, lazy=False)
+    entry = {"task": "bgops.schedule", "schedule": fleet.PICK_EVERY, "options": {"expires": _STALE_AFTER}}
+    app.conf.beat_schedule = {**app.conf.beat_schedule, "bgops": entry}

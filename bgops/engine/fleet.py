@@ -1,0 +1,40 @@
+"""A runner's two halves as separate calls, for a queue to carry from one machine to another.
+
+A pick is only a suggestion. The slot is claimed by whoever works it, so a lost, late or doubled one is harmless.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from bgops.config import Database
+from bgops.db.session import Connection
+from bgops.engine.library import Library
+from bgops.engine.runner import Runner
+from bgops.engine.scheduler import Goal
+from bgops.store import control, schema
+
+# Refreshing reconcilers can keep a pick going, and the next one is due by then.
+PICK_EVERY = 5.0
+
+
+def pick(databases: Sequence[Database], library: Library, send: Callable[[str, int], None]) -> None:
+    """Also does a scheduler's other duties: takeover, recurring entries, upkeep and refreshes."""
+    sent: set[tuple[str, int]] = set()
+
+    def send_once(database: str, operation: int) -> None:
+        if (database, operation) not in sent:
+            sent.add((database, operation))
+            send(database, operation)
+
+    Runner(databases, Goal(hand_over=send_once), replace(library, registries={})).run_as_guest(PICK_EVERY)
+
+
+def work_slice(database: Database, library: Library, operation: int) -> bool:
+    """Works the operation for one time slice, if it can have a slot. Returns whether it could."""
+    with Connection(database.url or "") as connection:
+        schema.require(connection)
+        seconds = control.time_slice(connection)
+    runner = Runner([database], Goal(operation=operation, one_slot=True), library)
+    for error in runner.run_as_guest(seconds).values():
+        raise error
+    return runner.has_had_a_turn
