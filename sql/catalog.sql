@@ -185,6 +185,12 @@ ORDER BY 1, 2;
 SELECT coalesce(sum(greatest(reltuples, pg_stat_get_live_tuples(oid))), 0)::bigint
 FROM pg_class WHERE oid = ANY (%(tables)s::oid[]) AND relkind IN ('r', 'm');
 
+-- name: rows_fetched
+-- This backend's running count of the rows that it has read from these tables through an index.
+SELECT sum(pg_stat_get_xact_tuples_fetched(oid))::bigint AS rows
+FROM (SELECT unnest(%(tables)s::oid[])
+      UNION ALL SELECT indexrelid FROM pg_index WHERE indrelid = ANY (%(tables)s::oid[])) AS relations (oid);
+
 -- name: extent
 -- How large one table is. Its pages are known even if it was never analyzed.
 SELECT oid::regclass::text AS label, reltuples::bigint AS rows,

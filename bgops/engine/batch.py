@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from enum import Enum, auto
 
 from bgops.db.failures import Trouble, trouble
+from bgops.db.queries import query
 from bgops.db.quoting import milliseconds, set_local
 from bgops.db.session import Connection
 from bgops.errors import DatabaseError
@@ -30,8 +31,9 @@ class Phase(Enum):
 class Failed(Exception):
     """The batch was rolled back, or its COMMIT went unanswered."""
 
-    def __init__(self, error: DatabaseError, phase: Phase, step: Step | None = None) -> None:
+    def __init__(self, error: DatabaseError, phase: Phase, step: Step | None = None, read: int = 0) -> None:
         self.error, self.phase, self.step = error, phase, step
+        self.read = read  # the rows that the work had read by then, if known
 
 
 class TooMany(Exception):
@@ -67,7 +69,7 @@ def require_same_table(unchanged: bool, record: Record) -> None:
 
 def run(connection: Connection, slot: Slot, job: Job, work: Work, allowance: Allowance) -> tuple[Step, Batch]:
     record = job.operation
-    phase, step = Phase.WALK, None
+    phase, step, read = Phase.WALK, None, 0
     try:
         began = time.monotonic()
         step = work.look_ahead(job.rest, allowance.rows)
@@ -84,7 +86,15 @@ def run(connection: Connection, slot: Slot, job: Job, work: Work, allowance: All
             connection.run(set_local({name: record.settings.get(name) for name in WALKING}))
 
             phase = Phase.WORK
-            changed = work.run(timed, step, conditions)
+            fetched = query("catalog.rows_fetched", tables=record.family) if allowance.wants_hint else None
+            before = fetched and connection.run(fetched).rows[0]["rows"]
+            try:
+                changed = work.run(timed, step, conditions)
+            except DatabaseError as error:
+                if fetched and trouble(error) in (Trouble.BAD_ROW, Trouble.LOCKED):
+                    # In one message, as the backend may reset its counters as soon as it is idle.
+                    read = connection.run(f"ROLLBACK; {fetched}").rows[0]["rows"] - before
+                raise
             if changed > allowance.most_changed:
                 raise TooMany(step)
             # Deferred triggers would otherwise run in COMMIT, which no timeout covers.
@@ -92,7 +102,7 @@ def run(connection: Connection, slot: Slot, job: Job, work: Work, allowance: All
             seconds = time.monotonic() - began
             connection.run(f"{jobs.count_changed(job, changed)}; COMMIT")
     except DatabaseError as error:
-        raise Failed(error, phase, step) from None
+        raise Failed(error, phase, step, read) from None
     return step, Batch(step.rows, changed, seconds)
 
 

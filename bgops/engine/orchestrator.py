@@ -260,7 +260,9 @@ class Orchestrator:
             raise Failed(DatabaseError("the table is locked", "55P03"), Phase.WALK)
         if allowance.rows > 1:
             rows = max(min(step.rows, allowance.rows), 1) if step else allowance.rows
-            self.governor.sizing = self.governor.sizing.narrowed(rows, too_slow=kind is Trouble.DEADLINE)
+            self.governor.sizing = self.governor.sizing.narrowed(
+                rows, too_slow=kind is Trouble.DEADLINE, hint=failed.read
+            )
             return False
         # With no row in the range, the fault is the statement's.
         if step is None or not step.rows or failed.phase is not Phase.WORK:

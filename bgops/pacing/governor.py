@@ -51,6 +51,7 @@ class Allowance:
     rows: int
     deadline: float
     lock_timeout: float
+    wants_hint: bool
     most_changed: float = math.inf  # a batch that changes more is rolled back
 
 
@@ -120,11 +121,13 @@ class Governor:
         # A wait that the deadline ended would pass for a slow row.
         lock_timeout = min(pacing.lock_timeout, self.deadline * 0.8)
         if not watches_canary:
-            return Allowance(self.sizing.next_size(most_changed=most), self.deadline, lock_timeout)
+            return Allowance(
+                self.sizing.next_size(most_changed=most), self.deadline, lock_timeout, self.sizing.wants_hint
+            )
         rest = pacing.canary - changed
         rows = self.sizing.next_size(most_changed=min(most, rest))
         tolerated = math.inf if rows == 1 else rest + pacing.canary / 2
-        return Allowance(rows, self.deadline, lock_timeout, tolerated)
+        return Allowance(rows, self.deadline, lock_timeout, self.sizing.wants_hint, tolerated)
 
     def record(self, batch: Batch) -> None:
         """After a batch has committed."""

@@ -18,6 +18,8 @@ _FEW = 1000
 # Trouble is searched for in this many parts, not in halves: the parts before it are useful work, and each
 # failed attempt is wasted time, or a wait for a lock.
 _PARTS = 8
+# A hint says at which row a batch failed. It is wrong where the plan does not go in key order.
+_MOST_WRONG_HINTS = 2
 
 
 @dataclass(frozen=True)
@@ -36,13 +38,16 @@ class Sizing:
     seems_slow: bool = False
     suspect: int = 0  # this many rows ahead hold the trouble that stopped a batch
     part: int = 0
+    has_met_trouble: bool = False
+    follows_hint: bool = False
+    wrong_hints: int = 0
 
     def under(self, fixed: int | None) -> "Sizing":
         """Follows a change of --batch-size."""
         return self if fixed == self.fixed else replace(self, fixed=fixed, size=fixed or self.size)
 
     def next_size(self, *, most_changed: float = math.inf) -> int:
-        size = min(self.size, self.part) if self.suspect else self.size
+        size = min(self.size, self.part, self.suspect) if self.suspect else self.size
         if self._must_measure_overhead:
             return 1
         return max(1, math.ceil(min(size, most_changed / self.density)))
@@ -77,15 +82,25 @@ class Sizing:
         largest = min(max(_BLIND_SIZE, _CLIFF * batch.changed * fitting), _LARGEST)
         return int(min(max(self.size, math.ceil(batch.examined * min(fitting, _GROWTH))), largest))
 
-    def narrowed(self, rows: int, *, too_slow: bool = False) -> "Sizing":
-        """After a batch of that many rows was rolled back."""
-        part = max(1, rows // _PARTS)
-        # Trouble comes in clusters, and a smaller batch loses less to the next.
-        size = (
-            part if too_slow else self.size if self.fixed or self.suspect else max(self.size // 4, FIRST_SIZE)
+    @property
+    def wants_hint(self) -> bool:
+        """Getting one costs every batch a little, so not before the first trouble."""
+        return self.has_met_trouble and self.wrong_hints < _MOST_WRONG_HINTS
+
+    def narrowed(self, rows: int, *, too_slow: bool = False, hint: int = 0) -> "Sizing":
+        """After a batch of that many rows was rolled back, having read `hint` of them if that is known."""
+        follows = 0 < hint < rows and not too_slow
+        part = max(1, hint - 1 if follows else rows // _PARTS)
+        return replace(
+            self,
+            size=min(part, self.size) if too_slow else self.size,
+            suspect=hint if follows else rows,
+            part=part,
+            has_met_trouble=True,
+            follows_hint=follows,
+            wrong_hints=self.wrong_hints + self.follows_hint,
         )
-        return replace(self, suspect=rows, part=part, size=min(size, self.size))
 
     def cleared(self) -> "Sizing":
         """The trouble has been found, or the rows ahead are another job's."""
-        return replace(self, suspect=0)
+        return replace(self, suspect=0, follows_hint=False, wrong_hints=0)
