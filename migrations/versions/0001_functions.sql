@@ -44,6 +44,12 @@ BEGIN
         UPDATE bgops.background_operation_workers
         SET blocked_by = blocker, due_at = CASE WHEN blocker IS NULL THEN created_at END
         WHERE id = operation AND partition = queued.partition;
+        -- Its enqueue could not see this predecessor, so its range was fixed too early.
+        IF blocker IS NOT NULL AND queued.bounded THEN
+            UPDATE bgops.background_operation_workers SET bounded = false
+            WHERE id = operation AND partition = queued.partition;
+            DELETE FROM bgops.background_operation_jobs WHERE operation_id = operation AND partition = queued.partition;
+        END IF;
     END IF;
     RETURN blocker IS NULL;
 END $$;
