@@ -130,6 +130,10 @@ BEGIN
     FROM bgops.background_operation_workers w JOIN bgops.statuses s USING (status)
     WHERE id = operation FOR UPDATE OF w;
     IF NOT FOUND THEN
+        SELECT (i.operation ->> 'status')::smallint AS status, i.outcome ->> 'status' AS name INTO was
+        FROM bgops.identities i WHERE i.operation_id = steer.operation AND i.outcome IS NOT NULL;
+    END IF;
+    IF NOT FOUND THEN
         RAISE 'there is no operation %', operation USING HINT = 'bgops.operations lists them.';
     END IF;
     IF (command, was.name) = ('pause', 'paused') THEN
@@ -158,8 +162,8 @@ BEGIN
             WHEN 'paused' THEN format('bgops resume %s continues it', operation)
             ELSE 'to do its work once more, queue it with --again' END;
     END IF;
-    RETURN (SELECT s.name FROM bgops.background_operation_workers JOIN bgops.statuses s USING (status)
-            WHERE id = operation);
+    RETURN coalesce((SELECT s.name FROM bgops.background_operation_workers JOIN bgops.statuses s USING (status)
+                     WHERE id = operation), was.name);
 END $$;
 
 CREATE FUNCTION bgops.pause(id bigint) RETURNS text LANGUAGE sql AS $$ SELECT bgops.steer(id, 'pause') $$;
