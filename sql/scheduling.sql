@@ -78,10 +78,10 @@ SELECT ARRAY(
     WHERE slots.id = ANY (%(slots)s::uuid[]) AND w.status <= 2 AND control.paused_at IS NULL);
 
 -- name: sign_off
-DELETE FROM bgops.runners
-WHERE id IN (SELECT id FROM bgops.runners WHERE id = %(runner)s OR expires_at < now() FOR UPDATE SKIP LOCKED);
+DELETE FROM bgops.runners WHERE id = %(runner)s;
 
 -- name: delete_expired
+DELETE FROM bgops.runners WHERE id IN (SELECT id FROM bgops.runners WHERE expires_at < now() FOR UPDATE SKIP LOCKED);
 DELETE FROM bgops.slots WHERE id IN (SELECT id FROM bgops.slots WHERE expires_at < now() FOR UPDATE SKIP LOCKED)
 RETURNING id::text, operation_id, runner;
 
