@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 from bgops.config import Database
-from bgops.db.failures import Trouble, describe, trouble, without_values
+from bgops.db.failures import Trouble, describe, trouble
 from bgops.db.session import BOOKKEEPING, LEASING, Connection
 from bgops.engine import batch, endings
 from bgops.engine.batch import Failed, Phase, TooMany
@@ -307,4 +307,6 @@ class Orchestrator:
             case Trouble.DENIED:
                 return Ending(Status.HELD, f"missing rights of the runner's role: {error}", hold=2 * RECHECK)
         why = f"{describe(error)} (SQLSTATE {error.sqlstate})"
-        return Ending(Status.FAILED, why, logged=without_values(error))
+        # Any class of error can quote a row, as a trigger chooses its own.
+        logged = f"SQLSTATE {error.sqlstate}; bgops show {self._record.id} has the error"
+        return Ending(Status.FAILED, why, logged=logged)
