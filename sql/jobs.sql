@@ -42,6 +42,24 @@ WHERE partition = %(partition)s AND operation_id = %(operation)s AND id = %(job)
 -- name: shorten
 UPDATE bgops.background_operation_jobs SET last_key = %(new_last)s::text[] WHERE %(owned)s RETURNING true;
 
+-- name: merge
+-- Once more than `keep` jobs have succeeded, two of them that are neighbours become one.
+WITH done AS (
+    SELECT id, after_key, last_key FROM bgops.background_operation_jobs
+    WHERE partition = %(partition)s AND operation_id = %(operation)s AND status = 3
+), pair AS (
+    SELECT low.id AS low, high.id AS high FROM done low JOIN done high ON high.after_key = low.last_key
+    WHERE high.id <> low.id AND (SELECT count(*) FROM done) > %(keep)s LIMIT 1
+), gone AS (
+    DELETE FROM bgops.background_operation_jobs job USING pair
+    WHERE partition = %(partition)s AND operation_id = %(operation)s AND id = pair.high
+    RETURNING pair.low, job.*
+)
+UPDATE bgops.background_operation_jobs job
+SET cursor_key = gone.last_key, last_key = gone.last_key, batches = job.batches + gone.batches,
+    rows_examined = job.rows_examined + gone.rows_examined, rows_changed = job.rows_changed + gone.rows_changed
+FROM gone WHERE job.partition = %(partition)s AND job.operation_id = %(operation)s AND job.id = gone.low;
+
 -- name: set_aside
 UPDATE bgops.background_operation_jobs
 SET status = %(status)s, slot_id = NULL, sqlstate = %(sqlstate)s, error = %(error)s,

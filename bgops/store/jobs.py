@@ -1,7 +1,7 @@
 """Jobs: key ranges that tile an operation's range, with no gap and no overlap at any commit.
 
-An operation begins as one job. The only change to the tiling is `split`, which serves both to carve work
-for another slot and to cut out a key that is in trouble.
+An operation begins as one job. `split` serves both to carve work for another slot and to cut out a key that
+is in trouble, and merges jobs that have succeeded so that their number stays bounded.
 """
 
 from collections.abc import Sequence
@@ -16,6 +16,8 @@ from bgops.keys.walk import Step
 from bgops.store.operations import Record
 
 PENDING, WAITING, SUCCEEDED, FAILED = 0, 2, 3, 4
+# An operation's counts are sums over its jobs, and are read at every carve.
+_SUCCEEDED_KEPT = 50
 
 
 class Lost(Exception):
@@ -70,12 +72,16 @@ def take(session: Session, operation: Record, slot: str, statuses: list[int]) ->
 
 
 def split(session: Session, job: Job, at: Value) -> Job:
-    """Ends the job at a key inside it. The rest becomes a new job that nobody owns."""
+    """Ends the job at a key inside it. The rest becomes a new job that nobody owns.
+
+    The caller holds the operation's row lock.
+    """
     if at == job.last:
         return job
     if not session.value("jobs.shorten", new_last=at, owned=job.owned):
         raise Lost
     session.rows("jobs.insert", after=at, last=job.last, **_of(job.operation))
+    session.rows("jobs.merge", keep=_SUCCEEDED_KEPT, **_of(job.operation))
     return replace(job, last=at)
 
 
