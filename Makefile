@@ -2,11 +2,13 @@
 PYTHON ?= $(shell for name in python3 python3.14 python3.13 python3.12 python3.11 python; do \
 	$$name -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null && echo $$name && break; done)
 WORKERS ?= 3
+FAULTS ?= 500
+SEED ?= 1
 BIN := .venv/bin
 # Tests start the command hundreds of times, and it would be compiled anew for each.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup demo test lint bench
+.PHONY: setup demo test lint torture bench
 
 setup: .venv/.installed
 
@@ -21,6 +23,9 @@ demo: setup
 
 test: setup
 	$(BIN)/pytest -n $(WORKERS) $(ARGS)
+
+torture: setup
+	$(BIN)/python -m tests.torture --faults $(FAULTS) --seed $(SEED) $(ARGS)
 
 lint: setup
 	$(BIN)/ruff check .

@@ -1,0 +1,1 @@
+"""Random faults against four runners and an application. `make torture` runs it; pytest does not."""
