@@ -206,3 +206,8 @@ SELECT pg_has_role(c.relowner, 'USAGE') OR pg_has_role(d.datdba, 'USAGE')
        OR CASE WHEN current_setting('server_version_num')::int >= 170000
                THEN has_table_privilege(c.oid, 'MAINTAIN') ELSE false END
 FROM pg_class c, pg_database d WHERE c.oid = %(table)s AND d.datname = current_database();
+
+-- name: name_connection
+-- Only where the server itself answered. Behind a pooler the name would pass on to the next client.
+SELECT set_config('application_name', 'bgops', false)
+WHERE pg_backend_pid() = %(pid)s AND current_setting('application_name') = '';

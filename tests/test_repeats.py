@@ -178,3 +178,16 @@ def test_racing_enqueues_make_one_operation(db: Database) -> None:
     gate.rollback()
     assert [racer.wait(30) for racer in racers] == [0, 0, 0]
     assert [(int(racer.stdout_text),) for racer in racers] == db.rows("SELECT id FROM bgops.operations") * 3
+
+
+def test_long_lists_that_differ_only_far_along_are_different_work(db):
+    db.execute(
+        "CREATE TABLE ids (id int PRIMARY KEY, n int DEFAULT 0); INSERT INTO ids SELECT generate_series(1, 600)"
+    )
+
+    def run(last, separator=","):
+        listed = separator.join(map(str, [*range(1, 500), last]))
+        return db.cli("run", f"UPDATE ids SET n = n + 1 WHERE id IN ({listed}) AND '($001)' <> ''").returncode
+
+    assert [run(550), run(551), run(550, ", ")] == [0, 0, 2]
+    assert db.rows("SELECT n, count(*) FROM ids GROUP BY n ORDER BY n") == [(0, 99), (1, 2), (2, 499)]

@@ -103,6 +103,11 @@ class Connection(Session):
             raise DatabaseError(f"cannot connect: {cause}", "08001") from None
         self.patience = math.inf
         self._overdue_at = math.inf
+        try:
+            self.rows("catalog.name_connection", pid=self.driver.info.backend_pid)
+        except BaseException:
+            self.close()
+            raise
 
     def __enter__(self) -> Self:
         return self

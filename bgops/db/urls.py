@@ -10,7 +10,6 @@ from bgops.errors import InvalidOption
 
 # A runner must notice a server that vanished without closing its connections.
 _DEFAULTS = {
-    "fallback_application_name": "bgops",
     "keepalives_idle": "10",
     "keepalives_interval": "5",
     "keepalives_count": "3",

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from bgops.config import Database
+from bgops.db.quoting import set_local
 from bgops.db.session import Session
 from bgops.engine import planning, steering
 from bgops.engine.planning import Plan
@@ -103,7 +104,11 @@ def _insert(session: Session, plan: Plan, options: Options, database: Database) 
         after_ids=[_predecessor(session, reference, database) for reference in options.after],
     )
     if is_due:
-        operations.set_bounds(session, operation, plan.span, plan.rows)
+        # Read again, as a predecessor may have finished since the plan was made.
+        with session.probing():
+            session.run(set_local(plan.settings))
+            span = plan.prepared.walk.bounds(session)
+        operations.set_bounds(session, operation, span, plan.rows)
     return operation
 
 

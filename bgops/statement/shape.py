@@ -77,6 +77,10 @@ class Shape:
 
 def split(text: str) -> tuple[str, str]:
     """The text before and after the marker."""
+    head, _, tail = text.partition(MARKER)
+    if MARKER not in tail:
+        return head, tail
+    # The same letters also stand in a string or a comment.
     source = Source(text)
     at = next(place for place, token in enumerate(source.tokens) if token.kind == "PARAM")
     return source.data[: source.tokens[at - 1].start].decode(), source.data[

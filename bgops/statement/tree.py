@@ -1,5 +1,6 @@
 """PostgreSQL's own parse tree of a statement, and questions about it that need no catalog."""
 
+import hashlib
 import json
 import re
 from collections.abc import Iterable, Iterator
@@ -26,6 +27,7 @@ TOO_DEEP = (
 _IMPLIED = {"relation": "RangeVar", "larg": "SelectStmt", "rarg": "SelectStmt"}
 _POSITIONS = {"location", "name_location", "list_start", "list_end", "rexpr_list_start", "rexpr_list_end"}
 _DEEPEST = 400
+_LONG_LIST = 200
 
 
 class Node:
@@ -41,7 +43,12 @@ class Node:
             self.tag, fields = name, fields[name]
         self.values: dict[str, Any] = {}
         for name, value in fields.items():
-            if isinstance(value, list):
+            if isinstance(value, list) and len(value) > _LONG_LIST and all(map(_is_constant, value)):
+                # A pasted list of ids holds nothing to look into, and would cost seconds in every search.
+                text = re.sub(r'"location": -?\d+', "", json.dumps(value, sort_keys=True))
+                self.values[f"{name}_digest"] = hashlib.sha256(text.encode()).hexdigest()
+                self.values[name] = [Node(item, self, name) for item in value[:2]]
+            elif isinstance(value, list):
                 self.values[name] = [Node(item, self, name) for item in value]
             else:
                 self.values[name] = Node(value, self, name) if isinstance(value, dict) else value
@@ -97,6 +104,10 @@ class Node:
             else:
                 parts.append(f"{name}={json.dumps(value)}")
         return f"{self.tag}({' '.join(parts)})"
+
+
+def _is_constant(raw: dict[str, Any]) -> bool:
+    return "A_Const" in raw or "A_Const" in raw.get("TypeCast", {}).get("arg", ())
 
 
 def parse(text: str) -> list[Node]:
