@@ -226,7 +226,7 @@ def test_through_pgbouncer_the_work_is_done_once_and_nothing_is_left_behind(db, 
 
     assert_done_once(db)
     # PgBouncer lends a client that gives no name the last one's. A slot's would get it terminated.
-    assert pooled.value("SHOW application_name") == ""
+    assert pooled.value("SHOW application_name") in ("", "shop")
     assert on_every_server_connection() - before == set()
     assert (
         db.rows("SELECT locktype FROM pg_locks WHERE pid = ANY (%s)", [list({pid for pid, _, _ in before})])

@@ -142,3 +142,23 @@ def test_the_backlog_counts_finished_segments(archived, failed, is_failing, segm
         archive_backlog({**archiver, "position": (4096 + 37) * MB, "segment_size": 16 * MB})
         == segments * 16 * MB
     )
+
+
+@pytest.mark.parametrize(
+    ("hint_of", "most_attempts"),
+    [(lambda place, rows: place, 4), (lambda place, rows: 1, 45), (lambda place, rows: rows - 1, 45)],
+    ids=["right", "always too early", "always too late"],
+)
+@pytest.mark.parametrize("bad", [1, 2, 4321, 9999])
+def test_a_right_hint_finds_a_bad_row_at_once_and_a_wrong_one_costs_little(hint_of, most_attempts, bad):
+    sizing, done = Sizing(size=10_000, fixed=10_000, has_met_trouble=True), 0
+    for _ in range(most_attempts):
+        rows = sizing.next_size()
+        if done + rows < bad:
+            done += rows
+            sizing = sizing.after(Batch(rows, rows, 0.01), batch_time=0.05, deadline=0.5)
+        elif rows > 1:
+            sizing = sizing.narrowed(rows, hint=hint_of(bad - done, rows) if sizing.wants_hint else 0)
+        else:
+            break
+    assert (done + 1, rows) == (bad, 1)

@@ -47,7 +47,8 @@ class Sizing:
         return self if fixed == self.fixed else replace(self, fixed=fixed, size=fixed or self.size)
 
     def next_size(self, *, most_changed: float = math.inf) -> int:
-        size = min(self.size, self.part, self.suspect) if self.suspect else self.size
+        part = min(self.part, self.suspect) if self.follows_hint else self.part
+        size = min(self.size, part) if self.suspect else self.size
         if self._must_measure_overhead:
             return 1
         return max(1, math.ceil(min(size, most_changed / self.density)))
