@@ -16,6 +16,7 @@ from bgops.errors import DatabaseError, Error
 from bgops.log import Log
 from bgops.options import Options
 from bgops.pacing.clock import backoff
+from bgops.registry.definition import describe
 
 if TYPE_CHECKING:
     from bgops.work.service import Service
@@ -107,7 +108,7 @@ class Services:
             from bgops.registry.dispatcher import Dispatcher
 
             thread = ServiceThread({"registry": name}, connections, log, wake)
-            thread.service = Dispatcher(registry, log, thread.wake.set, enqueue_source)
+            thread.service = Dispatcher(describe(registry), log, thread.wake.set, enqueue_source)
             self._threads.append(thread)
         for name, reconciler in library.reconcilers.items():
             from bgops.reconciler.refresher import Refresher

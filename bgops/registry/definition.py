@@ -2,7 +2,7 @@
 
 import uuid
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import replace
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -13,6 +13,7 @@ from bgops.db.checked import Checked
 from bgops.db.quoting import identifier, name_parts
 from bgops.errors import InvalidOption
 from bgops.registry import table as tables
+from bgops.registry.description import Description, Followed
 from bgops.store import marks, schema
 from bgops.work.handler import require_plain_function
 
@@ -22,13 +23,6 @@ if TYPE_CHECKING:
 Key = int | str | uuid.UUID
 Sync = TypeVar("Sync", bound=Callable[[Any], object])
 Verify = TypeVar("Verify", bound=Callable[[Any], bool])
-
-
-@dataclass(frozen=True)
-class Followed:
-    table: str
-    key: str
-    id: str
 
 
 class Registry:
@@ -54,47 +48,48 @@ class Registry:
         if type(capacity) is not int or not 1 <= capacity <= 10_000:
             raise InvalidOption(f"capacity cannot be {capacity!r}: give a whole number from 1 to 10,000")
         self.name, self.database = name or table, database
-        self._parts = name_parts(table, "the registry's table", (1, 2))
-        self._source = (
-            None if source is None else name_parts(source, 'source, which is like "files.id",', (2, 3))
+        hint = 'source, which is like "files.id",'
+        self._description = Description(
+            name=self.name,
+            parts=name_parts(table, "the registry's table", (1, 2)),
+            key_type=tables.key_type(key_type),
+            source=None if source is None else name_parts(source, hint, (2, 3)),
+            capacity=capacity,
+            timeout=options.period("timeout", timeout),
+            sync_every=options.period("sync_every", sync_every),
+            verify_every=options.period("verify_every", verify_every),
         )
-        self._capacity, self._key_type = capacity, tables.key_type(key_type)
-        self._timeout = options.period("timeout", timeout)
-        self._sync_every = options.period("sync_every", sync_every)
-        self._verify_every = options.period("verify_every", verify_every)
-        self._sync: Callable[[Any], object] | None = None
-        self._verify: Callable[[Any], object] | None = None
-        self._followed: list[Followed] = []
         self._checked: Checked[bool] = Checked()
 
     def sync(self, function: Sync) -> Sync:
         """Decorates the function that copies one item. It fails by raising, and may be called twice."""
         require_plain_function(function, "a sync function")
-        self._sync = function
+        self._description = replace(self._description, sync=function)
         return function
 
     def verify(self, function: Verify) -> Verify:
         """Decorates the function that says whether one item's copy is right. False causes a resync."""
         require_plain_function(function, "a verify function")
-        self._verify = function
+        self._description = replace(self._description, verify=function)
         return function
 
     def follow(self, table: str, *, key: str, id: str = "id") -> None:
         """Marks the item in the column `key` for each row of an event table, whose `id` counts upward."""
-        self._followed.append(Followed(identifier(*name_parts(table, "the event table", (1, 2))), key, id))
+        events = Followed(identifier(*name_parts(table, "the event table", (1, 2))), key, id)
+        self._description = replace(self._description, followed=(*self._description.followed, events))
 
     def create(self, conn: Connectable) -> None:
         """Creates the table in the caller's transaction, unless it exists."""
         session = callers.adapt(conn)
         with session.joined(), session.atomic():
-            if not session.value("catalog.exists", name=identifier(*self._parts)):
-                for statement in tables.statements(self._parts, self._key_type):
+            if not session.value("catalog.exists", name=self._description.table):
+                for statement in tables.statements(self._description.parts, self._description.key_type):
                     session.run(statement)
-            tables.require(session, identifier(*self._parts), self._key_type)
+            tables.require(session, self._description.table, self._description.key_type)
 
     def table(self, metadata: "sa.MetaData") -> "sa.Table":
         """Declares the table in SQLAlchemy metadata, for Alembic's autogenerate."""
-        return tables.declare(metadata, self._parts, self._key_type)
+        return tables.declare(metadata, self._description.parts, self._description.key_type)
 
     def mark(self, conn: Connectable, keys: Key | Iterable[Key]) -> None:
         """Says that these items are new or have changed, as part of the caller's transaction."""
@@ -106,11 +101,15 @@ class Registry:
 
     def _append(self, conn: Connectable, keys: Key | Iterable[Key], *, is_removal: bool) -> None:
         several = keys if isinstance(keys, Iterable) and not isinstance(keys, str | bytes) else [keys]
-        texts = dict.fromkeys(map(self._key_type.text, several))
+        texts = dict.fromkeys(map(self._description.key_type.text, several))
         session = callers.adapt(conn)
         with session.joined():
             if not self._checked.get(session):
                 schema.require(session)
-                tables.require(session, identifier(*self._parts), self._key_type)
+                tables.require(session, self._description.table, self._description.key_type)
                 self._checked.set(session, True)
-            marks.add_keys(session, f"registry:{self.name}", texts, is_removal=is_removal)
+            marks.add_keys(session, self._description.target, texts, is_removal=is_removal)
+
+
+def describe(registry: Registry) -> Description:
+    return registry._description

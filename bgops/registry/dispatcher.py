@@ -12,13 +12,12 @@ from contextlib import contextmanager
 from functools import partial
 
 from bgops.db.failures import is_mistake, unless_busy, without_values
-from bgops.db.quoting import identifier
 from bgops.db.session import LEASING, Connection
 from bgops.errors import DatabaseError, InvalidOption, Refused
 from bgops.keys.walk import INDEX_ORDER
 from bgops.log import Log
 from bgops.registry import source, table
-from bgops.registry.definition import Registry
+from bgops.registry.description import Description
 from bgops.registry.follow import Follower
 from bgops.registry.items import Items, Lane, Outcome, Result, lanes
 from bgops.registry.threads import Run, Threads
@@ -40,11 +39,11 @@ _GRACE = 10.0
 
 class Dispatcher(Service):
     def __init__(
-        self, registry: Registry, log: Log, wake: Callable[[], None], enqueue: source.Enqueue
+        self, registry: Description, log: Log, wake: Callable[[], None], enqueue: source.Enqueue
     ) -> None:
         self._registry, self._log, self._enqueue = registry, log, enqueue
-        self._pool = f"registry:{registry.name}"
-        self._groups = lanes(registry._sync_every, registry._verify_every if registry._verify else None)
+        self._pool = registry.target
+        self._groups = lanes(registry.sync_every, registry.verify_every if registry.verify else None)
         self._threads = Threads(wake)
         self._running: dict[str, Run] = {}  # by slot
         self._abandoned: list[Run] = []
@@ -57,21 +56,21 @@ class Dispatcher(Service):
 
     def begin(self, connection: Connection) -> None:
         registry = self._registry
-        if registry._sync is None:
+        if registry.sync is None:
             raise InvalidOption(
                 f"the registry {registry.name} has no sync function; decorate one with its .sync"
             )
         with connection.transaction():
-            found, key = table.require(connection, identifier(*registry._parts), registry._key_type)
-            self._items = Items(found, key, registry._key_type, self._pool)
-            pools.set_capacity(connection, self._pool, registry._capacity)
+            found, key = table.require(connection, registry.table, registry.key_type)
+            self._items = Items(found, key, registry.key_type, self._pool)
+            pools.set_capacity(connection, self._pool, registry.capacity)
             registered = marks.lock_registry(connection, registry.name, found.oid)
             with self._isolated(connection):
                 source.register(connection, registry, found, key, registered, self._enqueue)
             self._followers = []
-            for followed in registry._followed:
+            for followed in registry.followed:
                 with self._isolated(connection):
-                    self._followers.append(Follower(connection, registry.name, followed, registry._key_type))
+                    self._followers.append(Follower(connection, registry, followed))
         # The last round may or may not have committed, so a result could be taken for a later lease's.
         for run in [run for run in self._running.values() if run.result]:
             self._spare.append(self._running.pop(run.slot).slot)
@@ -136,7 +135,7 @@ class Dispatcher(Service):
 
     def _result(self, run: Run, now: float) -> Result | None:
         if run.result is None and now > run.ends_at:
-            return run.failed(f"it timed out after {format_duration(self._registry._timeout)}")
+            return run.failed(f"it timed out after {format_duration(self._registry.timeout)}")
         if run.result is None and now > self._gives_up_at:
             return run.ended(Outcome.RETURNED)
         return run.result
@@ -222,12 +221,12 @@ class Dispatcher(Service):
 
     def _run(self, key: str, slot: str, is_sync: bool) -> Run:
         registry = self._registry
-        function = registry._sync if is_sync else registry._verify
+        function = registry.sync if is_sync else registry.verify
         assert function is not None
         return Run(
             key,
             slot,
             is_sync,
-            partial(function, registry._key_type.python(key)),
-            time.monotonic() + registry._timeout,
+            partial(function, registry.key_type.python(key)),
+            time.monotonic() + registry.timeout,
         )

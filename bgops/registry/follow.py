@@ -11,8 +11,7 @@ from bgops.db.quoting import Sql, identifier
 from bgops.db.session import Session
 from bgops.errors import InvalidOption
 from bgops.keys.choice import find_table
-from bgops.registry.definition import Followed
-from bgops.registry.table import KeyType
+from bgops.registry.description import Description, Followed
 from bgops.store import marks
 
 _AT_ONCE = 5000
@@ -41,8 +40,8 @@ def may_fill(gap: Gap, writers: Collection[str]) -> bool:
 
 
 class Follower:
-    def __init__(self, session: Session, registry: str, followed: Followed, key_type: KeyType) -> None:
-        table = find_table(session, followed.table)
+    def __init__(self, session: Session, registry: Description, followed: Followed) -> None:
+        table, key_type = find_table(session, followed.table), registry.key_type
         types = {row["name"]: row["type"] for row in session.rows("registry.shape", table=table.oid)}
         if types.get(followed.id) not in ("smallint", "integer", "bigint"):
             raise InvalidOption(
@@ -58,8 +57,8 @@ class Follower:
                 f"the sequence {source['out_of_order']} hands out ids out of order, so events would be missed; "
                 "give it CACHE 1 and a positive INCREMENT"
             )
-        self._cursor = registry, f"{table.schema}.{table.name}.{followed.key}"
-        self._target = f"registry:{registry}"
+        self._cursor = registry.name, f"{table.schema}.{table.name}.{followed.key}"
+        self._target = registry.target
         self._locks = {"table": table.oid, "sequences": source["sequences"]}
         names = {"table": (table.schema, table.name), "id": (followed.id,), "key": (followed.key,)}
         self._names = {name: Sql(identifier(*parts)) for name, parts in names.items()}

@@ -7,24 +7,24 @@ from bgops.db.session import Session
 from bgops.errors import InvalidOption
 from bgops.keys.choice import Table, find_table, indexes
 from bgops.options import Options
-from bgops.registry.definition import Registry
+from bgops.registry.description import Description
 from bgops.store import marks
 
 Enqueue = Callable[[Session, str, Options], None]
 
 
 def register(
-    session: Session, registry: Registry, table: Table, key: str, done: str | None, enqueue: Enqueue
+    session: Session, registry: Description, table: Table, key: str, done: str | None, enqueue: Enqueue
 ) -> None:
     """Once for each source. `done` is the one that was last queued; the caller holds the registry's lock."""
-    if registry._source is None or (wanted := identifier(*registry._source)) == done:
+    if registry.source is None or (wanted := identifier(*registry.source)) == done:
         return
-    *parts, column = registry._source
+    *parts, column = registry.source
     source = find_table(session, identifier(*parts))
     types = {row["name"]: row["type"] for row in session.rows("registry.shape", table=source.oid)}
-    if not registry._key_type.takes(types.get(column, "")):
+    if not registry.key_type.takes(types.get(column, "")):
         raise InvalidOption(
-            f"the source {source.label} has no column {column} that holds {registry._key_type.name} keys; "
+            f"the source {source.label} has no column {column} that holds {registry.key_type.name} keys; "
             "correct source= or key_type="
         )
     name = identifier(source.schema, source.name)
