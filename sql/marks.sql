@@ -15,7 +15,8 @@ SELECT pg_try_advisory_xact_lock(hashtextextended('bgops.' || %(target)s, 0));
 
 -- name: oldest_keys
 SELECT ARRAY(SELECT DISTINCT key FROM (
-    SELECT key FROM bgops.marks WHERE target = %(target)s ORDER BY is_background, id LIMIT %(limit)s) AS oldest);
+    SELECT key FROM bgops.marks WHERE target = %(target)s AND key <> ALL (%(but)s::text[])
+    ORDER BY is_background, id LIMIT %(limit)s) AS oldest);
 
 -- name: take_keys
 -- Every mark of these keys, of which the last decides. An item that is being worked keeps its marks while

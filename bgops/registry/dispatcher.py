@@ -85,10 +85,12 @@ class Dispatcher(Service):
         except (Refused, DatabaseError) as error:
             if isinstance(error, DatabaseError) and not is_mistake(error):
                 raise
-            reason = without_values(error) if isinstance(error, DatabaseError) else str(error)
-            if str(self.problem) != reason:
-                self._log.event("problem", logging.ERROR, registry=self._registry.name, reason=reason)
-            self.problem = Refused(reason)
+            self._report(without_values(error) if isinstance(error, DatabaseError) else str(error))
+
+    def _report(self, reason: str) -> None:
+        if str(self.problem) != reason:
+            self._log.event("problem", logging.ERROR, registry=self._registry.name, reason=reason)
+        self.problem = Refused(reason)
 
     def round(self, connection: Connection, *, stopping: bool, thorough: bool) -> Round:
         now = time.monotonic()
@@ -169,7 +171,7 @@ class Dispatcher(Service):
 
     def _consume_marks(self, connection: Connection) -> int:
         with unless_busy(), self._isolated(connection):
-            items, self._marks_are_left = self._items.consume_marks(connection)
+            items, self._marks_are_left = self._items.consume_marks(connection, self._report)
             return items
         return 0
 

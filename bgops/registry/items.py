@@ -1,18 +1,21 @@
 """Reads and writes the rows of a registry's table."""
 
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum
 
+from bgops.db.failures import Trouble, trouble, without_values
 from bgops.db.queries import query
 from bgops.db.quoting import Sql, identifier, literal
 from bgops.db.session import Row, Session
+from bgops.errors import DatabaseError
 from bgops.keys.choice import Table
 from bgops.registry.table import KeyType
 from bgops.store import marks
 
 _MARKS_AT_ONCE = 2000
+_MOST_WAITING = 10_000
 
 
 class Outcome(Enum):
@@ -144,14 +147,33 @@ class Items:
     def leases(self, session: Session) -> list[Row]:
         return session.rows("registry.leases", **self._names)
 
-    def consume_marks(self, session: Session) -> tuple[int, bool]:
-        """Applies the oldest marks. Returns how many items that changed, and whether marks are left over."""
-        keys = marks.oldest_keys(session, self._target, _MARKS_AT_ONCE)
-        if not keys or not marks.lock(session, self._target):
-            return 0, bool(keys)
-        rows = session.one("registry.lock_marked", keys=self._keys(keys), **self._names)
-        taken = marks.take_keys(session, self._target, set(keys) - set(rows["busy"]), rows["leased"])
-        for name, removals in (("registry.mark_changed", False), ("registry.remove", True)):
-            if chosen := [key for key, is_removal in taken.items() if is_removal == removals]:
-                session.rows(name, keys=self._keys(chosen), **self._names)
-        return len(taken), len(taken) < len(keys)
+    def consume_marks(self, session: Session, report: Callable[[str], None]) -> tuple[int, bool]:
+        """Applies the oldest marks. Returns how many items that changed, and whether any had to wait."""
+        waiting: set[str] = set()
+        # An item that must wait can have any number of marks, and those of others lie behind them.
+        while keys := marks.oldest_keys(session, self._target, _MARKS_AT_ONCE, but=waiting):
+            if len(waiting) > _MOST_WAITING or not marks.lock(session, self._target):
+                return 0, True
+            rows = session.one("registry.lock_marked", keys=self._keys(keys), **self._names)
+            taken = marks.take_keys(session, self._target, set(keys) - set(rows["busy"]), rows["leased"])
+            waiting |= keys - taken.keys()
+            for name, removals in (("registry.mark_changed", False), ("registry.remove", True)):
+                if chosen := [key for key, is_removal in taken.items() if is_removal == removals]:
+                    self._apply(session, name, chosen, report)
+            if taken:
+                return len(taken), bool(waiting)
+        return 0, bool(waiting)
+
+    def _apply(self, session: Session, name: str, keys: list[str], report: Callable[[str], None]) -> None:
+        """A constraint that the user has added may refuse a key. Halving finds it, and spares the others."""
+        try:
+            with session.atomic():
+                session.rows(name, keys=self._keys(keys), **self._names)
+        except DatabaseError as error:
+            if trouble(error) is not Trouble.BAD_ROW:
+                raise
+            if len(keys) == 1:
+                report(f"a mark was dropped, as the registry's table refused it with {without_values(error)}")
+                return
+            for half in (keys[: len(keys) // 2], keys[len(keys) // 2 :]):
+                self._apply(session, name, half, report)

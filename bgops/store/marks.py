@@ -32,8 +32,8 @@ def lock(session: Session, target: str) -> bool:
     return bool(session.value("marks.lock", target=target))
 
 
-def oldest_keys(session: Session, target: str, limit: int) -> list[str]:
-    return list(session.value("marks.oldest_keys", target=target, limit=limit))
+def oldest_keys(session: Session, target: str, limit: int, *, but: Collection[str]) -> list[str]:
+    return list(session.value("marks.oldest_keys", target=target, limit=limit, but=list(but)))
 
 
 def take_keys(session: Session, target: str, keys: Collection[str], leased: Sequence[str]) -> dict[str, bool]:
