@@ -35,6 +35,7 @@ class ServiceThread(threading.Thread):
         self._label, self._connections, self._log, self._on_idle = label, connections, log, on_idle
         self.wake = threading.Event()
         self.idle_at = -math.inf  # when the last round began, if that looked everywhere and found nothing
+        self.busy_at = -math.inf  # when it last did something, which may have marked another's items
         self.is_asked = False
         self.is_stopping = False
         self.error: Error | None = None
@@ -46,7 +47,9 @@ class ServiceThread(threading.Thread):
             try:
                 self._serve()
                 return
-            except Error as error:
+            except Exception as raised:
+                # A fault in bgops itself must not end the thread while the runner looks well.
+                error = raised if isinstance(raised, Error) else Error(f"unexpected {raised!r}")
                 failures = 1 if time.monotonic() - began > 10 else failures + 1
                 is_lasting = not isinstance(error, DatabaseError) or is_mistake(error)
                 if str(error) != str(self.error):
@@ -61,9 +64,9 @@ class ServiceThread(threading.Thread):
                 if is_lasting:
                     self.idle_at = math.inf
                     self._on_idle()
+            self.wake.clear()
             if self.is_stopping:
                 return
-            self.wake.clear()
             self.wake.wait(backoff(failures, first=1.0 if is_lasting else 0.05, longest=5.0))
 
     def _serve(self) -> None:
@@ -77,7 +80,7 @@ class ServiceThread(threading.Thread):
                 self.error = None
                 was_idle = self.idle_at > -math.inf
                 if not done.is_idle:
-                    self.idle_at = -math.inf
+                    self.idle_at, self.busy_at = -math.inf, time.monotonic()
                 elif stopping:
                     return
                 elif thorough or not was_idle:
@@ -132,15 +135,21 @@ class Services:
 
     def idle_at(self) -> float:
         """The time since which none has found anything to do."""
-        return min(
+        idle_at = min(
             (thread.idle_at for thread in self._threads if thread.is_alive() or not thread.ident),
             default=math.inf,
         )
+        return idle_at if idle_at > self._busy_at() else -math.inf
+
+    def _busy_at(self) -> float:
+        return max((thread.busy_at for thread in self._threads), default=-math.inf)
 
     def ask(self, since: float) -> None:
-        """Has those that seem idle look once more, unless they have done so since that time."""
+        """Once all seem idle, has each look once more, unless it has done so since anything last happened."""
+        if any(thread.idle_at == -math.inf for thread in self._threads):
+            return
         for thread in self._threads:
-            if -math.inf < thread.idle_at <= since:
+            if thread.idle_at <= max(since, self._busy_at()):
                 thread.is_asked = True
                 thread.wake.set()
 
