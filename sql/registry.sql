@@ -112,8 +112,8 @@ DELETE FROM %(table)s WHERE %(key)s = ANY (%(keys)s);
 SELECT state::int, verification_state::int, count(*) FROM %(table)s GROUP BY 1, 2;
 
 -- name: failures
-(SELECT %(key)s::text AS key, 'sync' AS step, last_sync_failure AS error, retry_count AS attempts,
-        to_jsonb(retry_at) AS retry_at
+(SELECT %(key)s::text AS key, 'sync' AS step, last_sync_failure AS error,
+        CASE retry_count WHEN 0 THEN verification_retry_count ELSE retry_count END AS attempts, to_jsonb(retry_at) AS retry_at
  FROM %(table)s item WHERE state = 3 ORDER BY item.retry_at DESC NULLS LAST LIMIT %(limit)s)
 UNION ALL
 (SELECT %(key)s::text, 'verification', verification_failure, verification_retry_count, to_jsonb(verification_retry_at)

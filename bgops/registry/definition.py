@@ -82,9 +82,7 @@ class Registry:
         """Creates the table in the caller's transaction, unless it exists."""
         session = callers.adapt(conn)
         with session.joined(), session.atomic():
-            if not session.value("catalog.exists", name=self._description.table):
-                for statement in tables.statements(self._description.parts, self._description.key_type):
-                    session.run(statement)
+            tables.create(session, self._description.parts, self._description.key_type)
             tables.require(session, self._description.table, self._description.key_type)
 
     def table(self, metadata: "sa.MetaData") -> "sa.Table":

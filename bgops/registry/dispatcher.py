@@ -48,6 +48,8 @@ class Dispatcher(Service):
         self._running: dict[str, Run] = {}  # by slot
         self._abandoned: list[Run] = []
         self._spare: list[str] = []
+        self._leased_again: list[str] = []  # slots to which an unconfirmed round gave the item that they had
+        self._reported: set[str] = set()
         self._empty: set[Lane] = set()
         self._turn = 0
         self._looked_at = self._mended_at = self._renewed_at = -math.inf
@@ -63,7 +65,6 @@ class Dispatcher(Service):
         with connection.transaction():
             found, key = table.require(connection, registry.table, registry.key_type)
             self._items = Items(found, key, registry.key_type, self._pool)
-            pools.set_capacity(connection, self._pool, registry.capacity)
             registered = marks.lock_registry(connection, registry.name, found.oid)
             with self._isolated(connection):
                 source.register(connection, registry, found, key, registered, self._enqueue)
@@ -71,9 +72,11 @@ class Dispatcher(Service):
             for followed in registry.followed:
                 with self._isolated(connection):
                     self._followers.append(Follower(connection, registry, followed))
-        # The last round may or may not have committed, so a result could be taken for a later lease's.
-        for run in [run for run in self._running.values() if run.result]:
-            self._spare.append(self._running.pop(run.slot).slot)
+            # Last, as a round too locks a cursor before the pool.
+            pools.set_capacity(connection, self._pool, registry.capacity)
+        # The last round may have committed, and then these results would be taken for the later leases'.
+        self._spare += [self._running.pop(slot).slot for slot in self._leased_again]
+        self._leased_again = []
         self._mended_at = self._renewed_at = -math.inf
 
     @contextmanager
@@ -88,7 +91,8 @@ class Dispatcher(Service):
             self._report(without_values(error) if isinstance(error, DatabaseError) else str(error))
 
     def _report(self, reason: str) -> None:
-        if str(self.problem) != reason:
+        if reason not in self._reported:
+            self._reported.add(reason)
             self._log.event("problem", logging.ERROR, registry=self._registry.name, reason=reason)
         self.problem = Refused(reason)
 
@@ -103,23 +107,28 @@ class Dispatcher(Service):
             self._empty.clear()
         is_verdict = any(result.outcome is Outcome.VERIFIED for result in results)
         changed = 0
+        self._renew(connection, now)
         with connection.transaction(_ROUND):
-            room = self._check_slots(connection, now)
+            room = self._check_slots(connection)
+            is_open = not (room.paused or stopping)
             results = [result for result in results if result.slot in self._running]
-            if not room.paused and (looks or is_verdict):
+            if is_verdict or (is_open and looks):
                 changed += self._follow(connection)
             waiting = {result.slot for result in self._items.settle(connection, results)}
             if thorough or now - self._mended_at > _MEND_EVERY:
                 changed += self._mend(connection, now)
-            if not room.paused and (looks or changed or self._marks_are_left):
+            if is_open and (looks or changed or self._marks_are_left):
                 changed += self._consume_marks(connection)
-            ended = [result for result in results if result.slot not in waiting]
+            # A runner that must stop leaves an item whose row stays locked to be taken over.
+            ended = [result for result in results if result.slot not in waiting or now > self._gives_up_at]
             if changed or any(result.outcome is Outcome.MISMATCH for result in ended):
                 self._empty.clear()
             free = self._spare + [result.slot for result in ended]
-            wanted = 0 if room.paused or stopping else room.room - len(self._running) + len(ended)
+            wanted = room.room - len(self._running) + len(ended) if is_open else 0
             runs = self._claim(connection, free, wanted, {result.key for result in ended})
-        self._spare = []
+            had = {(result.slot, result.key) for result in ended}
+            self._leased_again = [run.slot for run in runs if (run.slot, run.key) in had]
+        self._spare, self._leased_again = [], []
         for result in ended:
             self._forget(result)
         for run in runs:
@@ -151,12 +160,15 @@ class Dispatcher(Service):
                 "item failed", logging.WARNING, registry=self._registry.name, outcome=result.outcome.value
             )
 
-    def _check_slots(self, connection: Connection, now: float) -> pools.Room:
-        slots = [*self._running, *self._spare]
-        if now - self._renewed_at > _RENEW_EVERY:
+    def _renew(self, connection: Connection, now: float) -> None:
+        """Apart from the round, so that leases stand while the registry's table is locked and rounds fail."""
+        if now - self._renewed_at > _RENEW_EVERY and (slots := [*self._running, *self._spare]):
+            with connection.transaction(LEASING):
+                pools.renew(connection, slots)
             self._renewed_at = now
-            pools.renew(connection, slots)
-        room = pools.room(connection, self._pool, slots)
+
+    def _check_slots(self, connection: Connection) -> pools.Room:
+        room = pools.room(connection, self._pool, [*self._running, *self._spare])
         self._spare = [slot for slot in self._spare if slot in room.held]
         self._abandoned = [run for run in self._abandoned if run.result is None]
         self._abandoned += [self._running.pop(slot) for slot in self._running.keys() - set(room.held)]

@@ -4,6 +4,7 @@ Ids commit out of order. The cursor never waits for one that it skips; it keeps 
 transactions that were writing events just then, and looks into it until all of those have ended.
 """
 
+from bisect import bisect_left, bisect_right
 from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
@@ -27,7 +28,7 @@ class Gap(NamedTuple):
 def without(gap: Gap, ids: Sequence[int]) -> Iterator[Gap]:
     """What is left of a gap once these ids, which are in order, have been seen."""
     low = gap.low
-    for seen in (each for each in ids if gap.low <= each <= gap.high):
+    for seen in ids[bisect_left(ids, gap.low) : bisect_right(ids, gap.high)]:
         if seen > low:
             yield Gap(low, seen - 1, gap.writers)
         low = seen + 1

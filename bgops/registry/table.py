@@ -2,12 +2,13 @@
 
 import uuid
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from bgops.db.quoting import identifier
 from bgops.db.session import Session
-from bgops.errors import InvalidOption
+from bgops.errors import DatabaseError, InvalidOption
 from bgops.keys.choice import Table, find_table
 
 if TYPE_CHECKING:
@@ -58,12 +59,13 @@ class KeyType:
             if isinstance(key, int) and not isinstance(key, bool) and -(2**self.bits) <= key < 2**self.bits:
                 return str(int(key))
         elif self.name == "uuid":
-            try:
+            with suppress(ValueError):
                 return str(uuid.UUID(str(key) if isinstance(key, str | uuid.UUID) else ""))
-            except ValueError:
-                pass
-        elif isinstance(key, str) and len(key.encode(errors="replace")) <= _LONGEST_KEY:
-            return str.__str__(key)
+        elif isinstance(key, str):
+            # A file name that is not UTF-8 has surrogates, which the server cannot store.
+            with suppress(UnicodeError):
+                if len(encoded := key.encode()) <= _LONGEST_KEY:
+                    return encoded.decode()
         raise InvalidOption(
             f"{key!r:.60} is not a key of type {self.name}; convert it, or give the registry another key_type="
         )
@@ -98,7 +100,7 @@ def _index_name(table: str, suffix: str) -> str:
     return f"{table.encode()[:50].decode(errors='ignore')}_{suffix}"
 
 
-def statements(parts: tuple[str, ...], key: KeyType) -> list[str]:
+def _statements(parts: tuple[str, ...], key: KeyType) -> list[str]:
     columns = [f"{KEY} {key.name} PRIMARY KEY"]
     columns += [
         f"{name} {kind}" + (f" NOT NULL DEFAULT {default}" if default else "")
@@ -109,6 +111,20 @@ def statements(parts: tuple[str, ...], key: KeyType) -> list[str]:
         f"WHERE {where}"
         for suffix, on, where in INDEXES
     ]
+
+
+def create(session: Session, parts: tuple[str, ...], key: KeyType) -> None:
+    """Unless it exists. Several processes may try at once, as when an application starts."""
+    name = identifier(*parts)
+    if session.value("catalog.exists", name=name):
+        return
+    try:
+        with session.atomic():
+            for statement in _statements(parts, key):
+                session.run(statement)
+    except DatabaseError:
+        if not session.value("catalog.exists", name=name):
+            raise
 
 
 def declare(metadata: "sa.MetaData", parts: tuple[str, ...], key: KeyType) -> "sa.Table":

@@ -53,7 +53,11 @@ class Threads:
 
     def start(self, run: Run) -> None:
         if not self._idle.acquire(blocking=False):
-            threading.Thread(target=self._work, name="bgops item", daemon=True).start()
+            try:
+                threading.Thread(target=self._work, name="bgops item", daemon=True).start()
+            except RuntimeError as error:  # the system's limit on threads
+                run.result = run.failed(_describe(error))
+                return
         self._runs.put(run)
 
     def close(self) -> None:

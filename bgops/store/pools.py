@@ -32,8 +32,7 @@ def take(session: Session, pool: str, count: int) -> list[str]:
 
 
 def renew(session: Session, slots: Collection[str]) -> None:
-    if slots:
-        session.rows("pools.renew_slots", slots=list(slots), lease=LEASE_SECONDS)
+    session.rows("pools.renew_slots", slots=list(slots), lease=LEASE_SECONDS)
 
 
 def free(session: Session, slots: Collection[str]) -> None:
