@@ -90,7 +90,8 @@ _KEY_TYPES: dict[object, KeyType] = {
 def key_type(given: object) -> KeyType:
     """From a SQL name, a Python type or a SQLAlchemy type."""
     name = getattr(given, "__visit_name__", given)
-    found = _KEY_TYPES.get(name.lower().replace("_", "") if isinstance(name, str) else name)
+    name = name.lower().replace("_", "") if isinstance(name, str) else name
+    found = _KEY_TYPES.get(name) if isinstance(name, str | type) else None
     if found is None:
         raise InvalidOption(f"key_type cannot be {given!r}; use bigint, integer, uuid or text")
     return found
