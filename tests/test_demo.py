@@ -29,7 +29,7 @@ def test_the_demo_ignores_the_users_settings_and_can_be_kept_and_stopped(tmp_pat
     }
     result = commands.run(["demo", "--keep"], tmp_path, commands.environment(mine), None, timeout=180)
     assert (result.returncode, result.stderr) == (0, ""), result.stdout
-    *_, look, psql, stop = map(shlex.split, result.stdout.splitlines())
+    look, psql, stop = map(shlex.split, result.stdout.splitlines()[-3:])
     try:
         urls = {database.name: database.url for database in config.load(look[-1]).databases}
         changed = {}
@@ -40,15 +40,15 @@ def test_the_demo_ignores_the_users_settings_and_can_be_kept_and_stopped(tmp_pat
                     "off",
                 )
                 changed[name] = connection.execute(
-                    "SELECT status, rows_changed FROM bgops.operations"
+                    "SELECT status, rows_changed FROM bgops.operations ORDER BY id"
                 ).fetchall()
         assert changed == {
             "main": [("finished", 200_000)],
             "ci": [("finished", 60_000)],
-            "sec": [("finished", 90_000)],
+            "sec": [("finished", 200), ("finished", 200), ("finished", 90_000)],
         }
-        assert result.stdout.count("\nok  ") == 3
-        assert commands.run(look[1:], tmp_path, os.environ, None, timeout=60).stdout.count("finished") == 3
+        assert result.stdout.count("\nok  ") == 4
+        assert commands.run(look[1:], tmp_path, os.environ, None, timeout=60).stdout.count("finished") == 5
         assert subprocess.check_output([*psql, "-XAtc", "SELECT count(cents) FROM orders"]) == b"200000\n"
     finally:
         subprocess.run(stop, check=True, timeout=60)

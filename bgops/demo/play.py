@@ -24,9 +24,11 @@ def play(say: Say, *, keep: bool, scenes: Sequence[Scene] = SCENES) -> None:
         for scene in scenes:
             say(f"\n# {scene.about}")
             stage.execute(scene.database, f"{scene.setup}; ANALYZE")
+            if scene.prelude:
+                scene.prelude(stage)
             stage.bgops(*scene.command, "--database", scene.database)
         say("\n# Work all of it in short batches, as cron would.")
-        stage.bgops("schedule")
+        stage.bgops("schedule", *(f"--import={module}" for scene in scenes for module in scene.imports))
         stage.bgops("list")
         _check(stage, scenes, say)
         if keep:

@@ -1,6 +1,10 @@
 """What the demo shows. To show more, add a scene to SCENES."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+
+from bgops.demo import replica
+from bgops.demo.stage import Stage
 
 
 @dataclass(frozen=True)
@@ -10,6 +14,8 @@ class Scene:
     setup: str
     command: tuple[str, ...]  # queues the work
     claims: dict[str, str]  # what must be so afterwards, each with a query that returns whether it is
+    prelude: Callable[[Stage], None] | None = None  # between the setup and the command
+    imports: tuple[str, ...] = ()  # the modules that the runner needs
 
 
 BACKFILL = Scene(
@@ -40,6 +46,22 @@ PURGE = Scene(
     },
 )
 
+REPLICA = Scene(
+    database="sec",
+    about="Copy 200 files, 25 at once, and verify each copy by its SHA-256.",
+    setup="CREATE TABLE uploads (id bigint PRIMARY KEY); INSERT INTO uploads SELECT generate_series(1, 200)",
+    prelude=replica.copy_and_damage,
+    imports=(replica.__name__,),
+    command=("registry", "reverify", "upload_registry"),
+    claims={
+        "all 200 copies are verified, and only the damaged one was made again": """
+            SELECT count(*) = 200 AND bool_and((id = 7) = (last_synced_at > reverified_at))
+            FROM upload_registry,
+                 (SELECT max(created_at) AS reverified_at FROM bgops.operations) AS last
+            WHERE verification_state = 2 AND verified_at > reverified_at""",
+    },
+)
+
 # A state of 2 is synced and 3 is failed. A verification state of 2 is succeeded and 0 is pending.
 MARKING = Scene(
     database="sec",
@@ -57,4 +79,4 @@ MARKING = Scene(
     },
 )
 
-SCENES = (BACKFILL, PURGE, MARKING)
+SCENES = (BACKFILL, PURGE, REPLICA, MARKING)

@@ -17,7 +17,7 @@ class Stage:
     """Only making the role and its databases takes the superuser."""
 
     def __init__(self, server: Server, databases: Iterable[str], say: Callable[[str], None]) -> None:
-        self._say = say
+        self.say = say
         self.urls = {name: server.url(name, _ROLE) for name in databases}
         with Connection(server.url("postgres")) as connection:
             connection.run(f"CREATE ROLE {_ROLE} LOGIN")
@@ -38,7 +38,7 @@ class Stage:
 
     def bgops(self, *arguments: str) -> None:
         """Shows a command, and its output as it comes. It runs beside the config file, and so finds it."""
-        self._say("$ bgops " + " ".join(f'"{word}"' if " " in word else word for word in arguments))
+        self.say("$ bgops " + " ".join(f'"{word}"' if " " in word else word for word in arguments))
         with subprocess.Popen(
             [sys.executable, "-m", "bgops", *arguments],
             cwd=self.config.parent,
@@ -50,7 +50,7 @@ class Stage:
         ) as process:
             try:
                 for line in process.stdout or ():
-                    self._say(_without_date(line.rstrip()))
+                    self.say(_without_date(line.rstrip()))
             except BaseException:
                 process.kill()
                 raise
