@@ -92,7 +92,11 @@ WHERE w.id = %(id)s AND w.partition = %(partition)s AND mine.id = %(slot)s;
 UPDATE bgops.background_operation_workers SET batch_size = %(batch_size)s, rows_per_second = %(rate)s::float8
 WHERE (id, partition) = (
     SELECT id, partition FROM bgops.background_operation_workers
-    WHERE id = %(id)s AND partition = %(partition)s FOR UPDATE SKIP LOCKED) AND partition = %(partition)s;
+    WHERE id = %(id)s AND partition = %(partition)s FOR UPDATE SKIP LOCKED) AND partition = %(partition)s
+RETURNING bgops.sample(id, partition);
+
+-- name: sample
+SELECT bgops.sample(%(id)s, %(partition)s);
 
 -- name: charge
 -- Moves the time of the next batch by what this one cost. It is kept in the row so that --rate and --sleep

@@ -37,6 +37,7 @@ def release(connection: Connection, slot: Slot, asked: Ending | None, log: Log) 
         was_held, others = slots.delete(connection, slot)
         if before is None:
             return
+        operations.sample(connection, record)
         left = jobs.left(connection, record)
         ending: Ending | None = None
         if before["bounded"] and not left.pending and not left.waiting:

@@ -195,6 +195,11 @@ def save_pace(session: Session, record: Record, batch_size: int, rate: float) ->
     session.rows("operations.save_pace", batch_size=batch_size, rate=rate, **record.where)
 
 
+def sample(session: Session, record: Record) -> None:
+    """Records the totals so far, for the throughput chart. The operation's row must be locked."""
+    session.rows("operations.sample", **record.where)
+
+
 def charge(session: Session, record: Record, *, cost: float, credit: float, sleep: float) -> float:
     """Returns the seconds until this slot's next batch."""
     return float(

@@ -148,6 +148,8 @@ operations = sa.Table(
         where="ordered AND finished_at IS NULL",
         **{"with": {"fastupdate": "off"}},
     ),
+    index("operations_by_status", "status", "id"),
+    index("operations_swept", "handler", "id", where="status = 3 AND handler LIKE 'reconciler:%'"),
     **PARTITIONED,
 )
 
@@ -192,6 +194,32 @@ events = sa.Table(
     needed("routine", sa.Boolean, "false"),
     key("operation_id", "id", "partition"),
     **PARTITIONED,
+)
+
+# An operation's totals over time, for its chart. The last says when it last made progress.
+samples = sa.Table(
+    "samples",
+    metadata,
+    needed("partition", sa.Integer),
+    needed("operation_id", sa.BigInteger),
+    needed("batches", sa.BigInteger),
+    needed("rows_examined", sa.BigInteger),
+    needed("rows_changed", sa.BigInteger),
+    needed("taken_at", Time, "clock_timestamp()"),
+    key("operation_id", "batches", "partition"),
+    **PARTITIONED,
+)
+
+# One row: what the jobs of dropped partitions had done, so that the metrics' counters never go down.
+dropped_totals = sa.Table(
+    "dropped_totals",
+    metadata,
+    needed("is_only_row", sa.Boolean, "true"),
+    needed("batches", sa.BigInteger, "0"),
+    needed("rows_examined", sa.BigInteger, "0"),
+    needed("rows_changed", sa.BigInteger, "0"),
+    key("is_only_row"),
+    check("dropped_totals_has_one_row", "is_only_row"),
 )
 
 # Kept for good. `outcome` and `operation` are filled in when the operation's partition is dropped.

@@ -16,6 +16,24 @@ BEGIN
     END IF;
 END $$;
 
+-- Records an operation's totals, if they have moved. The caller has locked its row. Beyond 120 samples, the one
+-- with the closest neighbours goes, so that those left spread evenly over the operation's whole life.
+CREATE FUNCTION bgops.sample(operation bigint, part integer) RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    INSERT INTO bgops.samples (partition, operation_id, batches, rows_examined, rows_changed)
+    SELECT part, operation, sum(batches), sum(rows_examined), sum(rows_changed)
+    FROM bgops.background_operation_jobs WHERE partition = part AND operation_id = operation
+    HAVING sum(batches) > 0
+    ON CONFLICT DO NOTHING;
+    IF FOUND THEN
+        DELETE FROM bgops.samples
+        WHERE partition = part AND operation_id = operation AND batches = (
+            SELECT batches FROM bgops.samples WHERE partition = part AND operation_id = operation
+            WINDOW around AS (ORDER BY batches)
+            ORDER BY lead(taken_at) OVER around - lag(taken_at) OVER around DESC NULLS FIRST OFFSET 120 LIMIT 1);
+    END IF;
+END $$;
+
 -- The unended operations that this one must wait for. One that has started counts whatever its id, as an
 -- application may commit its enqueue long after it drew the id.
 CREATE FUNCTION bgops.ahead_of(operation bgops.background_operation_workers) RETURNS SETOF bigint
@@ -178,7 +196,7 @@ CREATE FUNCTION bgops.cancel(id bigint) RETURNS text LANGUAGE sql AS $$ SELECT b
 CREATE FUNCTION bgops.open_partition() RETURNS integer
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET lock_timeout = '200ms' AS $$
 DECLARE
-    parents constant text[] := '{background_operation_workers, background_operation_jobs, events}';
+    parents constant text[] := '{background_operation_workers, background_operation_jobs, events, samples}';
     newest bgops.partitions;
     opened integer;
     parent text;
@@ -220,6 +238,7 @@ CREATE FUNCTION bgops.drop_partition() RETURNS integer
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET lock_timeout = '100ms' AS $$
 DECLARE
     expired bgops.partitions;
+    done record;
 BEGIN
     IF NOT pg_try_advisory_xact_lock(hashtextextended('bgops.partitions', 0)) THEN
         RETURN NULL;
@@ -232,13 +251,20 @@ BEGIN
     SET outcome = (SELECT to_jsonb(o) FROM bgops.operations o WHERE o.id = w.id), operation = to_jsonb(w)
     FROM bgops.background_operation_workers w
     WHERE w.partition = expired.number AND i.operation_id = w.id;
-    LOCK TABLE ONLY bgops.background_operation_workers, ONLY bgops.background_operation_jobs, ONLY bgops.events;
+    SELECT coalesce(sum(batches), 0) AS batches, coalesce(sum(rows_examined), 0) AS rows_examined,
+           coalesce(sum(rows_changed), 0) AS rows_changed
+    INTO done FROM bgops.background_operation_jobs WHERE partition = expired.number;
+    LOCK TABLE ONLY bgops.background_operation_workers, ONLY bgops.background_operation_jobs, ONLY bgops.events,
+               ONLY bgops.samples;
     -- An enqueue may have committed since the first look. Under the lock, none is in flight.
     IF NOT bgops.is_expired(expired) THEN
         RETURN NULL;
     END IF;
     EXECUTE format('DROP TABLE bgops.background_operation_workers_%1$s, bgops.background_operation_jobs_%1$s, '
-                   'bgops.events_%1$s', expired.number);
+                   'bgops.events_%1$s, bgops.samples_%1$s', expired.number);
+    UPDATE bgops.dropped_totals
+    SET batches = batches + done.batches, rows_examined = rows_examined + done.rows_examined,
+        rows_changed = rows_changed + done.rows_changed;
     DELETE FROM bgops.partitions WHERE number = expired.number;
     RETURN expired.number;
 END $$;

@@ -108,6 +108,9 @@ CREATE INDEX operations_running ON bgops.background_operation_workers (id)
 CREATE INDEX operations_blocked ON bgops.background_operation_workers (blocked_by) WHERE blocked_by IS NOT NULL;
 CREATE INDEX operations_in_line ON bgops.background_operation_workers USING gin (family) WITH (fastupdate = off)
     WHERE ordered AND finished_at IS NULL;
+CREATE INDEX operations_by_status ON bgops.background_operation_workers (status, id);
+CREATE INDEX operations_swept ON bgops.background_operation_workers (handler, id)
+    WHERE status = 3 AND handler LIKE 'reconciler:%';
 
 CREATE SEQUENCE bgops.job_ids;
 CREATE TABLE bgops.background_operation_jobs (
@@ -147,6 +150,24 @@ CREATE TABLE bgops.events (
     PRIMARY KEY (operation_id, id, partition)
 ) PARTITION BY LIST (partition);
 ALTER SEQUENCE bgops.event_ids OWNED BY bgops.events.id;
+
+CREATE TABLE bgops.samples (
+    partition integer NOT NULL,
+    operation_id bigint NOT NULL,
+    batches bigint NOT NULL,
+    rows_examined bigint NOT NULL,
+    rows_changed bigint NOT NULL,
+    taken_at timestamptz NOT NULL DEFAULT clock_timestamp(),
+    PRIMARY KEY (operation_id, batches, partition)
+) PARTITION BY LIST (partition);
+
+CREATE TABLE bgops.dropped_totals (
+    is_only_row boolean PRIMARY KEY DEFAULT true CONSTRAINT dropped_totals_has_one_row CHECK (is_only_row),
+    batches bigint NOT NULL DEFAULT 0,
+    rows_examined bigint NOT NULL DEFAULT 0,
+    rows_changed bigint NOT NULL DEFAULT 0
+);
+INSERT INTO bgops.dropped_totals DEFAULT VALUES;
 
 CREATE TABLE bgops.identities (
     identity text PRIMARY KEY,
