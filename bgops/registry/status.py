@@ -7,8 +7,8 @@ from bgops.db.session import Row, Session
 from bgops.registry import table as tables
 from bgops.store import marks
 
-_STATES = ("pending", "started", "synced", "failed")
-_VERIFICATION_STATES = ("pending", "started", "succeeded", "failed", "disabled")
+STATES = ("pending", "started", "synced", "failed")
+VERIFICATION_STATES = ("pending", "started", "succeeded", "failed", "disabled")
 _FAILURE_COLUMNS = {"last_sync_failure", "retry_count", "retry_at", "verification_failure"}
 _FAILURE_COLUMNS |= {"verification_retry_count", "verification_retry_at"}
 
@@ -35,10 +35,9 @@ def status(session: Session, name: str, *, failures: int = 10) -> Status:
     return Status(
         table=table.label,
         items=total(),
-        state={word: total(state=number) for number, word in enumerate(_STATES)},
+        state={word: total(state=number) for number, word in enumerate(STATES)},
         verification_state={
-            word: total(state=2, verification_state=number)
-            for number, word in enumerate(_VERIFICATION_STATES)
+            word: total(state=2, verification_state=number) for number, word in enumerate(VERIFICATION_STATES)
         },
         marks=marks.backlog(session, table.oid, f"registry:{name}"),
         failures=session.rows("registry.failures", limit=failures, **names) if has_failures else [],

@@ -1,0 +1,1 @@
+"""The dashboard and the metrics. `metrics` needs nothing from the `web` extra."""

@@ -1,0 +1,110 @@
+"""The dashboard's routes. None takes SQL, and only `steer` writes."""
+
+import re
+from collections.abc import Sequence
+from functools import partial
+
+from flask import Flask, Response, abort, redirect, render_template, request, url_for
+from flask.typing import ResponseReturnValue
+from jinja2 import StrictUndefined
+from werkzeug.exceptions import HTTPException
+
+from bgops.config import Database
+from bgops.db.session import Connection
+from bgops.engine import steering
+from bgops.engine.watching import Watcher
+from bgops.errors import Conflict, Error, InvalidOption, UnknownOperation
+from bgops.store import identities, operations, overview, schema
+from bgops.web import filters, guards, metrics, pages
+
+_STATUSES = {str(status): status for status in overview.ORDER}
+_CODES: dict[type[Error], int] = {UnknownOperation: 404, InvalidOption: 400, Conflict: 409}
+_OPERATION = "/databases/<name>/operations/<reference>"
+
+
+def create(databases: Sequence[Database], *, controls: bool = False, token: str | None = None) -> Flask:
+    app, guard, watcher = Flask(__name__), guards.Guards(token), Watcher()
+    by_name = {database.name: database for database in databases}
+    app.config["MAX_CONTENT_LENGTH"] = 4096
+    app.jinja_options = {
+        "finalize": filters.as_text,
+        "undefined": StrictUndefined,
+        "trim_blocks": True,
+        "lstrip_blocks": True,
+    }
+    app.jinja_env.filters.update(filters.FILTERS)
+    app.jinja_env.globals.update(
+        controls=controls,
+        form_token=guard.form_token,
+        most_counted=pages.MOST_COUNTED,
+        most_marks=overview.MOST_MARKS,
+    )
+    app.before_request(guard.admit)
+    app.after_request(guards.add_headers)
+    app.register_error_handler(HTTPException, _explain_refusal)
+    app.register_error_handler(Error, _explain_error)
+
+    def named(name: str) -> Database:
+        return by_name.get(name) or abort(404, "No database is configured under that name.")
+
+    def listed(chosen: Sequence[Database], listing: pages.Listing) -> str:
+        answers = watcher.read(chosen, partial(pages.database, listing=listing))
+        return render_template("overview.html", answers=answers, listing=listing)
+
+    @app.get("/")
+    def front() -> str:
+        return listed(databases, pages.Listing(is_summary=True))
+
+    @app.get("/databases/<name>")
+    def database(name: str) -> str:
+        return listed([named(name)], _listing())
+
+    @app.get(_OPERATION)
+    def operation(name: str, reference: str) -> str:
+        answer = watcher.read([named(name)], partial(pages.operation, reference=reference))[name]
+        if isinstance(answer, Error):
+            raise answer
+        return render_template("operation.html", **answer)
+
+    @app.post(f"{_OPERATION}/<any(pause, resume, cancel, retry):command>")
+    def steer(name: str, reference: str, command: str) -> ResponseReturnValue:
+        if not controls:
+            abort(403, "This dashboard is read-only. Start it with --controls to steer operations from it.")
+        guard.require_own_form()
+        with Connection(named(name).url or "") as connection:
+            schema.require(connection)
+            found = operations.load(connection, identities.resolve(connection, reference)).id
+            steering.steer(connection, found, command)
+        return redirect(url_for("operation", name=name, reference=found), 303)
+
+    @app.get("/metrics")
+    def scrape() -> Response:
+        return Response(
+            metrics.text(watcher.read(databases, metrics.read)), content_type=metrics.CONTENT_TYPE
+        )
+
+    return app
+
+
+def _listing() -> pages.Listing:
+    status, after = request.args.get("status"), request.args.get("after")
+    if status is not None and status not in _STATUSES:
+        abort(400, f"The status is one of {', '.join(_STATUSES)}.")
+    if after is None:
+        return pages.Listing(_STATUSES.get(status or ""))
+    place = re.fullmatch(rf"({status or '|'.join(_STATUSES)})-([0-9]{{1,18}})", after)
+    if place is None:
+        abort(400, "There is no such page. Begin again from the first.")
+    return pages.Listing(_STATUSES.get(status or ""), (_STATUSES[place[1]], int(place[2])))
+
+
+def _explain_refusal(error: HTTPException) -> ResponseReturnValue:
+    page = render_template("problem.html", title=error.name, message=error.description, is_passing=False)
+    return page, error.code or 500, error.get_headers()
+
+
+def _explain_error(error: Error) -> ResponseReturnValue:
+    code = _CODES.get(type(error), 503)
+    title = "The database is down" if code == 503 else "Not found" if code == 404 else "Refused"
+    is_passing = code == 503 and request.method == "GET"
+    return render_template("problem.html", title=title, message=error, is_passing=is_passing), code
