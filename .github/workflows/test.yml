@@ -36,5 +36,5 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"
-      - run: sudo apt-get update -qq && sudo apt-get install -y -qq --no-install-recommends pgbouncer
+      - run: sudo apt-get update -qq && sudo apt-get install -y -qq --no-install-recommends pgbouncer redis-server
       - run: make test

@@ -3,6 +3,9 @@
 import math
 from collections.abc import Iterator, Mapping
 
+from prometheus_client import Metric, generate_latest
+from prometheus_client.registry import Collector
+
 from bgops.config import Database
 from bgops.db.session import Session
 from bgops.engine import watching
@@ -91,20 +94,23 @@ def _of_targets(session: Session) -> Iterator[Series]:
 
 
 def text(answers: Mapping[str, list[Series] | Error]) -> str:
-    lines: dict[str, list[str]] = {name: [] for name in _HELP}
+    families = {
+        name: Metric(
+            f"bgops_{name}".removesuffix("_total"), about, "counter" if name.endswith("_total") else "gauge"
+        )
+        for name, about in _HELP.items()
+    }
     for database, answer in answers.items():
         series: list[Series] = [("up", {}, 0)] if isinstance(answer, Error) else [("up", {}, 1), *answer]
         for name, labels, value in series:
-            pairs = ",".join(f'{k}="{_escaped(v)}"' for k, v in {"database": database, **labels}.items())
-            number = "+Inf" if value == math.inf else round(value, 3)
-            lines[name].append(f"bgops_{name}{{{pairs}}} {number}\n")
-    return "".join(
-        f"# HELP bgops_{name} {_HELP[name]}\n"
-        f"# TYPE bgops_{name} {'counter' if name.endswith('_total') else 'gauge'}\n" + "".join(found)
-        for name, found in lines.items()
-        if found
-    )
+            texts = {label: printable(word) for label, word in {"database": database, **labels}.items()}
+            families[name].add_sample(f"bgops_{name}", texts, round(value, 3))
+    return generate_latest(_Collected([family for family in families.values() if family.samples])).decode()
 
 
-def _escaped(value: str) -> str:
-    return printable(value).replace("\\", "\\\\").replace('"', '\\"').replace("\n", "\\n")
+class _Collected(Collector):
+    def __init__(self, families: list[Metric]) -> None:
+        self._families = families
+
+    def collect(self) -> list[Metric]:
+        return self._families
