@@ -30,10 +30,13 @@ WITH taken AS (
 SELECT DISTINCT ON (key) key, is_removal FROM taken ORDER BY key, id DESC;
 
 -- name: due_scopes
--- The application's marks come before a sweep's.
+-- The application's marks come first, then the parts of its very large scopes, and a sweep's last.
 SELECT key, scope, is_background, operation_id, attempts
 FROM bgops.marks, bgops.control
 WHERE target = %(target)s AND coalesce(retry_at <= now(), true) AND paused_at IS NULL
+  AND (operation_id IS NULL OR NOT EXISTS (
+      SELECT FROM bgops.marks
+      WHERE target = %(target)s AND is_background AND operation_id IS NULL AND coalesce(retry_at <= now(), true)))
 ORDER BY is_background, id LIMIT %(limit)s;
 
 -- name: take_scopes
