@@ -6,8 +6,9 @@ INSERT INTO bgops.marks (target, key, is_removal)
 SELECT %(target)s, key, %(is_removal)s FROM unnest(%(keys)s::text[]) AS key;
 
 -- name: add_scopes
-INSERT INTO bgops.marks (target, key, scope, is_background, operation_id)
-SELECT %(target)s, encode(sha256(convert_to(scope::text, 'UTF8')), 'hex'), scope, %(is_background)s, %(operation)s
+INSERT INTO bgops.marks (target, key, scope, is_background, operation_id, attempts)
+SELECT %(target)s, encode(sha256(convert_to(scope::text, 'UTF8')), 'hex'), scope, %(is_background)s, %(operation)s,
+       %(attempts)s
 FROM jsonb_array_elements(%(scopes)s::jsonb) AS scope;
 
 -- name: lock
@@ -31,7 +32,8 @@ SELECT DISTINCT ON (key) key, is_removal FROM taken ORDER BY key, id DESC;
 
 -- name: due_scopes
 -- The application's marks come first, then the parts of its very large scopes, and a sweep's last.
-SELECT key, scope, is_background, operation_id, attempts
+SELECT key, scope, operation_id, attempts, extract(epoch FROM now() - created_at)::float8 AS age,
+       EXISTS (SELECT FROM bgops.slots WHERE slots.operation_id = marks.operation_id) AS is_being_swept
 FROM bgops.marks, bgops.control
 WHERE target = %(target)s AND coalesce(retry_at <= now(), true) AND paused_at IS NULL
   AND (operation_id IS NULL OR NOT EXISTS (

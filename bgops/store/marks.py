@@ -21,10 +21,11 @@ def add_scopes(
     *,
     is_background: bool = False,
     operation: int | None = None,
+    attempts: int = 0,
 ) -> None:
     if scopes:
         values = {"scopes": json.dumps(scopes), "is_background": is_background, "operation": operation}
-        session.rows("marks.add_scopes", target=target, **values)
+        session.rows("marks.add_scopes", target=target, attempts=attempts, **values)
 
 
 def lock(session: Session, target: str) -> bool:
