@@ -3,11 +3,11 @@
 -- name: columns
 -- A value is compared as the column would store it, or a rounded number would be rewritten for ever. A cast
 -- to a length would cut text short in silence, so there the write is left to object.
-SELECT attname::text AS name, format_type(base.oid, -1) AS bare_type,
-       format_type(base.oid, CASE WHEN base.typcategory IN ('S', 'V', 'A') THEN -1
+SELECT attname::text AS name, 'c' || attnum AS alias, format_type(base.oid, -1) AS bare_type,
+       format_type(base.oid, CASE WHEN coalesce(element.typcategory, base.typcategory) IN ('S', 'V') THEN -1
                                   ELSE greatest(atttypmod, t.typtypmod) END) AS stored_type,
-       (SELECT format('%s.%I', collnamespace::regnamespace, collname) FROM pg_collation
-        WHERE oid = attcollation) AS collation,
+       coalesce((SELECT format(' COLLATE %s.%I', collnamespace::regnamespace, collname) FROM pg_collation
+                 WHERE oid = attcollation), '') AS collate,
        CASE WHEN base.typname = 'json' THEN '::jsonb'
             WHEN base.typcategory = 'G' OR base.typname IN ('xml', '_json', '_xml', '_point') THEN '::text'
             ELSE '' END AS compared,
@@ -15,6 +15,7 @@ SELECT attname::text AS name, format_type(base.oid, -1) AS bare_type,
 FROM pg_attribute
 JOIN pg_type t ON t.oid = atttypid
 JOIN pg_type base ON base.oid = CASE t.typtype WHEN 'd' THEN t.typbasetype ELSE t.oid END
+LEFT JOIN pg_type element ON element.oid = base.typelem
 WHERE attrelid = %(table)s AND attnum > 0 AND NOT attisdropped;
 
 -- name: column_names
@@ -29,13 +30,13 @@ SELECT ARRAY(SELECT DISTINCT to_jsonb(value) #>> '{}' FROM unnest(%(values)s) AS
 bgops_expected AS MATERIALIZED (
     SELECT %(expected_columns)s FROM (%(expected)s) AS q WHERE %(expected_scope)s
 ), bgops_unsound AS MATERIALIZED (
-    SELECT jsonb_build_object('rows', count(*), 'key', ROW(%(keys)s)::text) AS found
-    FROM bgops_expected GROUP BY %(keys)s HAVING count(*) > 1 OR %(null_key)s LIMIT 1
+    SELECT jsonb_build_object('rows', count(*), 'is_null', num_nulls(%(keys)s) > 0, 'key', ROW(%(keys)s)::text) AS found
+    FROM bgops_expected GROUP BY %(keys)s HAVING count(*) > 1 OR num_nulls(%(keys)s) > 0 LIMIT 1
 ), bgops_difference AS MATERIALIZED (
-    SELECT %(keys)s %(values)s, e.k0 IS NOT NULL AS is_expected, a.k0 IS NOT NULL AS is_present
+    SELECT %(keys)s %(values)s, e.%(first_key)s IS NOT NULL AS is_expected, a.%(first_key)s IS NOT NULL AS is_present
     FROM bgops_expected e FULL JOIN (SELECT %(actual_columns)s FROM %(table)s t WHERE %(actual_scope)s) a
     USING (%(keys)s)
-    WHERE e.k0 IS NULL OR a.k0 IS NULL OR %(unequal)s
+    WHERE num_nulls(%(keys)s) = 0 AND (e.%(first_key)s IS NULL OR a.%(first_key)s IS NULL OR %(unequal)s)
 );
 
 -- name: drift
@@ -59,7 +60,7 @@ WITH %(difference)s, bgops_size AS MATERIALIZED (
 ), bgops_updated AS (
     %(update)s
 ), bgops_inserted AS (
-    INSERT INTO %(table)s (%(columns)s) SELECT %(new_row)s FROM bgops_writes d WHERE NOT d.is_present RETURNING 1
+    INSERT INTO %(table)s (%(columns)s) SELECT %(aliases)s FROM bgops_writes d WHERE NOT d.is_present RETURNING 1
 ), bgops_parts AS (
     SELECT array_agg(to_jsonb(value) #>> '{}' ORDER BY value) AS texts
     FROM (SELECT %(by)s AS value, count(*) AS rows, (sum(count(*)) OVER (ORDER BY %(by)s))::bigint AS so_far

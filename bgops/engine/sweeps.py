@@ -9,10 +9,10 @@ from bgops.engine import enqueue as queueing
 from bgops.engine.enqueue import Queued
 from bgops.engine.requests import Subject
 from bgops.errors import InvalidOption
-from bgops.keys.choice import find_table
+from bgops.keys.choice import find_table, indexes
 from bgops.options import Options
-from bgops.reconciler.comparison import Comparison
-from bgops.reconciler.definition import Reconciler
+from bgops.reconciler.definition import Definition, Reconciler, definition_of
+from bgops.reconciler.fitting import fit
 from bgops.reconciler.sweep import NO_REPLICA
 from bgops.statement.prepare import Prepared
 from bgops.statement.tables import prepare_walk
@@ -24,43 +24,43 @@ _BATCH_TIME = "250ms"
 
 @dataclass(frozen=True)
 class Sweep:
-    reconciler: Reconciler
+    reconciler: Definition
 
     def locate(self, session: Session, options: Options) -> Subject:
         reconciler = self.reconciler
         session.run(set_local({"row_security": "off"}))
-        comparison = Comparison(session, reconciler._table, reconciler._key, reconciler._expected)
-        *parts, column = reconciler._owner or (
-            comparison.table.schema,
-            comparison.table.name,
-            reconciler._swept,
-        )
+        derived = fit(session, reconciler).table
+        *parts, column = reconciler.owner or (derived.schema, derived.name, reconciler.swept)
         owner = find_table(session, identifier(*parts))
         if column not in owner.columns:
             raise InvalidOption(f"{owner.label} has no column {column}; correct the reconciler's sweep=")
 
         def prepare() -> Prepared:
             key = identifier(column)
+            if not any(index.names[0] == column for index in indexes(session, owner, only=False)):
+                raise InvalidOption(
+                    f"a sweep walks {owner.label}.{column}, and no B-tree index begins with that; "
+                    "create one, or name another owner with the reconciler's sweep="
+                )
             walked = prepare_walk(session, owner, f"{key} IS NOT NULL", replace(options, key=(key,)))
             definition = {
                 "kind": "sweep",
                 "text": f"sweep of {reconciler.name}",
-                "handler": f"reconciler:{reconciler.name}",
+                "handler": reconciler.target,
             }
             return replace(walked, definition=definition, warnings=[])
 
-        return Subject(replace(owner, label=comparison.table.label), reconciler.name, prepare)
+        return Subject(replace(owner, label=derived.label), reconciler.name, prepare)
 
 
 def enqueue(session: Session, reconciler: Reconciler, options: Options, database: Database) -> Queued:
     if options.after:
         raise InvalidOption("a sweep cannot wait for another operation; leave out after")
     options = replace(options, unordered=True, pacing={"batch_time": _BATCH_TIME, **options.pacing})
+    definition = definition_of(reconciler)
     with session.atomic():
-        queued = queueing.enqueue(session, Sweep(reconciler), options, database, remember=False)
+        queued = queueing.enqueue(session, Sweep(definition), options, database, remember=False)
         # With no owners there is no range to walk, and whatever the table holds is left over.
         if operations.load(session, queued.id).first_key is None:
-            marks.add_scopes(
-                session, f"reconciler:{reconciler.name}", [{}], is_background=True, operation=queued.id
-            )
+            marks.add_scopes(session, definition.target, [{}], is_background=True, operation=queued.id)
     return replace(queued, warnings=[*queued.warnings, *([] if database.replica_url else [NO_REPLICA])])

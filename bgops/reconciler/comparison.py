@@ -1,215 +1,115 @@
-"""The SQL that compares a derived table with its query, within a scope, and writes the difference.
+"""Compares a derived table with its query, within a scope, and writes the difference."""
 
-A scope maps key columns to a list of values, or to a range with any of `after`, `from` and `to`. Values are
-text in the form of `to_jsonb`, which no setting alters.
-"""
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 
-from collections.abc import Mapping, Sequence
-from typing import Any
-
-from bgops.db.failures import describe, is_mistake
 from bgops.db.queries import query
-from bgops.db.quoting import Sql, identifier, literal, name_parts
+from bgops.db.quoting import Sql, identifier
 from bgops.db.session import Row, Session
-from bgops.errors import DatabaseError, InvalidOption, InvalidStatement
-from bgops.keys.choice import find_table, indexes, require_walkable
-from bgops.options import reject_unknown
-
-Scope = Mapping[str, Any]
+from bgops.errors import DatabaseError
+from bgops.keys.choice import Table
+from bgops.reconciler.columns import Column, Scope, columns_of
 
 # The most rows that one transaction writes.
 MOST_WRITES = 10_000
 
-_BOUNDS = {"after": ">", "from": ">=", "to": "<="}
 
-
+@dataclass(frozen=True)
 class Comparison:
-    def __init__(self, session: Session, table: str, key: Sequence[str], expected: str) -> None:
-        """Checks that the query fits the table, and writes nothing. The session is inside a transaction."""
-        from bgops.statement import scopes
+    table: Table
+    key: Sequence[Column]
+    values: Sequence[Column]  # the other columns that the query gives
+    pieces: Sequence[str | tuple[Column, str]]  # the query's text, and between it the arguments of `:scope`
 
-        self.table = find_table(session, table)
-        require_walkable(self.table)
-        self._name, self._key = identifier(self.table.schema, self.table.name), list(key)
-        self._columns = {row["name"]: row for row in session.rows("reconciler.columns", table=self.table.oid)}
-        reject_unknown(key, self._columns, f"column of {self.table.label}")
-        if not any(
-            index.unique and set(index.names) <= set(key)
-            for index in indexes(session, self.table, only=False)
-        ):
-            raise InvalidOption(
-                f"{self.table.label} needs a primary key or unique index on ({', '.join(key)})"
-            )
-        self._pieces = [
-            piece
-            if isinstance(piece, str)
-            else (name_parts(piece.column, ":scope's column", (1,))[0], piece.expression)
-            for piece in scopes.split(expected)
-        ]
-        reject_unknown(
-            [piece[0] for piece in self._pieces if not isinstance(piece, str)], key, "key column in :scope"
-        )
-        try:
-            with session.probing():
-                self._check_columns(session)
-        except DatabaseError as error:
-            if not is_mistake(error):
-                raise
-            raise InvalidStatement(
-                f"the query of {self.table.label} does not fit it: {describe(error)}"
-            ) from None
+    @property
+    def name(self) -> Sql:
+        return Sql(identifier(self.table.schema, self.table.name))
 
-    def _check_columns(self, session: Session) -> None:
-        whole = self._query({})
-        names = list(session.value("reconciler.column_names", expected=Sql(whole)))
-        label = self.table.label
-        if strays := [name for name in names if name not in self._columns or names.count(name) > 1]:
-            raise InvalidStatement(
-                f"the query gives {strays[0]!r}, which is not a column of {label} or comes twice; "
-                "name each of its columns after one of the table's, with AS"
-            )
-        needed = [
-            name for name, column in self._columns.items() if column["is_required"] or name in self._key
-        ]
-        if missing := [name for name in needed if name not in names]:
-            raise InvalidStatement(f"the query gives no {', '.join(missing)}, which a row of {label} needs")
-        self._values = [name for name in names if name not in self._key]
-        # An explicit cast would take more than an INSERT does.
-        session.run(f"EXPLAIN INSERT INTO {self._name} ({', '.join(map(identifier, names))}) ({whole})")
-        session.run(f"EXPLAIN {self.refresh({name: [] for name in self._key})}")
+    @property
+    def columns(self) -> list[Column]:
+        return [*self.key, *self.values]
 
-    def normalised(self, session: Session, scope: Mapping[str, Sequence[str]]) -> dict[str, Any]:
-        """The values as the server spells them. One that it cannot read would fail every refresh."""
-        found = {}
-        for column, texts in scope.items():
-            try:
-                found[column] = session.value("reconciler.normalised", values=Sql(self._array(column, texts)))
-            except DatabaseError as error:
-                if not is_mistake(error):
-                    raise
-                raise InvalidOption(f"that is not a value of {self.table.label}.{column}: {error}") from None
-        return found
+    def is_current(self, session: Session) -> bool:
+        """Once a column's type has changed, this would go on rounding to the old one."""
+        return set(self.columns) <= set(columns_of(session, self.table).values())
 
-    def _array(self, column: str, texts: Sequence[str]) -> str:
-        return f"{literal(list(texts))}::{self._columns[column]['bare_type']}[]"
+    def write(self, session: Session, scope: Scope) -> tuple[int, list[Scope]]:
+        """Returns the rows written or, where too many differ, smaller scopes that hold them all."""
+        row = self._run(session, self.refresh(scope))
+        return row["written"], [{**scope, self._splitting(scope).name: part} for part in row["parts"] or ()]
 
-    def _within(self, scope: Scope, column: str, expression: str) -> str:
-        """Ranges go by the table's collation everywhere, or the two sides would disagree on what is inside."""
-        limit, about = scope.get(column), self._columns[column]
-        if limit is None:
-            return "true"
-        if not isinstance(limit, Mapping):
-            return f"({expression}) = ANY ({self._array(column, limit)})"
-        collate = f" COLLATE {about['collation']}" if about["collation"] else ""
-        terms = [
-            f"({expression}) {_BOUNDS[end]} {literal(at)}::{about['bare_type']}{collate}"
-            for end, at in limit.items()
-        ]
-        return " AND ".join(terms) or "true"
+    def drift(self, session: Session, scope: Scope, by: str) -> tuple[int, list[str]]:
+        """How many rows differ, and their values of one key column. It only reads."""
+        alias = Sql(next(column.alias for column in self.key if column.name == by))
+        row = self._run(session, query("reconciler.drift", difference=self._difference(scope), by=alias))
+        return row["rows"], row["values"]
 
-    def _query(self, scope: Scope) -> str:
-        return " ".join(p if isinstance(p, str) else f"({self._within(scope, *p)})" for p in self._pieces)
-
-    def _where(self, scope: Scope, alias: str) -> Sql:
-        return Sql(
-            " AND ".join(self._within(scope, name, f"{alias}.{identifier(name)}") for name in self._key)
-        )
-
-    def _difference(self, scope: Scope) -> Sql:
-        """In it the key's columns are k0, k1 and so on, and the others v0, v1."""
-        short = {name: f"k{n}" for n, name in enumerate(self._key)} | {
-            v: f"v{n}" for n, v in enumerate(self._values)
-        }
-        keys, values = ([short[name] for name in names] for names in (self._key, self._values))
-        columns = self._columns
-
-        def stored(name: str) -> str:
-            collate = f" COLLATE {columns[name]['collation']}" if columns[name]["collation"] else ""
-            return f"q.{identifier(name)}::{columns[name]['stored_type']}{collate}"
-
-        unequal = (
-            f"e.{short[v]}{columns[v]['compared']} IS DISTINCT FROM a.{short[v]}{columns[v]['compared']}"
-            for v in self._values
-        )
-        texts = {
-            "expected": self._query(scope),
-            "expected_columns": ", ".join(f"{stored(name)} AS {alias}" for name, alias in short.items()),
-            "expected_scope": self._where(scope, "q"),
-            "table": self._name,
-            "actual_columns": ", ".join(f"t.{identifier(name)} AS {alias}" for name, alias in short.items()),
-            "actual_scope": " AND ".join(
-                [self._where(scope, "t"), *(f"t.{identifier(k)} IS NOT NULL" for k in self._key)]
-            ),
-            "keys": ", ".join(keys),
-            "values": "".join(f", e.{value}" for value in values),
-            "null_key": " OR ".join(f"{key} IS NULL" for key in keys),
-            "unequal": " OR ".join(unequal) or "false",
-        }
-        return Sql(query("reconciler.difference", **{name: Sql(text) for name, text in texts.items()}))
-
-    def _splitting(self, scope: Scope) -> str:
-        """The column by which a scope that is too large can be cut: the first that it does not pin."""
-        return next(
-            (n for n in self._key if not isinstance(scope.get(n), list) or len(scope[n]) > 1), self._key[0]
+    def expected(self, scope: Scope) -> Sql:
+        """The user's query, with each `:scope` filled in."""
+        return _joined(
+            " ", (p if isinstance(p, str) else f"({p[0].within(scope, p[1])})" for p in self.pieces)
         )
 
     def refresh(self, scope: Scope) -> str:
         """One statement, so that the comparison and the writes share a snapshot."""
-        names = [*self._key, *self._values]
-        short = [*(f"k{n}" for n in range(len(self._key))), *(f"v{n}" for n in range(len(self._values)))]
-        pairs = [(identifier(name), f"d.{alias}") for name, alias in zip(names, short, strict=True)]
-        changes = ", ".join(f"{name} = {value}" for name, value in pairs[len(self._key) :])
-        texts = {
-            "table": self._name,
-            "same_row": " AND ".join(
-                [*(f"t.{n} = {v}" for n, v in pairs[: len(self._key)]), self._where(scope, "t")]
-            ),
-            "columns": ", ".join(name for name, _ in pairs),
-            "new_row": ", ".join(value for _, value in pairs),
-            "by": f"k{self._key.index(self._splitting(scope))}",
-        }
-        values = {name: Sql(text) for name, text in texts.items()}
-        update = (
-            query("reconciler.update", changes=Sql(changes), **values) if changes else "SELECT WHERE false"
-        )
+        same_row = _joined(" AND ", (f"t.{c.quoted} = d.{c.alias}" for c in self.key))
+        changes = _joined(", ", (f"{c.quoted} = d.{c.alias}" for c in self.values))
+        update = query("reconciler.update", table=self.name, changes=changes, same_row=same_row)
+        splitting = self._splitting(scope)
         return query(
             "reconciler.refresh",
             difference=self._difference(scope),
-            update=Sql(update),
+            table=self.name,
+            same_row=same_row,
+            update=Sql(update if self.values else "SELECT WHERE false"),
+            columns=_joined(", ", (c.quoted for c in self.columns)),
+            aliases=_joined(", ", (c.alias for c in self.columns)),
             most=MOST_WRITES,
-            is_listed=isinstance(scope.get(self._splitting(scope)), list),
-            **values,
+            by=Sql(splitting.alias),
+            is_listed=not isinstance(scope.get(splitting.name, {}), Mapping),
         )
 
-    def write(self, session: Session, scope: Scope) -> tuple[int, list[Scope]]:
-        """Returns the rows written or, where too many differ, smaller scopes that hold them all."""
-        row = self._sound(session.run(self.refresh(scope)).rows[0])
-        parts: list[Scope] = [{**scope, self._splitting(scope): part} for part in row["parts"] or ()]
-        return row["written"], parts
-
-    def drift(self, session: Session, scope: Scope, column: str) -> tuple[int, list[str]]:
-        """How many rows differ, and their values of one key column. It only reads."""
+    def _difference(self, scope: Scope) -> Sql:
+        given = (f"q.{c.quoted}::{c.stored_type}{c.collate} AS {c.alias}" for c in self.columns)
+        unequal = (f"e.{c.alias}{c.compared} IS DISTINCT FROM a.{c.alias}{c.compared}" for c in self.values)
         text = query(
-            "reconciler.drift", difference=self._difference(scope), by=Sql(f"k{self._key.index(column)}")
+            "reconciler.difference",
+            expected=self.expected(scope),
+            expected_columns=_joined(", ", given),
+            expected_scope=_joined(" AND ", (c.within(scope, _as_stored(c)) for c in self.key)),
+            table=self.name,
+            actual_columns=_joined(", ", (f"t.{c.quoted} AS {c.alias}" for c in self.columns)),
+            actual_scope=_joined(" AND ", (c.within(scope, f"t.{c.quoted}") for c in self.key)),
+            keys=_joined(", ", (c.alias for c in self.key)),
+            first_key=Sql(self.key[0].alias),
+            values=_joined("", (f", e.{c.alias}" for c in self.values)),
+            unequal=_joined(" OR ", unequal) or Sql("false"),
         )
-        row = self._sound(session.run(text).rows[0])
-        return row["rows"], row["values"]
+        return Sql(text)
 
-    def _sound(self, row: Row) -> Row:
-        if row["unsound"]:
-            what = (
-                "a NULL key" if row["unsound"]["rows"] == 1 else f"{row['unsound']['rows']} rows for one key"
-            )
-            raise Unsound(
-                f"the query of {self.table.label} gives {what}, so nothing was written; "
-                f"make it give one row for each ({', '.join(self._key)}), with GROUP BY or DISTINCT ON",
-                row["unsound"]["key"],
-            )
-        return row
+    def _splitting(self, scope: Scope) -> Column:
+        """The column by which a scope that is too large can be cut: the first that it does not pin."""
+        pinned = [name for name, limit in scope.items() if not isinstance(limit, Mapping) and len(limit) == 1]
+        return next((column for column in self.key if column.name not in pinned), self.key[0])
+
+    def _run(self, session: Session, text: str) -> Row:
+        row = session.run(text).rows[0]
+        if not (unsound := row["unsound"]):
+            return row
+        what = "a NULL key" if unsound["is_null"] else f"{unsound['rows']} rows for one key"
+        # The key is in the hint, which is never logged.
+        raise DatabaseError(
+            f"the query of {self.table.label} gives {what}, so nothing was written; make it give one row "
+            f"for each ({', '.join(column.name for column in self.key)}), with GROUP BY or DISTINCT ON",
+            "55000",
+            hint=f"the key is {unsound['key']}",
+        )
 
 
-class Unsound(DatabaseError):
-    """Its text holds no row's values, so that it can be logged."""
+def _as_stored(key: Column) -> str:
+    """A time that is stored as a date is in that date's scope. Between integers, a cast would only hide an index."""
+    return f"q.{key.quoted}" if key.is_integer else f"q.{key.quoted}::{key.stored_type}"
 
-    def __init__(self, message: str, key: str) -> None:
-        super().__init__(message, "55000", hint=f"the key is {key}")
+
+def _joined(separator: str, texts: Iterable[str]) -> Sql:
+    return Sql(separator.join(texts))

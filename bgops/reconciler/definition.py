@@ -5,18 +5,39 @@ import decimal
 import enum
 import uuid
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from bgops.db import callers
 from bgops.db.callers import Connectable
 from bgops.db.checked import Checked
-from bgops.db.quoting import identifier, name_parts
-from bgops.errors import InvalidOption
+from bgops.db.failures import is_mistake
+from bgops.db.quoting import Sql, identifier, name_parts
+from bgops.db.session import Session
+from bgops.errors import DatabaseError, InvalidOption
+from bgops.keys.choice import find_table
 from bgops.options import reject_unknown
-from bgops.reconciler.comparison import Comparison
+from bgops.reconciler.columns import Scope, columns_of
 from bgops.store import marks, schema
 
-_PLAIN = (str, int, float, decimal.Decimal, uuid.UUID, datetime.date, datetime.time)
+_PLAIN = (str, bytes, int, float, decimal.Decimal, uuid.UUID, datetime.date, datetime.time)
+
+
+@dataclass(frozen=True)
+class Definition:
+    """What the rest of bgops knows of a reconciler."""
+
+    name: str
+    table: str  # as SQL
+    key: tuple[str, ...]
+    expected: str
+    swept: str  # the key column along which a sweep goes
+    owner: tuple[str, ...] | None  # the parts of the name of the column that owns its values
+
+    @property
+    def target(self) -> str:
+        """What its marks and its sweeps are filed under."""
+        return f"reconciler:{self.name}"
 
 
 class Reconciler:
@@ -37,39 +58,48 @@ class Reconciler:
         database: str | None = None,
     ) -> None:
         self.name, self.database = name or table, database
-        self._table = identifier(*name_parts(table, "the reconciler's table", (1, 2)))
-        self._key = [key] if isinstance(key, str) else list(key)
-        self._expected = expected
-        if not self._key or len(set(self._key)) < len(self._key):
+        quoted = identifier(*name_parts(table, "the reconciler's table", (1, 2)))
+        names = (key,) if isinstance(key, str) else tuple(key or ())
+        if not names or not all(isinstance(each, str) for each in names) or len(set(names)) < len(names):
             raise InvalidOption("key must name the columns that identify a row, each once")
-        if sweep is not None and len(sweep) != 1:
-            raise InvalidOption('sweep names one key column and its owner, as in {"user_id": "users.id"}')
-        self._swept, owner = next(iter(sweep.items())) if sweep else (self._key[0], None)
-        reject_unknown([self._swept], self._key, "key column")
-        self._owner = (
-            None if owner is None else name_parts(owner, 'the owner, which is like "users.id",', (2, 3))
-        )
-        self._checked: Checked[Comparison] = Checked()
+        if not isinstance(expected, str):
+            raise InvalidOption(f"expected must be the text of a SELECT, not {type(expected).__name__}")
+        swept, owner = (names[0], None) if sweep is None else _sweep(sweep, names)
+        self._definition = Definition(self.name, quoted, names, expected, swept, owner)
+        self._installed: Checked[bool] = Checked()
 
     def mark(self, conn: Connectable, scope: Mapping[str, Any]) -> None:
         """Has the rows with these key values refreshed, once the caller's transaction commits.
 
         Any of the key's columns may be given, each with one value or a list. With none, all is refreshed.
         """
+        definition = self._definition
         if not isinstance(scope, Mapping):
-            raise InvalidOption(f"a scope maps key columns to values, as in {{{self._key[0]!r}: 7}}")
-        reject_unknown(scope, self._key, "key column")
+            raise InvalidOption(f"a scope maps key columns to values, as in {{{definition.key[0]!r}: 7}}")
+        reject_unknown(map(str, scope), definition.key, "key column")
         texts = {column: _texts(column, value) for column, value in scope.items()}
         session = callers.adapt(conn)
         with session.joined():
             with session.probing():
-                if (comparison := self._checked.get(session)) is None:
+                if not self._installed.get(session):
                     schema.require(session)
-                    comparison = Comparison(session, self._table, self._key, self._expected)
-                    self._checked.set(session, comparison)
-                texts = comparison.normalised(session, texts)
-            if all(texts.values()):
-                marks.add_scopes(session, f"reconciler:{self.name}", [texts])
+                    self._installed.set(session, True)
+                normalised = _normalised(session, definition, texts)
+            if all(normalised.values()):
+                marks.add_scopes(session, definition.target, [normalised])
+
+
+def definition_of(reconciler: Reconciler) -> Definition:
+    """A function, because every attribute of the class is public for good."""
+    return reconciler._definition
+
+
+def _sweep(sweep: Mapping[str, str], key: Sequence[str]) -> tuple[str, tuple[str, ...]]:
+    if not isinstance(sweep, Mapping) or len(sweep) != 1:
+        raise InvalidOption('sweep names one key column and its owner, as in {"user_id": "users.id"}')
+    ((swept, owner),) = sweep.items()
+    reject_unknown([str(swept)], key, "key column")
+    return swept, name_parts(owner, 'the owner, which is like "users.id",', (2, 3))
 
 
 def _texts(column: str, given: Any) -> list[str]:
@@ -80,4 +110,20 @@ def _texts(column: str, given: Any) -> list[str]:
             raise InvalidOption(
                 f"{column} cannot be {value!r:.60}; give a key's value, or leave the column out"
             )
-    return [str(value) for value in values]
+    return [f"\\x{value.hex()}" if isinstance(value, bytes) else str(value) for value in values]
+
+
+def _normalised(session: Session, definition: Definition, scope: Mapping[str, Sequence[str]]) -> Scope:
+    """The values as the server spells them. One that it cannot read would fail every refresh."""
+    table = find_table(session, definition.table)
+    columns = columns_of(session, table)
+    reject_unknown(definition.key, columns, f"column of {table.label}")
+    found = {}
+    for name, texts in scope.items():
+        try:
+            found[name] = session.value("reconciler.normalised", values=Sql(columns[name].array(texts)))
+        except DatabaseError as error:
+            if not is_mistake(error):
+                raise
+            raise InvalidOption(f"that is not a value of {table.label}.{name}: {error}") from None
+    return found

@@ -6,105 +6,135 @@ one, so no backfill stands between a mark and its refresh.
 """
 
 import logging
+import time
 from collections.abc import Callable, Sequence
 
-from bgops.db.failures import Trouble, describe, trouble, without_values
+from bgops.db.failures import Trouble, describe, trouble, unless_busy, without_values
 from bgops.db.session import BOOKKEEPING, Connection, Row
 from bgops.errors import DatabaseError
 from bgops.log import Log
 from bgops.pacing.clock import backoff
-from bgops.reconciler.comparison import Comparison, Scope
-from bgops.reconciler.definition import Reconciler
+from bgops.reconciler.columns import Scope
+from bgops.reconciler.comparison import Comparison
+from bgops.reconciler.definition import Reconciler, definition_of
+from bgops.reconciler.fitting import fit
 from bgops.store import marks
 from bgops.work.service import Round, Service
 
 _LONGEST = 600
 # A policy that hid rows from the query would have them deleted from the table.
 SETTINGS = {**BOOKKEEPING, "row_security": "off", "jit": "off", "standard_conforming_strings": "on"}
-_REFRESH = {**SETTINGS, "lock_timeout": "100ms", "statement_timeout": f"{_LONGEST}s"}
+# The comparison may be long, so no deadline bounds the statement. Instead it hardly waits for a lock.
+_REFRESH = {**SETTINGS, "lock_timeout": "20ms", "statement_timeout": f"{_LONGEST}s"}
 
-_MERGED = 200
-_POLL = 0.2
-_QUICK_RETRIES = 10
+_MERGED_MARKS = 200
+_MERGED_VALUES = 1000
+# A refresh has a cost whatever its size, so what a running sweep finds is gathered for this many seconds.
+_GATHERING = 10.0
+_POLL = 0.05
+# For this many attempts, some three seconds, a lock is no failure, and `schedule` stays for the next try.
+_QUICK_RETRIES = 5
 
 
-def merged(due: Sequence[Row]) -> tuple[list[str], Scope]:
-    """The first mark, joined by others that list values of the same one column. One that has failed goes alone."""
+def _merged(due: Sequence[Row]) -> tuple[list[str], Scope]:
+    """The first mark, joined by others that list values of the same one column."""
     first = due[0]
-
-    def column(mark: Row) -> str | None:
-        (name, values), *others = mark["scope"].items() or [(None, None)]
-        is_plain = not (others or mark["attempts"] or mark["is_background"]) and isinstance(values, list)
-        return name if is_plain else None
-
-    if (name := column(first)) is None:
+    if (name := _mergeable_by(first)) is None:
         return [first["key"]], first["scope"]
-    joined = [mark for mark in due if column(mark) == name]
-    values = dict.fromkeys(value for mark in joined for value in mark["scope"][name])
-    return list({mark["key"] for mark in joined}), {name: list(values)}
+    keys, values = {first["key"]}, set(first["scope"][name])
+    for mark in due:
+        is_alike = _mergeable_by(mark) == name and mark["operation_id"] == first["operation_id"]
+        if is_alike and len(values) + len(mark["scope"][name]) <= _MERGED_VALUES:
+            keys.add(mark["key"])
+            values.update(mark["scope"][name])
+    return list(keys), {name: sorted(values)}
+
+
+def _mergeable_by(mark: Row) -> str | None:
+    """One that has been tried goes alone: it has failed, or is a part of a scope that was too large."""
+    if mark["attempts"] or len(mark["scope"]) != 1:
+        return None
+    return str(next(iter(mark["scope"])))
 
 
 class Refresher(Service):
+    _comparison: Comparison
+
     def __init__(self, reconciler: Reconciler, log: Log, on_sweep_done: Callable[[], None]) -> None:
-        self._reconciler, self._log, self._on_sweep_done = reconciler, log, on_sweep_done
-        self._target = f"reconciler:{reconciler.name}"
-        self._comparison: Comparison | None = None
+        self._definition, self._log, self._on_sweep_done = definition_of(reconciler), log, on_sweep_done
+        self._stays_until = 0.0
 
     def begin(self, connection: Connection) -> None:
         connection.patience = _LONGEST + 20
-        self._compare_anew(connection)
-
-    def _compare_anew(self, connection: Connection) -> Comparison:
-        reconciler = self._reconciler
         with connection.transaction(SETTINGS):
-            self._comparison = Comparison(
-                connection, reconciler._table, reconciler._key, reconciler._expected
-            )
-        return self._comparison
+            self._comparison = fit(connection, self._definition)
 
     def round(self, connection: Connection, *, stopping: bool, thorough: bool) -> Round:
-        if stopping or not marks.due_scopes(connection, self._target, 1):
-            return Round(is_idle=True, wait=_POLL)
-        comparison = self._comparison or self._compare_anew(connection)
+        is_done = stopping or time.monotonic() > self._stays_until
+        if stopping or not self._due(connection, 1):
+            return Round(is_idle=is_done, wait=_POLL)
+        if not self._comparison.is_current(connection):
+            self.begin(connection)
+        if not self._refresh(connection):
+            return Round(is_idle=is_done, wait=_POLL)
+        return Round(is_idle=False, wait=0)
+
+    def _due(self, connection: Connection, limit: int) -> list[Row]:
+        due = marks.due_scopes(connection, self._definition.target, limit)
+        is_gathering = due and due[0]["is_being_swept"] and due[0]["age"] < _GATHERING
+        return [] if is_gathering else due
+
+    def _refresh(self, connection: Connection) -> bool:
+        """Returns whether there was a scope for this process to try."""
+        name, target = self._definition.name, self._definition.target
         due: list[Row] = []
         try:
             with connection.transaction(_REFRESH):
-                if not marks.lock(connection, self._target):
-                    return Round(is_idle=True, wait=_POLL)
-                if not (due := marks.due_scopes(connection, self._target, _MERGED)):
-                    return Round(is_idle=True, wait=_POLL)
-                keys, scope = merged(due)
-                count, sweeps = marks.take_scopes(connection, self._target, keys)
-                written, parts = comparison.write(connection, scope)
+                due = self._due(connection, _MERGED_MARKS) if marks.lock(connection, target) else []
+                if not due:
+                    return False
+                keys, scope = _merged(due)
+                count, sweeps = marks.take_scopes(connection, target, keys)
+                written, parts = self._comparison.write(connection, scope)
                 # The parts of a very large scope let the application's later marks go first.
                 marks.add_scopes(
-                    connection, self._target, parts, is_background=True, operation=max(sweeps, default=None)
+                    connection,
+                    target,
+                    parts,
+                    is_background=True,
+                    operation=max(sweeps, default=None),
+                    attempts=1,
                 )
-                marks.count_refresh(connection, self._reconciler.name, written)
-                marks.wake_operations(connection, sweeps)
+                marks.count_refresh(connection, name, written)
         except DatabaseError as error:
             if not due or connection.driver.closed or error.sqlstate == "25006":
                 raise
-            return self._postpone(connection, due, error)
-        self._log.event("refreshed", reconciler=self._reconciler.name, marks=count, rows_written=written)
+            self._postpone(connection, due, error)
+            return True
+        self._log.event("refreshed", reconciler=name, marks=count, rows_written=written)
         if sweeps:
+            # After the commit, so that a wait for the sweep's row neither undoes a refresh nor keeps its locks.
+            with unless_busy(), connection.transaction():
+                marks.wake_operations(connection, sweeps)
             self._on_sweep_done()
-        return Round(is_idle=False, wait=0)
+        return True
 
-    def _postpone(self, connection: Connection, due: Sequence[Row], error: DatabaseError) -> Round:
+    def _postpone(self, connection: Connection, due: Sequence[Row], error: DatabaseError) -> None:
         """A mark is never dropped. It waits, so that it holds up no other."""
-        keys, attempts = merged(due)[0], due[0]["attempts"]
-        is_passing = trouble(error) in (Trouble.LOCKED, Trouble.PASSING) and attempts < _QUICK_RETRIES
-        wait = 0.0 if len(keys) > 1 or is_passing else backoff(attempts + 1, first=2.0, longest=60.0)
+        keys, attempts = _merged(due)[0], due[0]["attempts"] + 1
+        is_passing = trouble(error) in (Trouble.LOCKED, Trouble.PASSING)
+        has_failed = len(keys) == 1 and (not is_passing or attempts > _QUICK_RETRIES)
+        wait = 0.0 if len(keys) > 1 else backoff(attempts, first=0.1 if is_passing else 2.0, longest=60.0)
         with connection.transaction():
-            marks.postpone(connection, self._target, keys, wait, describe(error) if wait else None)
-        if wait:
-            # The table or the query's columns may have changed.
-            self._comparison = None
-            self._log.event(
-                "refresh failed",
-                logging.ERROR,
-                reconciler=self._reconciler.name,
-                reason=without_values(error),
+            marks.postpone(
+                connection, self._definition.target, keys, wait, describe(error) if has_failed else None
             )
-        return Round(is_idle=False, wait=0)
+        if not has_failed:
+            self._stays_until = max(self._stays_until, time.monotonic() + wait)
+            return
+        self._log.event(
+            "refresh failed", logging.ERROR, reconciler=self._definition.name, reason=without_values(error)
+        )
+        if not is_passing:
+            # The query's columns may have changed, or the table's.
+            self.begin(connection)

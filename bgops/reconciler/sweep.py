@@ -3,6 +3,7 @@
 import logging
 import threading
 from collections.abc import Sequence
+from functools import lru_cache
 
 from bgops.config import Database, expand
 from bgops.db.failures import Trouble, trouble
@@ -12,8 +13,8 @@ from bgops.errors import DatabaseError, InvalidOption, Refused
 from bgops.keys.key import Range
 from bgops.keys.walk import WALKING, Step
 from bgops.log import Log
-from bgops.reconciler.comparison import Comparison
-from bgops.reconciler.definition import Reconciler
+from bgops.reconciler.definition import Reconciler, definition_of
+from bgops.reconciler.fitting import fit
 from bgops.reconciler.refresher import SETTINGS
 from bgops.store import jobs, marks
 from bgops.store.operations import Record
@@ -27,16 +28,21 @@ _VALUES_IN_A_MARK = 100
 _CONFLICTS = 3
 
 
+@lru_cache
+def _warn_once(log: Log, url: str | None, operation: int) -> None:
+    """Once in each process, however many turns and slots the sweep has. The URL tells databases apart."""
+    log.event("warning", logging.WARNING, operation=operation, reason=NO_REPLICA)
+
+
 class SweepWork(Work):
     def __init__(
         self, reconciler: Reconciler, record: Record, primary: Connection, database: Database, log: Log
     ) -> None:
-        self._reconciler, self._record, self._primary, self._database = reconciler, record, primary, database
+        self._definition = definition_of(reconciler)
+        self._record, self._primary, self._database = record, primary, database
         try:
             with primary.transaction(SETTINGS):
-                self._comparison = Comparison(
-                    primary, reconciler._table, reconciler._key, reconciler._expected
-                )
+                self._comparison = fit(primary, self._definition)
         except Refused as refusal:
             self._refusal: Refused | None = refusal
         else:
@@ -45,7 +51,7 @@ class SweepWork(Work):
         self._replica: Connection | None = None
         self._drift: tuple[int, list[str]] = 0, []
         if not database.replica_url:
-            log.event("warning", logging.WARNING, operation=record.id, reason=NO_REPLICA)
+            _warn_once(log, database.url, record.id)
 
     def sql(self, condition: str) -> str:
         return f"SELECT FROM {self._record.walk.source} WHERE {condition}"
@@ -88,7 +94,7 @@ class SweepWork(Work):
                 ends = {} if span.includes_low else {"after": span.low[0]}
                 ends |= {} if step.span.high == self._last_key else {"to": step.span.high[0]}
                 self._drift = self._comparison.drift(
-                    connection, {self._reconciler._swept: ends}, self._reconciler._swept
+                    connection, {self._definition.swept: ends}, self._definition.swept
                 )
         finally:
             watchdog.cancel()
@@ -98,9 +104,10 @@ class SweepWork(Work):
         """The rows that it counts as changed are the drift that it found."""
         rows, values = self._drift
         starts = range(0, len(values), _VALUES_IN_A_MARK)
-        scopes = [{self._reconciler._swept: values[at : at + _VALUES_IN_A_MARK]} for at in starts]
-        target = f"reconciler:{self._reconciler.name}"
-        marks.add_scopes(transaction, target, scopes, is_background=True, operation=self._record.id)
+        scopes = [{self._definition.swept: values[at : at + _VALUES_IN_A_MARK]} for at in starts]
+        marks.add_scopes(
+            transaction, self._definition.target, scopes, is_background=True, operation=self._record.id
+        )
         return rows
 
     def close(self) -> None:

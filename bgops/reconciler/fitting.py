@@ -1,0 +1,66 @@
+"""Checks that a reconciler's query fits its table, and that this role can refresh it. It writes nothing."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from bgops.db.failures import describe, is_mistake
+from bgops.db.quoting import identifier, name_parts
+from bgops.db.session import Session
+from bgops.errors import DatabaseError, InvalidOption, InvalidStatement
+from bgops.keys.choice import find_table, indexes, require_walkable
+from bgops.options import reject_unknown
+from bgops.reconciler.columns import Column, columns_of
+from bgops.reconciler.comparison import Comparison
+from bgops.reconciler.definition import Definition
+
+
+def fit(session: Session, definition: Definition) -> Comparison:
+    """The session is inside a transaction."""
+    table = find_table(session, definition.table)
+    require_walkable(table)
+    columns = columns_of(session, table)
+    reject_unknown(definition.key, columns, f"column of {table.label}")
+    key = {name: columns[name] for name in definition.key}
+    if not any(
+        index.unique and set(index.names) <= set(key) for index in indexes(session, table, only=False)
+    ):
+        raise InvalidOption(f"{table.label} needs a primary key or unique index on ({', '.join(key)})")
+    keys_only = Comparison(table, list(key.values()), [], _pieces(definition.expected, key))
+    try:
+        with session.probing():
+            return _with_values(session, keys_only, columns)
+    except DatabaseError as error:
+        if not is_mistake(error):
+            raise
+        what = "cannot be run by this role" if error.sqlstate == "42501" else "does not fit it"
+        raise InvalidStatement(f"the query of {table.label} {what}: {describe(error)}") from None
+
+
+def _pieces(expected: str, key: Mapping[str, Column]) -> list[str | tuple[Column, str]]:
+    # The parser is slow to load, and most runners have no reconciler.
+    from bgops.statement import scopes
+
+    def column(text: str) -> Column:
+        (name,) = name_parts(text, ":scope's column", (1,))
+        reject_unknown([name], key, "key column in :scope")
+        return key[name]
+
+    return [p if isinstance(p, str) else (column(p.column), p.expression) for p in scopes.split(expected)]
+
+
+def _with_values(session: Session, keys_only: Comparison, columns: Mapping[str, Column]) -> Comparison:
+    label, key, whole = keys_only.table.label, keys_only.key, keys_only.expected({})
+    names = list(session.value("reconciler.column_names", expected=whole))
+    if strays := [name for name in names if name not in columns or names.count(name) > 1]:
+        raise InvalidStatement(
+            f"the query gives {strays[0]!r}, which is not a column of {label} or comes twice; "
+            "name each of its columns after one of the table's, with AS"
+        )
+    needed = [name for name, column in columns.items() if column.is_required or column in key]
+    if missing := [name for name in needed if name not in names]:
+        raise InvalidStatement(f"the query gives no {', '.join(missing)}, which a row of {label} needs")
+    comparison = replace(keys_only, values=[columns[name] for name in names if columns[name] not in key])
+    # The refresh casts explicitly, which would take more than an INSERT does.
+    session.run(f"EXPLAIN INSERT INTO {comparison.name} ({', '.join(map(identifier, names))}) ({whole})")
+    session.run(f"EXPLAIN {comparison.refresh({column.name: [] for column in key})}")
+    return comparison
