@@ -1,7 +1,8 @@
 # The first interpreter on PATH that is new enough. Override with `make PYTHON=...`.
 PYTHON ?= $(shell for name in python3 python3.14 python3.13 python3.12 python3.11 python; do \
 	$$name -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null && echo $$name && break; done)
-WORKERS ?= 3
+# Most tests wait for a server or a process, so more workers than cores is quicker.
+WORKERS ?= 4
 FAULTS ?= 500
 SEED ?= 1
 BIN := .venv/bin

@@ -59,7 +59,11 @@ def _under_load(work: Callable[[Database], float], trials: list[Trial]) -> Calla
 
 
 def measure() -> Iterator[Figure]:
-    works = {"one statement": one_statement(REVERIFY), "bgops run": bgops_run(REVERIFY)}
+    works = {
+        "one statement": one_statement(REVERIFY),
+        "bgops run": bgops_run(REVERIFY),
+        "shorter": bgops_run(REVERIFY, "--batch-time", "20ms"),
+    }
     trials: dict[str, list[Trial]] = {name: [] for name in works}
     with durable_cluster() as cluster, items(cluster, ROWS) as template:
         p99 = interleaved(
@@ -68,7 +72,11 @@ def measure() -> Iterator[Figure]:
     typical = {
         name: min(found, key=lambda trial: abs(trial.p99 - p99[name])) for name, found in trials.items()
     }
-    CHART.write_text(chart.latency({name: (trial.updates, trial.seconds) for name, trial in typical.items()}))
+    CHART.write_text(
+        chart.latency(
+            {name: (trial.updates, trial.seconds) for name, trial in typical.items() if name != "shorter"}
+        )
+    )
     note = f"{p99['one statement']:,.0f} ms against {p99['bgops run']:.1f} ms, with no application errors"
     ratio = p99["one statement"] / p99["bgops run"]
     yield Figure(
@@ -77,4 +85,8 @@ def measure() -> Iterator[Figure]:
         "times",
         at_least=100,
         note=note,
+    )
+    note = f"{p99['shorter']:.1f} ms; done in {typical['shorter'].seconds:.1f} s against {typical['bgops run'].seconds:.1f} s"
+    yield Figure(
+        "  the same with --batch-time 20ms", p99["one statement"] / p99["shorter"], "times", note=note
     )

@@ -9,7 +9,7 @@ from bgops import config
 from bgops.db import callers
 from bgops.db.quoting import set_local
 from bgops.db.session import Session
-from bgops.engine import calls, gate, library
+from bgops.engine import calls, gate, imported
 from bgops.engine.calls import Enqueueable, EnqueueOptions
 from bgops.errors import InvalidOption, Refused, UnknownOperation
 from bgops.store import identities, schema
@@ -117,10 +117,10 @@ def _settings(session: Session) -> dict[str, str]:
     return {row["name"]: row["setting"] for row in rows}
 
 
-def _handlers() -> library.Library:
+def _handlers() -> imported.Imported:
     """Those that the config's `imports` or the revisions have, and those queued in this process."""
     scripts = op.get_context().script
-    objects = library.attributes(config.load().imports)
+    objects = imported.attributes(config.load().imports)
     objects += [
         each
         for script in (scripts.walk_revisions() if scripts else ())
@@ -128,4 +128,4 @@ def _handlers() -> library.Library:
     ]
     # `isinstance` would wake a module's lazy proxies, such as Flask's `current_app`.
     found = {vars(each)["name"]: each for each in objects if type(each) is Handler}
-    return library.Library(found | _queued_handlers)
+    return imported.Imported(found | _queued_handlers)

@@ -5,7 +5,7 @@ from functools import cache
 from typing import Any
 
 from bgops import config as configs
-from bgops.engine import fleet, library
+from bgops.engine import fleet, imported
 
 __all__ = ["register"]
 
@@ -22,11 +22,11 @@ def register(
     """
 
     @cache
-    def load() -> tuple[dict[str, configs.Database], library.Library]:
+    def load() -> tuple[dict[str, configs.Database], imported.Imported]:
         """Only workers need this, and a module that it imports may itself import the app."""
         loaded = configs.load(config)
         modules = [*loaded.imports, *([imports] if isinstance(imports, str) else imports)]
-        return {database.name: database for database in loaded.select(url=url)}, library.load(modules)
+        return {database.name: database for database in loaded.select(url=url)}, imported.load(modules)
 
     def send(database: str, operation: int) -> None:
         app.send_task("bgops.orchestrate", (database, operation), expires=_STALE_AFTER, ignore_result=True)

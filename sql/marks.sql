@@ -30,6 +30,10 @@ WITH taken AS (
 )
 SELECT DISTINCT ON (key) key, is_removal FROM taken ORDER BY key, id DESC;
 
+-- name: any
+-- An idle reconciler asks this many times a second, so it is kept cheap.
+SELECT EXISTS (SELECT FROM bgops.marks WHERE target = %(target)s);
+
 -- name: due_scopes
 -- The application's marks come first, then the parts of its very large scopes, and a sweep's last.
 SELECT key, scope, operation_id, attempts, extract(epoch FROM now() - created_at)::float8 AS age,

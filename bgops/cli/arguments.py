@@ -19,7 +19,7 @@ from bgops.text import decode
 
 if TYPE_CHECKING:
     from bgops.db.session import Connection
-    from bgops.engine.library import Library
+    from bgops.engine.imported import Imported
     from bgops.engine.requests import Request
 
 Command = Callable[..., int | None]
@@ -44,10 +44,10 @@ class Target:
     def every(self) -> list[Database]:
         return self.config.select(self.name, self.url)
 
-    def library(self) -> "Library":
-        from bgops.engine import library
+    def imported(self) -> "Imported":
+        from bgops.engine import imported
 
-        return library.load(self.imports)
+        return imported.load(self.imports)
 
     def single(self, home: str | None = None) -> Database:
         """`home` is the database that the work itself names, if it does."""
@@ -197,7 +197,7 @@ def read_work(target: Target, given: dict[str, Any]) -> tuple["Request", Options
         if arguments:
             raise click.UsageError("--arg is only for a --handler.")
         return Statement(sql if file is None else _read(file)), Options.read(given), target.single()
-    handler = target.library().handler(name)
+    handler = target.imported().handler(name)
     return (
         Call(handler, dict(map(_argument, arguments))),
         Options.read(given),

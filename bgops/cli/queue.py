@@ -15,7 +15,7 @@ from bgops.options import Options
 if TYPE_CHECKING:
     from bgops.db.session import Connection
     from bgops.engine.enqueue import Queued
-    from bgops.engine.library import Library
+    from bgops.engine.imported import Imported
 
 T = TypeVar("T")
 
@@ -73,7 +73,7 @@ def reconcile(target: Target, name: str, as_json: bool, **given: Any) -> None:
     """Queue a sweep of an imported reconciler, and print its id."""
     from bgops.engine import sweeps
 
-    reconciler, options = target.library().reconciler(name), Options.read(given)
+    reconciler, options = target.imported().reconciler(name), Options.read(given)
     default = next(database.name for database in target.config.databases if database.is_default)
     database = target.single(reconciler.database or target.name or default)
     queue(
@@ -92,7 +92,7 @@ def run(target: Target, as_json: bool, **given: Any) -> int:
     from bgops.engine import steering
     from bgops.engine.enqueue import enqueue
 
-    (request, options, database), library = read_work(target, given), target.library()
+    (request, options, database), imported = read_work(target, given), target.imported()
     with connect(database) as connection:
 
         def begin() -> "Queued":
@@ -104,7 +104,7 @@ def run(target: Target, as_json: bool, **given: Any) -> int:
     output.warn(queued.warnings)
     if not queued.is_new:
         output.remark(f"this work is already operation {queued.id}; nothing that it has done is repeated")
-    return _work_here(database, library, queued.id, as_json=as_json, pause_on_interrupt=True)
+    return _work_here(database, imported, queued.id, as_json=as_json, pause_on_interrupt=True)
 
 
 @click.command()
@@ -115,11 +115,11 @@ def finalize(target: Target, reference: str, as_json: bool) -> int:
     """Do an operation's remaining work here. Exits 0 only if it finished."""
     with target.operation(reference) as (_, database, operation):
         pass
-    return _work_here(database, target.library(), operation, as_json=as_json, pause_on_interrupt=False)
+    return _work_here(database, target.imported(), operation, as_json=as_json, pause_on_interrupt=False)
 
 
 def _work_here(
-    database: Database, library: "Library", operation: int, *, as_json: bool, pause_on_interrupt: bool
+    database: Database, imported: "Imported", operation: int, *, as_json: bool, pause_on_interrupt: bool
 ) -> int:
     from bgops.cli.progress import watching
     from bgops.engine import steering
@@ -129,7 +129,7 @@ def _work_here(
 
     try:
         with watching(database, operation) as watch:
-            runner = Runner([database], Goal(operation=operation, watch=watch), library)
+            runner = Runner([database], Goal(operation=operation, watch=watch), imported)
             errors = runner.run()
         interrupted = runner.signal == signal.SIGINT
     except KeyboardInterrupt:

@@ -34,7 +34,7 @@ def schedule(
     from bgops.engine.runner import Runner
     from bgops.engine.scheduler import Goal
 
-    runner = Runner(target.every(), Goal(loop=loop), target.library())
+    runner = Runner(target.every(), Goal(loop=loop), target.imported())
     with output.logging_as("json" if as_json else log_format, logging.INFO):
         errors = runner.run(seconds)
     for error in errors.values():
@@ -49,10 +49,10 @@ def _print_pick(target: Target, as_json: bool) -> int:
     from bgops.store import slots
     from bgops.store.reports import report
 
-    library = target.library()
+    imported = target.imported()
 
     def pick(database: Database) -> list["Operation"]:
-        handlers = library.within(database).names
+        handlers = imported.within(database).names
         with connect(database) as connection:
             survey = slots.survey(connection)
             free = int(database.stored.get("capacity", survey.capacity)) - survey.used_slots

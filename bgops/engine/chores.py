@@ -6,7 +6,7 @@ from dataclasses import replace
 from bgops.config import Database, Recurring
 from bgops.db.failures import unless_busy
 from bgops.db.session import BOOKKEEPING, Connection
-from bgops.engine.library import Library
+from bgops.engine.imported import Imported
 from bgops.errors import Refused
 from bgops.log import Log
 from bgops.pacing.clock import next_tick
@@ -17,7 +17,7 @@ _UPKEEP_EVERY = 60.0
 _WHEN_BUSY = 2.0
 
 
-def do(connection: Connection, database: Database, log: Log, now: float, *, ticks: Library | None) -> float:
+def do(connection: Connection, database: Database, log: Log, now: float, *, ticks: Imported | None) -> float:
     """Returns when there is next something to do. Without `ticks` it leaves recurring entries alone."""
     times = [_tick(connection, database, ticks, entry, log, now) for entry in database.recurring if ticks]
     return min([now + _upkeep(connection, log), *times])
@@ -41,7 +41,7 @@ def _upkeep(connection: Connection, log: Log) -> float:
 
 
 def _tick(
-    connection: Connection, database: Database, library: Library, entry: Recurring, log: Log, now: float
+    connection: Connection, database: Database, imported: Imported, entry: Recurring, log: Log, now: float
 ) -> float:
     """However many ticks were missed, one run is queued."""
     # The first tick loads the parser while the transaction is open.
@@ -57,7 +57,7 @@ def _tick(
             )
         else:
             try:
-                operation = _enqueue(connection, database, library, entry)
+                operation = _enqueue(connection, database, imported, entry)
             except Refused as refusal:
                 error = str(refusal)
                 log.event("tick refused", logging.ERROR, recurring=entry.name, reason=error)
@@ -70,17 +70,17 @@ def _tick(
     return now + _WHEN_BUSY
 
 
-def _enqueue(connection: Connection, database: Database, library: Library, entry: Recurring) -> int:
+def _enqueue(connection: Connection, database: Database, imported: Imported, entry: Recurring) -> int:
     from bgops.engine import enqueue, requests, sweeps
 
     options = replace(entry.options, name=entry.options.name or entry.name, unordered=True)
     if entry.kind == "reconcile":
-        return sweeps.enqueue(connection, library.reconciler(entry.subject), options, database).id
+        return sweeps.enqueue(connection, imported.reconciler(entry.subject), options, database).id
     request: requests.Request
     if entry.kind == "sql":
         request = requests.Statement(entry.subject)
     elif entry.kind == "handler":
-        request = requests.Call(library.handler(entry.subject), entry.arguments)
+        request = requests.Call(imported.handler(entry.subject), entry.arguments)
     else:
         request = requests.Marking(entry.kind, entry.subject)
     return enqueue.enqueue(connection, request, options, database, remember=False).id

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from bgops.config import Database
 from bgops.db.session import Connection
-from bgops.engine.library import Library
+from bgops.engine.imported import Imported
 from bgops.engine.runner import Runner
 from bgops.engine.scheduler import Goal
 from bgops.store import control, schema
@@ -17,7 +17,7 @@ from bgops.store import control, schema
 PICK_EVERY = 5.0
 
 
-def pick(databases: Sequence[Database], library: Library, send: Callable[[str, int], None]) -> None:
+def pick(databases: Sequence[Database], imported: Imported, send: Callable[[str, int], None]) -> None:
     """Also does a scheduler's other duties: takeover, recurring entries, upkeep and refreshes."""
     sent: set[tuple[str, int]] = set()
 
@@ -26,15 +26,15 @@ def pick(databases: Sequence[Database], library: Library, send: Callable[[str, i
             sent.add((database, operation))
             send(database, operation)
 
-    Runner(databases, Goal(hand_over=send_once), replace(library, registries={})).run_as_guest(PICK_EVERY)
+    Runner(databases, Goal(hand_over=send_once), replace(imported, registries={})).run_as_guest(PICK_EVERY)
 
 
-def work_slice(database: Database, library: Library, operation: int) -> bool:
+def work_slice(database: Database, imported: Imported, operation: int) -> bool:
     """Works the operation for one time slice, if it can have a slot. Returns whether it could."""
     with Connection(database.url or "") as connection:
         schema.require(connection)
         seconds = control.time_slice(connection)
-    runner = Runner([database], Goal(operation=operation, one_slot=True), library)
+    runner = Runner([database], Goal(operation=operation, one_slot=True), imported)
     for error in runner.run_as_guest(seconds).values():
         raise error
     return runner.has_had_a_turn

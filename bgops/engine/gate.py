@@ -6,7 +6,7 @@ from collections.abc import Callable
 from bgops.config import Database
 from bgops.db.session import BOOKKEEPING, Connection
 from bgops.engine import steering
-from bgops.engine.library import Library
+from bgops.engine.imported import Imported
 from bgops.engine.runner import Runner
 from bgops.engine.scheduler import Goal
 from bgops.engine.verify import Verdict, verify
@@ -23,7 +23,7 @@ _FIRST = {str(Status.FAILED): "retry", str(Status.PAUSED): "resume"}
 
 
 def finish(
-    database: Database, operation: int, name: str, most_rows: int, library: Callable[[], Library]
+    database: Database, operation: int, name: str, most_rows: int, imported: Callable[[], Imported]
 ) -> None:
     with Connection(database.url or "") as connection:
         line = operations.line(connection, operation)
@@ -35,7 +35,7 @@ def finish(
                 )
             records = [operations.load(connection, each) for each in line]
             needed = {record.handler for record in records if record.handler}
-            code = library() if needed else Library()
+            code = imported() if needed else Imported()
             if missing := needed - code.names:
                 raise NotFinished(
                     f"{name} needs the handler {missing.pop()}, which this migration has not imported; "
@@ -72,7 +72,7 @@ def _rows_left(connection: Connection, operation: int, enough: int) -> int:
     return rows
 
 
-def _work(database: Database, operation: int, library: Library) -> None:
+def _work(database: Database, operation: int, imported: Imported) -> None:
     progress, moved_at = -1, time.monotonic()
 
     def watch(connection: Connection) -> None:
@@ -84,7 +84,7 @@ def _work(database: Database, operation: int, library: Library) -> None:
         elif time.monotonic() - moved_at > _STALL:
             runner.stop()
 
-    runner = Runner([database], Goal(operation=operation, watch=watch), library)
+    runner = Runner([database], Goal(operation=operation, watch=watch), imported)
     for error in runner.run_as_guest().values():
         raise error
 

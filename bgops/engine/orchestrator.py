@@ -12,7 +12,7 @@ from bgops.db.failures import Trouble, describe, trouble
 from bgops.db.session import BOOKKEEPING, LEASING, Connection
 from bgops.engine import batch, endings
 from bgops.engine.batch import Failed, Phase, TooMany
-from bgops.engine.library import Library
+from bgops.engine.imported import Imported
 from bgops.errors import DatabaseError
 from bgops.keys.walk import Step
 from bgops.log import Log
@@ -55,7 +55,7 @@ class Surroundings:
 
     database: Database
     log: Log
-    library: Library
+    imported: Imported
     has_spare_work: Callable[[], None] = lambda: None
     health: Health = field(default_factory=Health)
 
@@ -63,10 +63,10 @@ class Surroundings:
 def _work_of(record: Record, connection: Connection, around: Surroundings) -> Work:
     name = record.handler or ""
     if record.definition["kind"] == "sweep":
-        reconciler = around.library.reconcilers[name.removeprefix("reconciler:")]
+        reconciler = around.imported.reconcilers[name.removeprefix("reconciler:")]
         return SweepWork(reconciler, record, connection, around.database, around.log)
     if name:
-        return HandlerWork(around.library.handlers[name], record.definition, record.walk)
+        return HandlerWork(around.imported.handlers[name], record.definition, record.walk)
     return StatementWork(record.definition)
 
 

@@ -21,7 +21,7 @@ Claim = Callable[[Connection, int, int], bool]
 class Picker:
     def __init__(self, around: Surroundings, claim: Claim) -> None:
         self._around, self._claim = around, claim
-        self._handlers = around.library.names
+        self._handlers = around.imported.names
         self.unfit: set[int] = set()  # operations that this process's code cannot do
         self._fruitless = 0
 
@@ -74,7 +74,7 @@ class Picker:
         is_surely_a_statement = is_picked and not self._handlers
         if operation not in self.unfit and not is_surely_a_statement:
             record = operations.load(connection, operation)
-            if why := self._around.library.misfit(record.definition):
+            if why := self._around.imported.misfit(record.definition):
                 self._leave(operation, why)
                 if record.handler in self._handlers:
                     with unless_busy(), connection.transaction(LEASING):

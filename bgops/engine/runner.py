@@ -9,16 +9,16 @@ from contextlib import contextmanager
 from types import FrameType
 
 from bgops.config import Database
-from bgops.engine.library import Library
+from bgops.engine.imported import Imported
 from bgops.engine.scheduler import Goal, Scheduler
 
 _TICK = 0.5
 
 
 class Runner:
-    def __init__(self, databases: Sequence[Database], goal: Goal, library: Library | None = None) -> None:
+    def __init__(self, databases: Sequence[Database], goal: Goal, imported: Imported | None = None) -> None:
         self._schedulers = [
-            Scheduler(database, goal, (library or Library()).within(database)) for database in databases
+            Scheduler(database, goal, (imported or Imported()).within(database)) for database in databases
         ]
         self.signal: int | None = None
         self._is_stopped = False

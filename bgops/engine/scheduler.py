@@ -12,7 +12,7 @@ from bgops.config import Database
 from bgops.db.failures import Trouble, trouble, unless_busy
 from bgops.db.session import LEASING, Connection
 from bgops.engine import chores
-from bgops.engine.library import Library
+from bgops.engine.imported import Imported
 from bgops.engine.orchestrator import Surroundings
 from bgops.engine.picking import Picker
 from bgops.engine.services import Services
@@ -44,7 +44,7 @@ class Goal:
 
 
 class Scheduler(threading.Thread):
-    def __init__(self, database: Database, goal: Goal, library: Library) -> None:
+    def __init__(self, database: Database, goal: Goal, imported: Imported) -> None:
         super().__init__(name=f"bgops scheduler {database.name}", daemon=True)
         self.database, self._goal = database, goal
         self.error: BaseException | None = None
@@ -53,16 +53,16 @@ class Scheduler(threading.Thread):
         self._log = Log(database.name)
         self._wake = threading.Event()
         self._stopping = False
-        self._library = library
-        around = Surroundings(database, self._log, library, self._wake.set)
+        self._imported = imported
+        around = Surroundings(database, self._log, imported, self._wake.set)
         self.turns = Turns(around, self.connections, self._wake.set)
         self._picker = Picker(around, self._claim)
         self._has_claimed = False
         # With one operation as the goal: it and its predecessors, and whether each is due.
         self._line = None if goal.operation is None else {goal.operation: False}
         # Such a runner leaves registries alone. It does refresh, as a sweep waits for that.
-        served = library if goal.operation is None else replace(library, registries={})
-        served = Library() if goal.one_slot else served
+        served = imported if goal.operation is None else replace(imported, registries={})
+        served = Imported() if goal.one_slot else served
         self._services = Services(database, served, self.connections, self._log, self._wake.set)
         self._active_at = 0.0  # when it last did something that may have given the services work
         self._renewed_at = self._mended_at = -math.inf
@@ -170,7 +170,7 @@ class Scheduler(threading.Thread):
         if time.monotonic() - self._renewed_at > _RENEW_EVERY:
             self._renewed_at = time.monotonic()
             with connection.transaction(LEASING):
-                held = slots.renew(connection, self._id, self.turns.slots, self._library.names, self._line)
+                held = slots.renew(connection, self._id, self.turns.slots, self._imported.names, self._line)
             self.turns.stop(but=held)
 
     def _follow_line(self, connection: Connection) -> None:
@@ -237,7 +237,7 @@ class Scheduler(threading.Thread):
                     self.database,
                     self._log,
                     now,
-                    ticks=self._library if self._line is None else None,
+                    ticks=self._imported if self._line is None else None,
                 )
         except Error as error:
             self._log.event("chores postponed", logging.WARNING, reason=str(error))

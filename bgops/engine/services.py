@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from bgops.config import Database
 from bgops.db.failures import is_mistake, without_values
 from bgops.db.session import Session
-from bgops.engine.library import Library
+from bgops.engine.imported import Imported
 from bgops.engine.turns import Connections
 from bgops.errors import DatabaseError, Error
 from bgops.log import Log
@@ -94,7 +94,7 @@ class Services:
     def __init__(
         self,
         database: Database,
-        library: Library,
+        imported: Imported,
         connections: Connections,
         log: Log,
         wake: Callable[[], None],
@@ -107,13 +107,13 @@ class Services:
             queued = enqueue.enqueue(session, requests.Statement(text), options, database, remember=False)
             log.event("enqueued", operation=queued.id, reason="it registers a registry's existing items")
 
-        for name, registry in library.registries.items():
+        for name, registry in imported.registries.items():
             from bgops.registry.dispatcher import Dispatcher
 
             thread = ServiceThread({"registry": name}, connections, log, wake)
             thread.service = Dispatcher(describe(registry), log, thread.wake.set, enqueue_source)
             self._threads.append(thread)
-        for name, reconciler in library.reconcilers.items():
+        for name, reconciler in imported.reconcilers.items():
             from bgops.reconciler.refresher import Refresher
 
             thread = ServiceThread({"reconciler": name}, connections, log, wake)

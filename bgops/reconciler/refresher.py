@@ -71,7 +71,7 @@ class Refresher(Service):
 
     def round(self, connection: Connection, *, stopping: bool, thorough: bool) -> Round:
         is_done = stopping or time.monotonic() > self._stays_until
-        if stopping or not self._due(connection, 1):
+        if stopping or not marks.exist(connection, self._definition.target) or not self._due(connection, 1):
             return Round(is_idle=is_done, wait=_POLL)
         if not self._comparison.is_current(connection):
             self.begin(connection)

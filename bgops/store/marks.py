@@ -48,6 +48,10 @@ def is_unmarked(target: str, key: str) -> str:
     return query("marks.is_unmarked", target=target, key=Sql(key))
 
 
+def exist(session: Session, target: str) -> bool:
+    return bool(session.value("marks.any", target=target))
+
+
 def due_scopes(session: Session, target: str, limit: int) -> list[Row]:
     return session.rows("marks.due_scopes", target=target, limit=limit)
 

@@ -19,17 +19,17 @@ T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class Library:
+class Imported:
     handlers: Mapping[str, Handler[...]] = field(default_factory=dict)
     registries: Mapping[str, Registry] = field(default_factory=dict)
     reconcilers: Mapping[str, Reconciler] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, objects: Iterable[object]) -> "Library":
+    def of(cls, objects: Iterable[object]) -> "Imported":
         found = list(objects)
         return cls(_by_name(found, Handler), _by_name(found, Registry), _by_name(found, Reconciler))
 
-    def within(self, database: Database) -> "Library":
+    def within(self, database: Database) -> "Imported":
         """What is meant for that database. One that was reached by a bare URL may be any.
 
         A handler that names no database serves all; a registry or reconciler is then in the default one.
@@ -37,7 +37,7 @@ class Library:
         if not database.is_named:
             return self
         homes = (database.name, None) if database.is_default else (database.name,)
-        return Library(
+        return Imported(
             {name: each for name, each in self.handlers.items() if each.database in (database.name, None)},
             {name: each for name, each in self.registries.items() if each.database in homes},
             {name: each for name, each in self.reconcilers.items() if each.database in homes},
@@ -99,5 +99,5 @@ def attributes(modules: Iterable[str]) -> list[object]:
     return found
 
 
-def load(modules: Iterable[str]) -> Library:
-    return Library.of(attributes(modules))
+def load(modules: Iterable[str]) -> Imported:
+    return Imported.of(attributes(modules))
