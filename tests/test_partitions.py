@@ -12,7 +12,7 @@ def partitions(db):
         "SELECT relname::text FROM pg_class"
         " WHERE relnamespace = 'bgops'::regnamespace AND relispartition AND relkind = 'r'"
     )
-    parents = ("background_operation_workers", "background_operation_jobs", "events")
+    parents = ("background_operation_workers", "background_operation_jobs", "events", "samples")
     assert {name for (name,) in tables} == {f"{parent}_{n}" for parent in parents for n in numbers}
     return numbers
 

@@ -211,7 +211,7 @@ def test_the_command_serves_on_loopback_until_it_is_told_to_stop(db):
     process, address = start_web(db)
     assert re.fullmatch(r"http://127\.0\.0\.1:\d+/", address)
     with build_opener(ProxyHandler({})).open(f"{address}metrics") as response:
-        assert 'bgops_up{database="main"} 1\n' in response.read().decode()
+        assert 'bgops_up{database="main"} 1.0\n' in response.read().decode()
         assert "default-src 'none'" in response.headers["Content-Security-Policy"]
     process.send_signal(signal.SIGTERM)
     assert (process.wait(30), process.stderr_text) == (0, "")
