@@ -86,7 +86,8 @@ def measure() -> Iterator[Figure]:
         at_least=100,
         note=note,
     )
-    note = f"{p99['shorter']:.1f} ms; done in {typical['shorter'].seconds:.1f} s against {typical['bgops run'].seconds:.1f} s"
+    lengths = f"{typical['shorter'].seconds:.1f} s against {typical['bgops run'].seconds:.1f} s"
+    note = f"{p99['shorter']:.1f} ms; done in {lengths}"
     yield Figure(
         "  the same with --batch-time 20ms", p99["one statement"] / p99["shorter"], "times", note=note
     )
