@@ -1,7 +1,6 @@
 """What the benchmarks share: a server with durable settings, interleaved timing, and figures with goals."""
 
 import operator
-import os
 import statistics
 import subprocess
 import time
@@ -14,7 +13,7 @@ from tests.support import Cluster, chosen_cluster
 
 # Checkpoints are taken between runs, so that none falls into one way's time and not another's.
 DURABLE = {"fsync": "on", "shared_buffers": "1GB", "max_wal_size": "16GB", "checkpoint_timeout": "1h"}
-ROUNDS = int(os.environ.get("BGOPS_BENCH_ROUNDS", "3"))
+ROUNDS = 3
 
 
 @dataclass(frozen=True)
@@ -64,11 +63,12 @@ def seconds(action: Callable[[], object]) -> float:
 
 
 def interleaved(ways: Mapping[str, Callable[[], float]], rounds: int = ROUNDS) -> dict[str, float]:
-    """Each way's median result. They take turns, so that the machine's moods fall on all alike."""
+    """Each way's median result. They take turns, also at going first, so that the machine's moods fall on all alike."""
     results: dict[str, list[float]] = {name: [] for name in ways}
-    for _ in range(rounds):
-        for name, way in ways.items():
-            results[name].append(way())
+    names = list(ways)
+    for turn in range(rounds):
+        for name in names[turn % len(names) :] + names[: turn % len(names)]:
+            results[name].append(ways[name]())
     return {name: statistics.median(values) for name, values in results.items()}
 
 

@@ -67,7 +67,7 @@ def measure() -> Iterator[Figure]:
     trials: dict[str, list[Trial]] = {name: [] for name in works}
     with durable_cluster() as cluster, items(cluster, ROWS) as template:
         p99 = interleaved(
-            {n: on_a_copy(template, REVERIFY, _under_load(w, trials[n])) for n, w in works.items()}
+            {n: on_a_copy(template, REVERIFY, _under_load(w, trials[n])) for n, w in works.items()}, rounds=5
         )
     typical = {
         name: min(found, key=lambda trial: abs(trial.p99 - p99[name])) for name, found in trials.items()

@@ -70,7 +70,9 @@ def measure() -> Iterator[Figure]:
                 "handler": _handler,
                 "pg-batch": _pg_batch,
             }
-            took = interleaved({name: on_a_copy(template, REVERIFY, way) for name, way in ways.items()})
+            took = interleaved(
+                {name: on_a_copy(template, REVERIFY, way) for name, way in ways.items()}, rounds=5
+            )
             yield _against("bgops run, against one statement", took, "bgops", "statement", at_most=1.2)
             yield _against("--parallel 2, against one statement", took, "parallel", "statement", at_most=0.8)
             yield _against("pg-batch, against bgops run", took, "pg-batch", "bgops", at_least=1.8)

@@ -1,5 +1,7 @@
 """The `bgops` command. Commands import what they need when they run, so that `--help` is quick."""
 
+import atexit
+import gc
 import os
 import re
 import sys
@@ -24,6 +26,9 @@ for _module in (demo, install, plan, queue, schedule, look, steer, verify, regis
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    if argv is None:
+        # Searching every imported module for garbage on the way out would be a sixth of a short run.
+        atexit.register(gc.freeze)
     # A statement may open with a comment, and would then look like an option.
     arguments = [
         f" {word}" if re.match(r"--[^=\n]*\s", word) else word
