@@ -8,7 +8,7 @@ from benchmarks.harness import Figure, durable_cluster, interleaved, require, se
 from tests.support import Database, wait_until
 
 ROWS = 1_000_000
-BAD = [row * 24_989 for row in range(1, 45) if row % 10]
+BAD = [row * 22_003 for row in range(1, 45) if row % 10]
 WATCHED_SECONDS = 30
 RATE, WAL_RATE = 5000, 2 * 1024**2
 DEADLINE_MS = 500
