@@ -72,5 +72,5 @@ def translate(error: BaseException) -> DatabaseError:
     return DatabaseError(str(error).strip().partition("\n")[0] or "the connection was lost")
 
 
-def describe(error: DatabaseError) -> str:
+def with_hint(error: DatabaseError) -> str:
     return f"{error} ({error.hint})" if error.hint else str(error)

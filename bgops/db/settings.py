@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from bgops.db.failures import describe, is_mistake
+from bgops.db.failures import is_mistake, with_hint
 from bgops.db.quoting import set_local
 from bgops.db.session import Session
 from bgops.errors import DatabaseError, InvalidOption
@@ -47,6 +47,6 @@ def record(session: Session, given: Iterable[tuple[str, str]]) -> dict[str, str]
         except DatabaseError as error:
             if not is_mistake(error):
                 raise
-            raise InvalidOption(f"the server rejects --set {name}: {describe(error)}") from None
+            raise InvalidOption(f"the server rejects --set {name}: {with_hint(error)}") from None
         settings[name] = value
     return settings | {row["name"]: row["value"] for row in session.rows("catalog.settings", names=_RECORDED)}

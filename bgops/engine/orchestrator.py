@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 from bgops.config import Database
-from bgops.db.failures import Trouble, describe, trouble
+from bgops.db.failures import Trouble, trouble, with_hint
 from bgops.db.session import BOOKKEEPING, LEASING, Connection
 from bgops.engine import batch, endings
 from bgops.engine.batch import Failed, Phase, TooMany
@@ -306,7 +306,7 @@ class Orchestrator:
                 return Ending(Status.HELD, why, hold=_WAITS[Trouble.DEADLINE])
             case Trouble.DENIED:
                 return Ending(Status.HELD, f"missing rights of the runner's role: {error}", hold=2 * RECHECK)
-        why = f"{describe(error)} (SQLSTATE {error.sqlstate})"
+        why = f"{with_hint(error)} (SQLSTATE {error.sqlstate})"
         # Any class of error can quote a row, as a trigger chooses its own.
         logged = f"SQLSTATE {error.sqlstate}; bgops show {self._record.id} has the error"
         return Ending(Status.FAILED, why, logged=logged)

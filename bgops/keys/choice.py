@@ -3,7 +3,7 @@
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
-from bgops.db.failures import describe, is_mistake
+from bgops.db.failures import is_mistake, with_hint
 from bgops.db.session import Session
 from bgops.errors import DatabaseError, InvalidStatement
 from bgops.keys.key import Column
@@ -39,7 +39,7 @@ def find_table(session: Session, name: str) -> Table:
     except DatabaseError as error:
         if not is_mistake(error):
             raise
-        raise InvalidStatement(f"cannot look up the table {name}: {describe(error)}") from None
+        raise InvalidStatement(f"cannot look up the table {name}: {with_hint(error)}") from None
     if row is None:
         raise InvalidStatement(
             f"the table {name} does not exist in this database, or is not on the search_path; check the "

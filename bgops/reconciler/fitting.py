@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
-from bgops.db.failures import describe, is_mistake
+from bgops.db.failures import is_mistake, with_hint
 from bgops.db.quoting import identifier, name_parts
 from bgops.db.session import Session
 from bgops.errors import DatabaseError, InvalidOption, InvalidStatement
@@ -33,7 +33,7 @@ def fit(session: Session, definition: Definition) -> Comparison:
         if not is_mistake(error):
             raise
         what = "cannot be run by this role" if error.sqlstate == "42501" else "does not fit it"
-        raise InvalidStatement(f"the query of {table.label} {what}: {describe(error)}") from None
+        raise InvalidStatement(f"the query of {table.label} {what}: {with_hint(error)}") from None
 
 
 def _pieces(expected: str, key: Mapping[str, Column]) -> list[str | tuple[Column, str]]:

@@ -9,7 +9,7 @@ import logging
 import time
 from collections.abc import Callable, Sequence
 
-from bgops.db.failures import Trouble, describe, trouble, unless_busy, without_values
+from bgops.db.failures import Trouble, trouble, unless_busy, with_hint, without_values
 from bgops.db.session import BOOKKEEPING, Connection, Row
 from bgops.errors import DatabaseError
 from bgops.log import Log
@@ -127,7 +127,7 @@ class Refresher(Service):
         wait = 0.0 if len(keys) > 1 else backoff(attempts, first=0.1 if is_passing else 2.0, longest=60.0)
         with connection.transaction():
             marks.postpone(
-                connection, self._definition.target, keys, wait, describe(error) if has_failed else None
+                connection, self._definition.target, keys, wait, with_hint(error) if has_failed else None
             )
         if not has_failed:
             self._stays_until = max(self._stays_until, time.monotonic() + wait)

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from bgops.db.failures import describe, is_mistake
+from bgops.db.failures import is_mistake, with_hint
 from bgops.db.quoting import identifier, set_local
 from bgops.db.session import Session
 from bgops.errors import DatabaseError, InvalidStatement
@@ -50,7 +50,7 @@ def as_refusal() -> Iterator[None]:
     except DatabaseError as error:
         if not is_mistake(error):
             raise
-        raise InvalidStatement(f"the server rejects the statement: {describe(error)}") from None
+        raise InvalidStatement(f"the server rejects the statement: {with_hint(error)}") from None
 
 
 def locate(session: Session, text: str, table: str | None) -> Located:

@@ -10,7 +10,7 @@ from alembic.config import Config
 from alembic.script import ScriptDirectory
 
 from bgops.db.alchemy import Loan
-from bgops.db.failures import describe, is_mistake, translate
+from bgops.db.failures import is_mistake, translate, with_hint
 from bgops.db.queries import query, shipped
 from bgops.db.quoting import Sql, identifier
 from bgops.db.session import Connection, Session
@@ -111,5 +111,5 @@ def _refusing() -> Iterator[None]:
             raise error from None
         way_out = "; use a role that may create a schema here, or hand its owner the output of --sql"
         raise Refused(
-            f"cannot install: {describe(error)}{way_out if error.sqlstate == '42501' else ''}"
+            f"cannot install: {with_hint(error)}{way_out if error.sqlstate == '42501' else ''}"
         ) from None
