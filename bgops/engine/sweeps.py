@@ -11,7 +11,8 @@ from bgops.engine.requests import Subject
 from bgops.errors import InvalidOption
 from bgops.keys.choice import find_table, indexes
 from bgops.options import Options
-from bgops.reconciler.definition import Definition, Reconciler, definition_of
+from bgops.reconciler.definition import Reconciler, describe
+from bgops.reconciler.description import Description
 from bgops.reconciler.fitting import fit
 from bgops.reconciler.sweep import NO_REPLICA
 from bgops.statement.prepare import Prepared
@@ -24,7 +25,7 @@ _BATCH_TIME = "250ms"
 
 @dataclass(frozen=True)
 class Sweep:
-    reconciler: Definition
+    reconciler: Description
 
     def locate(self, session: Session, options: Options) -> Subject:
         reconciler = self.reconciler
@@ -57,10 +58,10 @@ def enqueue(session: Session, reconciler: Reconciler, options: Options, database
     if options.after:
         raise InvalidOption("a sweep cannot wait for another operation; leave out after")
     options = replace(options, unordered=True, pacing={"batch_time": _BATCH_TIME, **options.pacing})
-    definition = definition_of(reconciler)
+    description = describe(reconciler)
     with session.atomic():
-        queued = queueing.enqueue(session, Sweep(definition), options, database, remember=False)
+        queued = queueing.enqueue(session, Sweep(description), options, database, remember=False)
         # With no owners there is no range to walk, and whatever the table holds is left over.
         if operations.load(session, queued.id).first_key is None:
-            marks.add_scopes(session, definition.target, [{}], is_background=True, operation=queued.id)
+            marks.add_scopes(session, description.target, [{}], is_background=True, operation=queued.id)
     return replace(queued, warnings=[*queued.warnings, *([] if database.replica_url else [NO_REPLICA])])

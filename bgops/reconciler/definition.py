@@ -5,7 +5,6 @@ import decimal
 import enum
 import uuid
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from bgops.db import callers
@@ -18,26 +17,10 @@ from bgops.errors import DatabaseError, InvalidOption
 from bgops.keys.choice import find_table
 from bgops.options import reject_unknown
 from bgops.reconciler.columns import Scope, columns_of
+from bgops.reconciler.description import Description
 from bgops.store import marks, schema
 
 _PLAIN = (str, bytes, int, float, decimal.Decimal, uuid.UUID, datetime.date, datetime.time)
-
-
-@dataclass(frozen=True)
-class Definition:
-    """What the rest of bgops knows of a reconciler."""
-
-    name: str
-    table: str  # as SQL
-    key: tuple[str, ...]
-    expected: str
-    swept: str  # the key column along which a sweep goes
-    owner: tuple[str, ...] | None  # the parts of the name of the column that owns its values
-
-    @property
-    def target(self) -> str:
-        """What its marks and its sweeps are filed under."""
-        return f"reconciler:{self.name}"
 
 
 class Reconciler:
@@ -65,7 +48,7 @@ class Reconciler:
         if not isinstance(expected, str):
             raise InvalidOption(f"expected must be the text of a SELECT, not {type(expected).__name__}")
         swept, owner = (names[0], None) if sweep is None else _sweep(sweep, names)
-        self._definition = Definition(self.name, quoted, names, expected, swept, owner)
+        self._description = Description(self.name, quoted, names, expected, swept, owner)
         self._installed: Checked[bool] = Checked()
 
     def mark(self, conn: Connectable, scope: Mapping[str, Any]) -> None:
@@ -73,10 +56,10 @@ class Reconciler:
 
         Any of the key's columns may be given, each with one value or a list. With none, all is refreshed.
         """
-        definition = self._definition
+        description = self._description
         if not isinstance(scope, Mapping):
-            raise InvalidOption(f"a scope maps key columns to values, as in {{{definition.key[0]!r}: 7}}")
-        reject_unknown(map(str, scope), definition.key, "key column")
+            raise InvalidOption(f"a scope maps key columns to values, as in {{{description.key[0]!r}: 7}}")
+        reject_unknown(map(str, scope), description.key, "key column")
         texts = {column: _texts(column, value) for column, value in scope.items()}
         session = callers.adapt(conn)
         with session.joined():
@@ -84,14 +67,14 @@ class Reconciler:
                 if not self._installed.get(session):
                     schema.require(session)
                     self._installed.set(session, True)
-                normalised = _normalised(session, definition, texts)
+                normalised = _normalised(session, description, texts)
             if all(normalised.values()):
-                marks.add_scopes(session, definition.target, [normalised])
+                marks.add_scopes(session, description.target, [normalised])
 
 
-def definition_of(reconciler: Reconciler) -> Definition:
+def describe(reconciler: Reconciler) -> Description:
     """A function, because every attribute of the class is public for good."""
-    return reconciler._definition
+    return reconciler._description
 
 
 def _sweep(sweep: Mapping[str, str], key: Sequence[str]) -> tuple[str, tuple[str, ...]]:
@@ -113,11 +96,11 @@ def _texts(column: str, given: Any) -> list[str]:
     return [f"\\x{value.hex()}" if isinstance(value, bytes) else str(value) for value in values]
 
 
-def _normalised(session: Session, definition: Definition, scope: Mapping[str, Sequence[str]]) -> Scope:
+def _normalised(session: Session, description: Description, scope: Mapping[str, Sequence[str]]) -> Scope:
     """The values as the server spells them. One that it cannot read would fail every refresh."""
-    table = find_table(session, definition.table)
+    table = find_table(session, description.table)
     columns = columns_of(session, table)
-    reject_unknown(definition.key, columns, f"column of {table.label}")
+    reject_unknown(description.key, columns, f"column of {table.label}")
     found = {}
     for name, texts in scope.items():
         try:

@@ -11,21 +11,21 @@ from bgops.keys.choice import find_table, indexes, require_walkable
 from bgops.options import reject_unknown
 from bgops.reconciler.columns import Column, columns_of
 from bgops.reconciler.comparison import Comparison
-from bgops.reconciler.definition import Definition
+from bgops.reconciler.description import Description
 
 
-def fit(session: Session, definition: Definition) -> Comparison:
+def fit(session: Session, description: Description) -> Comparison:
     """The session is inside a transaction."""
-    table = find_table(session, definition.table)
+    table = find_table(session, description.table)
     require_walkable(table)
     columns = columns_of(session, table)
-    reject_unknown(definition.key, columns, f"column of {table.label}")
-    key = {name: columns[name] for name in definition.key}
+    reject_unknown(description.key, columns, f"column of {table.label}")
+    key = {name: columns[name] for name in description.key}
     if not any(
         index.unique and set(index.names) <= set(key) for index in indexes(session, table, only=False)
     ):
         raise InvalidOption(f"{table.label} needs a primary key or unique index on ({', '.join(key)})")
-    keys_only = Comparison(table, list(key.values()), [], _pieces(definition.expected, key))
+    keys_only = Comparison(table, list(key.values()), [], _pieces(description.expected, key))
     try:
         with session.probing():
             return _with_values(session, keys_only, columns)

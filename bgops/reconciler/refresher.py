@@ -16,7 +16,7 @@ from bgops.log import Log
 from bgops.pacing.clock import backoff
 from bgops.reconciler.columns import Scope
 from bgops.reconciler.comparison import Comparison
-from bgops.reconciler.definition import Reconciler, definition_of
+from bgops.reconciler.definition import Reconciler, describe
 from bgops.reconciler.fitting import fit
 from bgops.store import marks
 from bgops.work.service import Round, Service
@@ -61,17 +61,17 @@ class Refresher(Service):
     _comparison: Comparison
 
     def __init__(self, reconciler: Reconciler, log: Log, on_sweep_done: Callable[[], None]) -> None:
-        self._definition, self._log, self._on_sweep_done = definition_of(reconciler), log, on_sweep_done
+        self._description, self._log, self._on_sweep_done = describe(reconciler), log, on_sweep_done
         self._stays_until = 0.0
 
     def begin(self, connection: Connection) -> None:
         connection.patience = _LONGEST + 20
         with connection.transaction(SETTINGS):
-            self._comparison = fit(connection, self._definition)
+            self._comparison = fit(connection, self._description)
 
     def round(self, connection: Connection, *, stopping: bool, thorough: bool) -> Round:
         is_done = stopping or time.monotonic() > self._stays_until
-        if stopping or not marks.exist(connection, self._definition.target) or not self._due(connection, 1):
+        if stopping or not marks.exist(connection, self._description.target) or not self._due(connection, 1):
             return Round(is_idle=is_done, wait=_POLL)
         if not self._comparison.is_current(connection):
             self.begin(connection)
@@ -80,13 +80,13 @@ class Refresher(Service):
         return Round(is_idle=False, wait=0)
 
     def _due(self, connection: Connection, limit: int) -> list[Row]:
-        due = marks.due_scopes(connection, self._definition.target, limit)
+        due = marks.due_scopes(connection, self._description.target, limit)
         is_gathering = due and due[0]["is_being_swept"] and due[0]["age"] < _GATHERING
         return [] if is_gathering else due
 
     def _refresh(self, connection: Connection) -> bool:
         """Returns whether there was a scope for this process to try."""
-        name, target = self._definition.name, self._definition.target
+        name, target = self._description.name, self._description.target
         due: list[Row] = []
         try:
             with connection.transaction(_REFRESH):
@@ -127,13 +127,13 @@ class Refresher(Service):
         wait = 0.0 if len(keys) > 1 else backoff(attempts, first=0.1 if is_passing else 2.0, longest=60.0)
         with connection.transaction():
             marks.postpone(
-                connection, self._definition.target, keys, wait, with_hint(error) if has_failed else None
+                connection, self._description.target, keys, wait, with_hint(error) if has_failed else None
             )
         if not has_failed:
             self._stays_until = max(self._stays_until, time.monotonic() + wait)
             return
         self._log.event(
-            "refresh failed", logging.ERROR, reconciler=self._definition.name, reason=without_values(error)
+            "refresh failed", logging.ERROR, reconciler=self._description.name, reason=without_values(error)
         )
         if not is_passing:
             # The query's columns may have changed, or the table's.

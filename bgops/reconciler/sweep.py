@@ -13,7 +13,7 @@ from bgops.errors import DatabaseError, InvalidOption, Refused
 from bgops.keys.key import Range
 from bgops.keys.walk import WALKING, Step
 from bgops.log import Log
-from bgops.reconciler.definition import Reconciler, definition_of
+from bgops.reconciler.definition import Reconciler, describe
 from bgops.reconciler.fitting import fit
 from bgops.reconciler.refresher import SETTINGS
 from bgops.store import jobs, marks
@@ -38,11 +38,11 @@ class SweepWork(Work):
     def __init__(
         self, reconciler: Reconciler, record: Record, primary: Connection, database: Database, log: Log
     ) -> None:
-        self._definition = definition_of(reconciler)
+        self._description = describe(reconciler)
         self._record, self._primary, self._database = record, primary, database
         try:
             with primary.transaction(SETTINGS):
-                self._comparison = fit(primary, self._definition)
+                self._comparison = fit(primary, self._description)
         except Refused as refusal:
             self._refusal: Refused | None = refusal
         else:
@@ -94,7 +94,7 @@ class SweepWork(Work):
                 ends = {} if span.includes_low else {"after": span.low[0]}
                 ends |= {} if step.span.high == self._last_key else {"to": step.span.high[0]}
                 self._drift = self._comparison.drift(
-                    connection, {self._definition.swept: ends}, self._definition.swept
+                    connection, {self._description.swept: ends}, self._description.swept
                 )
         finally:
             watchdog.cancel()
@@ -104,9 +104,9 @@ class SweepWork(Work):
         """The rows that it counts as changed are the drift that it found."""
         rows, values = self._drift
         starts = range(0, len(values), _VALUES_IN_A_MARK)
-        scopes = [{self._definition.swept: values[at : at + _VALUES_IN_A_MARK]} for at in starts]
+        scopes = [{self._description.swept: values[at : at + _VALUES_IN_A_MARK]} for at in starts]
         marks.add_scopes(
-            transaction, self._definition.target, scopes, is_background=True, operation=self._record.id
+            transaction, self._description.target, scopes, is_background=True, operation=self._record.id
         )
         return rows
 

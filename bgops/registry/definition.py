@@ -110,4 +110,5 @@ class Registry:
 
 
 def describe(registry: Registry) -> Description:
+    """A function, because every attribute of the class is public for good."""
     return registry._description
