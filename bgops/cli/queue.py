@@ -9,6 +9,7 @@ import click
 from bgops.cli import arguments, output
 from bgops.cli.arguments import Target, connect, connecting, json_flag, read_work, work_options
 from bgops.config import Database
+from bgops.db.failures import is_busy
 from bgops.errors import DatabaseError
 from bgops.options import Options
 
@@ -30,7 +31,7 @@ def patiently(connection: "Connection", action: Callable[[], T], *, read_only: b
             with connection.transaction(_QUEUEING, read_only=read_only):
                 return action()
         except DatabaseError as error:
-            if error.sqlstate not in ("55P03", "40P01"):
+            if not is_busy(error):
                 raise
             if not told:
                 output.remark("waiting for a lock that another transaction holds; nothing is queued yet")

@@ -47,13 +47,18 @@ def is_mistake(error: DatabaseError) -> bool:
     return trouble(error) in (Trouble.BAD_ROW, Trouble.DENIED, Trouble.FATAL)
 
 
+def is_busy(error: DatabaseError) -> bool:
+    """Whether another transaction's lock was in the way."""
+    return error.sqlstate in ("55P03", "40P01")
+
+
 @contextmanager
 def unless_busy() -> Iterator[None]:
     """For work that a later pass does again: losing a lock to someone else is no error."""
     try:
         yield
     except DatabaseError as error:
-        if error.sqlstate not in ("55P03", "40P01"):
+        if not is_busy(error):
             raise
 
 

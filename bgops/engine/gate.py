@@ -27,7 +27,7 @@ def finish(
 ) -> None:
     with Connection(database.url or "") as connection:
         line = operations.line(connection, operation)
-        if line and all(status.goes_on for status, _ in line.values()):
+        if operations.can_go_on(line):
             if sum(_rows_left(connection, each, most_rows + 1) for each in line) > most_rows:
                 raise NotFinished(
                     f"{name} has more than {plural(most_rows, 'row')} left, too many to do during a deploy; "

@@ -26,7 +26,6 @@ from bgops.store.slots import Survey
 _POLL = 1.0
 _POLL_FOR_ONE = 0.25
 _STOPPING = 0.05
-_RENEW_EVERY = slots.LEASE_SECONDS / 4
 _MEND_EVERY = 5.0
 # How long a runner that is not meant to stay up waits for a database that it has lost.
 OUTAGE = 120.0
@@ -167,7 +166,7 @@ class Scheduler(threading.Thread):
         return min(waits)
 
     def _renew(self, connection: Connection) -> None:
-        if time.monotonic() - self._renewed_at > _RENEW_EVERY:
+        if time.monotonic() - self._renewed_at > slots.RENEW_EVERY:
             self._renewed_at = time.monotonic()
             with connection.transaction(LEASING):
                 held = slots.renew(connection, self._id, self.turns.slots, self._imported.names, self._line)
@@ -178,7 +177,7 @@ class Scheduler(threading.Thread):
             return
         line = operations.line(connection, self._goal.operation)
         # Where this code cannot do one of them, there may be no other runner to wait for.
-        if not line or self._picker.unfit or not all(status.goes_on for status, _ in line.values()):
+        if self._picker.unfit or not operations.can_go_on(line):
             self._stopping = True
         if self._line.keys() != line.keys():
             self._renewed_at = -math.inf

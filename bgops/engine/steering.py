@@ -83,8 +83,7 @@ def wait(database: Database, operation: int, seconds: float, watch: Callable[[Co
         try:
             with Connection(database.url or "") as connection:
                 while time.monotonic() - began < seconds:
-                    line = operations.line(connection, operation)
-                    if not line or not all(status.goes_on for status, _ in line.values()):
+                    if not operations.can_go_on(operations.line(connection, operation)):
                         return
                     watch(connection)
                     well_at = time.monotonic()

@@ -22,7 +22,7 @@ from bgops.registry.follow import Follower
 from bgops.registry.items import Items, Lane, Outcome, Result, lanes
 from bgops.registry.threads import Run, Threads
 from bgops.store import marks, pools
-from bgops.store.slots import LEASE_SECONDS
+from bgops.store.slots import RENEW_EVERY
 from bgops.units import format_duration
 from bgops.work.service import POLL, Round, Service
 
@@ -32,7 +32,6 @@ _ROUND = {**LEASING, **INDEX_ORDER}
 # While items keep ending, lanes that were empty and the marks are looked at only this often.
 _LOOK_EVERY = 0.2
 _MEND_EVERY = 1.0
-_RENEW_EVERY = LEASE_SECONDS / 4
 # When the runner stops, items get this long to end before they are handed back.
 _GRACE = 10.0
 
@@ -162,7 +161,7 @@ class Dispatcher(Service):
 
     def _renew(self, connection: Connection, now: float) -> None:
         """Apart from the round, so that leases stand while the registry's table is locked and rounds fail."""
-        if now - self._renewed_at > _RENEW_EVERY and (slots := [*self._running, *self._spare]):
+        if now - self._renewed_at > RENEW_EVERY and (slots := [*self._running, *self._spare]):
             with connection.transaction(LEASING):
                 pools.renew(connection, slots)
             self._renewed_at = now

@@ -185,6 +185,11 @@ def line(session: Session, operation: int) -> dict[int, tuple[Status, bool]]:
     }
 
 
+def can_go_on(line: Mapping[int, tuple[Status, bool]]) -> bool:
+    """Whether a line has anything left, and none of it needs a person."""
+    return bool(line) and all(status.goes_on for status, _ in line.values())
+
+
 def glance(session: Session, record: Record, slot: str) -> Glance | None:
     """None once the slot is gone."""
     row = session.row("operations.glance", slot=slot, **record.where)

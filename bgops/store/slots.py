@@ -13,6 +13,7 @@ from bgops.store.operations import Ending, Status
 
 OPERATIONS = "operations"
 LEASE_SECONDS = 10
+RENEW_EVERY = LEASE_SECONDS / 4
 
 
 @dataclass(frozen=True)
