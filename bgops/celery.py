@@ -39,8 +39,7 @@ def register(
         databases, code = load()
         if fleet.work_slice(databases[database], code, int(operation)):
             # The freed slot is refilled now, not at the next beat. One pick for one keeps the queue short.
-            unsent = [send]
-            fleet.pick([databases[database]], code, lambda *pick: unsent.pop()(*pick) if unsent else None)
+            fleet.pick([databases[database]], code, send, most=1)
 
     for task in (schedule, orchestrate):
         app.task(task, name=f"bgops.{task.__name__}", ignore_result=True, shared=False, lazy=False)

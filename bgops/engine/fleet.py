@@ -3,6 +3,7 @@
 A pick is only a suggestion. The slot is claimed by whoever works it, so a lost, late or doubled one is harmless.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
@@ -17,12 +18,17 @@ from bgops.store import control, schema
 PICK_EVERY = 5.0
 
 
-def pick(databases: Sequence[Database], imported: Imported, send: Callable[[str, int], None]) -> None:
-    """Also does a scheduler's other duties: takeover, recurring entries, upkeep and refreshes."""
+def pick(
+    databases: Sequence[Database],
+    imported: Imported,
+    send: Callable[[str, int], None],
+    most: float = math.inf,
+) -> None:
+    """Sends up to `most` picks, and does a scheduler's other duties: takeover, recurring entries, upkeep and refreshes."""
     sent: set[tuple[str, int]] = set()
 
     def send_once(database: str, operation: int) -> None:
-        if (database, operation) not in sent:
+        if (database, operation) not in sent and len(sent) < most:
             sent.add((database, operation))
             send(database, operation)
 
