@@ -32,7 +32,9 @@ def play(say: Say, *, keep: bool, scenes: Sequence[Scene] = SCENES) -> None:
         stage.bgops("list")
         _check(stage, scenes, say)
         if keep:
-            say("\n# The server is still up. Connect to it, and stop it when you are done:")
+            say("\n# The server is still up. For the tutorial, point your shell at an empty database there:")
+            say(shlex.join([".", str(stage.sandbox())]))
+            say("# Look at what the demo did, connect to it, and stop it when you are done:")
             say(f"bgops list --config {shlex.quote(str(stage.config))}")
             say(shlex.join([str(server.bin / "psql"), stage.urls[scenes[0].database]]))
             say(server.keep())

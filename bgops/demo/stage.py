@@ -1,9 +1,11 @@
 """The demo's databases, their config file, and a prompt at which to type commands."""
 
 import re
+import shlex
 import subprocess
 import sys
 from collections.abc import Callable, Iterable
+from pathlib import Path
 
 from bgops.db.quoting import identifier
 from bgops.db.session import Connection
@@ -17,16 +19,30 @@ class Stage:
     """Only making the role and its databases takes the superuser."""
 
     def __init__(self, server: Server, databases: Iterable[str], say: Callable[[str], None]) -> None:
-        self.say = say
-        self.urls = {name: server.url(name, _ROLE) for name in databases}
+        self._server, self.say = server, say
         with Connection(server.url("postgres")) as connection:
             connection.run(f"CREATE ROLE {_ROLE} LOGIN")
-            for name in self.urls:
-                connection.run(f"CREATE DATABASE {identifier(name)} OWNER {_ROLE}")
+        self.urls = {name: self._create_database(name) for name in databases}
         self.config = server.folder / "bgops.toml"
         self.config.write_text(
             "\n".join(f'[databases.{name}]\nurl = "{url}"\n' for name, url in self.urls.items())
         )
+
+    def _create_database(self, name: str) -> str:
+        with Connection(self._server.url("postgres")) as connection:
+            connection.run(f"CREATE DATABASE {identifier(name)} OWNER {_ROLE}")
+        return self._server.url(name, _ROLE)
+
+    def sandbox(self) -> Path:
+        """Makes an empty database, and returns a file that gives a shell its URL and a psql."""
+        script = self._server.folder / "sandbox.sh"
+        # BGOPS_DATABASE_URL would win over DATABASE_URL, and may name a real database.
+        script.write_text(
+            "unset BGOPS_DATABASE_URL\n"
+            f"export DATABASE_URL={shlex.quote(self._create_database('sandbox'))}\n"
+            f'export PATH="$PATH":{shlex.quote(str(self._server.bin))}\n'
+        )
+        return script
 
     def execute(self, database: str, text: str) -> None:
         with Connection(self.urls[database]) as connection:
