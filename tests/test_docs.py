@@ -1,34 +1,21 @@
 """The manual's commands run, and print what it shows."""
 
-import os
 import re
-import subprocess
-from pathlib import Path
 
 import pytest
 
 from bgops import config, options
 from bgops.cli import bgops as group
-from tests.support.commands import BGOPS, environment
-from tests.support.servers import local_binaries
+from tests.support.pages import ROOT, blocks, shell
 
-ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-
-
-def blocks(page, language):
-    return re.findall(rf"^```{language}\n(.*?)^```", (ROOT / page).read_text(), re.MULTILINE | re.DOTALL)
 
 
 def follow(page, db):
     """Runs each `$` line of the page, and looks for the lines under it in what that prints."""
-    path = os.pathsep.join([str(BGOPS.parent), str(local_binaries()), os.environ["PATH"]])
-    env = environment({"DATABASE_URL": db.url, "PATH": path})
     for step in "".join(blocks(page, "console")).split("$ ")[1:]:
         command, *shown = step.splitlines()
-        done = subprocess.run(
-            ["sh", "-c", command], cwd=db.folder, env=env, capture_output=True, text=True, check=False
-        )
+        done = shell(db, command)
         printed = " ".join((done.stdout + done.stderr).split())
         assert done.returncode == (1 if command.endswith("# exits 1") else 0), f"{command}\n{printed}"
         for line in shown:

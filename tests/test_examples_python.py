@@ -1,45 +1,28 @@
 """Runs the commands in each Python example's README."""
 
-import os
-import re
-import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import psycopg
 from cryptography.fernet import Fernet
 
-from tests.support import commands, wait_until
+from tests.support import wait_until
+from tests.support.pages import EXAMPLES, blocks, output_of
 
-EXAMPLES = Path(__file__).parent.parent / "examples"
 
 
 def readme_commands(example):
-    return re.search(r"```sh\n(.*?)```", (EXAMPLES / example / "README.md").read_text(), re.DOTALL)[1]
+    return blocks(EXAMPLES / example / "README.md", "sh")[0]
 
 
 def shell(db, example, script):
-    path = os.pathsep.join([str(commands.BGOPS.parent), os.environ["PATH"]])
-    done = subprocess.run(
-        ["sh", "-ec", script],
-        cwd=EXAMPLES / example,
-        env=commands.environment({"DATABASE_URL": db.url, "PATH": path}),
-        capture_output=True,
-        text=True,
-        timeout=120,
-        check=False,
-    )
-    assert done.returncode == 0, done.stderr
-    return done.stdout
+    return output_of(db, script, EXAMPLES / example)
 
 
 def test_the_bigint_swap_keeps_every_id_while_the_application_writes(bare_db):
     db, stop = bare_db, threading.Event()
-    start, psql, *rest = readme_commands("bigint_swap").splitlines()
-    shell(db, "bigint_swap", start)
-    # The tests do not depend on a psql program.
-    db.execute(psql.split('"')[-2])
+    start, fill, *rest = readme_commands("bigint_swap").splitlines()
+    shell(db, "bigint_swap", f"{start}; {fill}")
     expected = dict(db.rows("SELECT id, body FROM events"))
 
     def application():

@@ -2,12 +2,12 @@
 
 import random
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 
 from examples.project_access.access import access
 from tests.support import local_cluster, wait_until
+from tests.support.pages import EXAMPLES
 from tests.support.reconciling import (
     AT_GATE,
     CLOSE_GATE,
@@ -27,7 +27,7 @@ from tests.support.reconciling import (
     wrong_rows,
 )
 
-EXAMPLE = Path(__file__).parent.parent / "examples" / "project_access"
+EXAMPLE = EXAMPLES / "project_access"
 USERS, GROUPS, PROJECTS = 30, 8, 6
 
 # Written apart from the example's query, so that a mistake in its use of :scope shows too.

@@ -37,7 +37,7 @@ def matches(name: str) -> bool:
 
 
 if __name__ == "__main__":
-    with psycopg.connect(os.environ["BGOPS_DATABASE_URL"]) as conn:
+    with psycopg.connect(os.environ["DATABASE_URL"]) as conn:
         files.create(conn)
         files.mark(
             conn, [str(path.relative_to(ORIGINALS)) for path in ORIGINALS.rglob("*") if path.is_file()]

@@ -12,7 +12,7 @@ import psycopg
 
 import bgops
 
-DATABASE = os.environ["BGOPS_DATABASE_URL"]
+DATABASE = os.environ["DATABASE_URL"]
 MIRRORS = Path(os.environ.get("MIRRORS", "mirrored"))
 
 mirrors = bgops.Registry("mirror_registry", source="repositories.id", timeout="15m", sync_every="30m")

@@ -10,7 +10,7 @@ ADA, BO, CY = 1, 2, 3
 ENGINEERING, STORAGE, SUPPORT = 1, 2, 3
 BACKUPS, HANDBOOK = 1, 2
 
-with psycopg.connect(os.environ["BGOPS_DATABASE_URL"], autocommit=True) as conn:
+with psycopg.connect(os.environ["DATABASE_URL"], autocommit=True) as conn:
     conn.execute(Path(__file__).with_name("schema.sql").read_text())
     conn.execute("""
         INSERT INTO users VALUES (1, 'ada'), (2, 'bo'), (3, 'cy');
