@@ -1,13 +1,12 @@
 """Which database a command means, and what it says of a config or a schema that it cannot use."""
 
 import json
-from collections.abc import Iterator
 from pathlib import Path
 
 import pytest
 
 from bgops import config
-from tests.support import Cluster, Database
+from tests.support import Database
 from tests.support.oracle import refusal
 
 TABLE = "CREATE TABLE t (id int PRIMARY KEY, n int DEFAULT 0); INSERT INTO t SELECT generate_series(1, 6)"
@@ -30,10 +29,9 @@ PURGE = "[recurring.purge]\nsql = 'DELETE FROM t WHERE n > 0'\n"
 
 
 @pytest.fixture(scope="module")
-def shared(server: Cluster) -> Iterator[Database]:
-    with server.database() as database:
-        database.execute(TABLE)
-        yield database
+def shared(shared: Database) -> Database:
+    shared.execute(TABLE)
+    return shared
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

@@ -6,6 +6,7 @@ import pytest
 
 import bgops
 from tests.support import wait_until
+from tests.support.counters import counts
 
 HANDLERS = """
 import os, signal, threading
@@ -74,10 +75,6 @@ def db(db):
 
 def command(verb, handler, *options):
     return verb, "--import", "work", "--handler", handler, "--name", "op", *options
-
-
-def counts(db, table="t"):
-    return dict(db.rows(f"SELECT n, count(*) FROM {table} GROUP BY n"))
 
 
 def test_a_handler_gets_its_arguments_and_each_row_once(db):

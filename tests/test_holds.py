@@ -8,6 +8,7 @@ from contextlib import contextmanager
 import pytest
 
 from tests.support import local_cluster, wait_until
+from tests.support.counters import counts
 
 WORK = "UPDATE t SET n = n + 1"
 IS_AT_REST = """
@@ -20,10 +21,6 @@ def fill(db, rows=300):
         f"CREATE TABLE t (id int PRIMARY KEY, n int DEFAULT 0); INSERT INTO t SELECT generate_series(1, {rows})"
     )
     return db
-
-
-def counts(db):
-    return dict(db.rows("SELECT n, count(*) FROM t GROUP BY n"))
 
 
 @contextmanager

@@ -2,13 +2,12 @@
 
 import codecs
 import json
-from collections.abc import Iterator
 
 import pytest
 
 from bgops import units
 from bgops.db import urls
-from tests.support import Cluster, Database
+from tests.support import Database
 from tests.support.oracle import refusal
 
 TABLE = "CREATE TABLE t (id int PRIMARY KEY, note text); INSERT INTO t VALUES (1), (2)"
@@ -26,10 +25,9 @@ SECRET = "s3cr3t"
 
 
 @pytest.fixture(scope="module")
-def shared(server: Cluster) -> Iterator[Database]:
-    with server.database() as database:
-        database.execute(TABLE)
-        yield database
+def shared(shared: Database) -> Database:
+    shared.execute(TABLE)
+    return shared
 
 
 @pytest.mark.parametrize("form", SAVED)

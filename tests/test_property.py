@@ -1,11 +1,11 @@
 """Random keys, rows, filters and batch sizes, against the single statement."""
 
 import random
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 import pytest
 
-from tests.support import Cluster, Database
+from tests.support import Database
 from tests.support.oracle import run_and_compare, start_over
 
 SEEDS = range(40)
@@ -26,12 +26,6 @@ VALUES: dict[str, Callable[[random.Random], object]] = {
     "interval": lambda rng: f"{rng.randint(-1, 1)} days {rng.randint(-2, 2) * 12} hours",
     "int[]": lambda rng: "{" + ",".join(rng.choices("12", k=rng.randint(0, 3))) + "}",
 }
-
-
-@pytest.fixture(scope="module")
-def shared(server: Cluster) -> Iterator[Database]:
-    with server.database() as database:
-        yield database
 
 
 def constant(rng: random.Random, kind: str) -> str:

@@ -19,10 +19,9 @@ QUEUED = "SELECT (SELECT count(*) FROM bgops.marks) + (SELECT count(*) FROM bgop
 
 
 @pytest.fixture(scope="module")
-def shared(server):
-    with server.database() as database:
-        fill(database)
-        yield database
+def shared(shared):
+    fill(shared)
+    return shared
 
 
 @pytest.mark.parametrize(

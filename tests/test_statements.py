@@ -1,10 +1,9 @@
 """Each form of statement leaves what it would have left if run whole."""
 
-from collections.abc import Iterator
 
 import pytest
 
-from tests.support import Cluster, Database
+from tests.support import Database
 from tests.support.oracle import run_and_compare, start_over
 
 SHOP = """
@@ -88,12 +87,6 @@ PLACED = {
     "a flag set by any of several rows": "UPDATE shelves SET n = 1 FROM books WHERE :batch AND shelf = shelves.id",
     "EXISTS": "DELETE FROM shelves s WHERE EXISTS (SELECT FROM books WHERE :batch AND shelf = s.id AND title > 'b7')",
 }
-
-
-@pytest.fixture(scope="module")
-def shared(server: Cluster) -> Iterator[Database]:
-    with server.database() as database:
-        yield database
 
 
 @pytest.fixture
