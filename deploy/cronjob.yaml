@@ -13,7 +13,7 @@ spec:
           restartPolicy: Never
           containers:
             - name: runner
-              image: bgops
+              image: registry.example.com/bgops  # built from the Dockerfile
               args: [schedule, --for, 55s, --log-format, json]
               envFrom:
                 - secretRef: {name: bgops}

@@ -13,7 +13,7 @@ spec:
     spec:
       containers:
         - name: runner
-          image: bgops
+          image: registry.example.com/bgops  # built from the Dockerfile
           args: [schedule, --loop, --log-format, json]
           envFrom:
             - secretRef: {name: bgops}
