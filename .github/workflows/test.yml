@@ -38,3 +38,5 @@ jobs:
           python-version: "3.11"
       - run: sudo apt-get update -qq && sudo apt-get install -y -qq --no-install-recommends pgbouncer redis-server
       - run: make test
+      - if: matrix.postgres == 18
+        run: .venv/bin/python -m benchmarks.explain --scale 0.1
