@@ -51,7 +51,9 @@ def test_the_demo_ignores_the_users_settings_and_can_be_kept_and_stopped(tmp_pat
         assert commands.run(look[1:], tmp_path, os.environ, None, timeout=60).stdout.count("finished") == 5
         assert subprocess.check_output([*psql, "-XAtc", "SELECT count(cents) FROM orders"]) == b"200000\n"
         sandbox = result.stdout.splitlines()[-5]
-        first_steps = """bgops install; psql -XAt "$DATABASE_URL" -c "SELECT to_regclass('orders') IS NULL" """
+        first_steps = (
+            """bgops install; psql -XAt "$DATABASE_URL" -c "SELECT to_regclass('orders') IS NULL" """
+        )
         shell = {"PATH": str(commands.BGOPS.parent), "BGOPS_DATABASE_URL": "not a URL"}
         script = ["/bin/sh", "-ec", f"{sandbox}; {first_steps}"]
         assert subprocess.check_output(script, cwd=tmp_path.parent, env=shell) == b"main: installed\nt\n"

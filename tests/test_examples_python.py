@@ -10,7 +10,6 @@ from tests.support import wait_until
 from tests.support.pages import EXAMPLES, blocks, output_of
 
 
-
 def readme_commands(example):
     return blocks(EXAMPLES / example / "README.md", "sh")[0]
 

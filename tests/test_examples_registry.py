@@ -7,7 +7,6 @@ from tests.support.fixtures.environment import missing
 from tests.support.pages import EXAMPLES, blocks, output_of
 
 
-
 def follow_readme(db: Database, example: str) -> str:
     for module in (EXAMPLES / example).glob("*.py"):
         shutil.copy(module, db.folder)

@@ -1,6 +1,5 @@
 """Each form of statement leaves what it would have left if run whole."""
 
-
 import pytest
 
 from tests.support import Database

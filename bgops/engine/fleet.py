@@ -24,7 +24,7 @@ def pick(
     send: Callable[[str, int], None],
     most: float = math.inf,
 ) -> None:
-    """Sends up to `most` picks, and does a scheduler's other duties: takeover, recurring entries, upkeep and refreshes."""
+    """Sends up to `most` picks. It also takes over, fires recurring entries, does upkeep and refreshes."""
     sent: set[tuple[str, int]] = set()
 
     def send_once(database: str, operation: int) -> None:
