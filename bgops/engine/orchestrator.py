@@ -83,7 +83,7 @@ class Orchestrator:
         self._record: Record = operations.load(connection, slot.operation)
         self._work = _work_of(self._record, connection, around)
         self._began = time.monotonic()
-        self._most_slots = 1.0
+        self._slots, self._most_slots = 1, 1.0
         self._stuck_keys = self._stuck_retries = self._jobs_carved = 0
         self.governor = Governor(
             connection, self._record, slot, around.database.defaults, around.health, around.log
@@ -121,7 +121,7 @@ class Orchestrator:
             raise _Over
         self.governor.follow(glance)
         self._connection.patience = self.governor.deadline + _SILENCE
-        self._most_slots = most_slots(self.governor.pacing, glance.canary_passed)
+        self._slots, self._most_slots = glance.slots, most_slots(self.governor.pacing, glance.canary_passed)
         if glance.older_slots >= self._most_slots:
             raise _Over
         if glance.bad_rows > self.governor.pacing.skip_errors:
@@ -166,7 +166,7 @@ class Orchestrator:
                 job = self._carve(job)
         if job is None and left.waiting >= _MOST_WAITING_JOBS:
             raise _Over(endings.for_waiting_jobs(left))
-        if job and self._most_slots > 1:
+        if job and self._slots < self._most_slots:
             self._around.has_spare_work()
         return job
 
