@@ -178,6 +178,16 @@ def test_a_connection_string_in_the_wrong_place_is_not_repeated(
     assert SECRET not in message
 
 
+def test_with_no_url_and_no_server_it_says_how_to_name_one(shared: Database) -> None:
+    result = shared.bgops("list", env={"BGOPS_DATABASE_URL": None, "PGHOST": str(shared.folder)})
+    assert result.returncode == 1
+    assert "set DATABASE_URL or give --url" in result.stderr
+
+
+def test_a_files_name_in_place_of_the_statement_is_recognised(shared: Database) -> None:
+    assert "write -f fix.sql" in refusal(shared, "run", "fix.sql")
+
+
 def test_stored_text_cannot_steer_a_terminal(db: Database) -> None:
     db.execute("""
         CREATE TABLE "t\x1b[2J" (id text PRIMARY KEY, n int);

@@ -196,6 +196,8 @@ def read_work(target: Target, given: dict[str, Any]) -> tuple["Request", Options
     if name is None:
         if arguments:
             raise click.UsageError("--arg is only for a --handler.")
+        if sql and sql.lower().endswith(".sql") and len(sql.split()) == 1:
+            raise click.UsageError(f"To read the statement from a file, write -f {sql}.")
         return Statement(sql if file is None else _read(file)), Options.read(given), target.single()
     handler = target.imported().handler(name)
     return (

@@ -100,7 +100,8 @@ class Connection(Session):
             raise InvalidOption(f"the database URL is malformed: {error}") from None
         except (psycopg.Error, UnicodeError) as error:
             cause = str(translate(error)).removeprefix("connection failed: ")
-            raise DatabaseError(f"cannot connect: {cause}", "08001") from None
+            way_out = "" if url else "; to name a database, set DATABASE_URL or give --url"
+            raise DatabaseError(f"cannot connect: {cause}{way_out}", "08001") from None
         self.patience = math.inf
         self._overdue_at = math.inf
         try:
