@@ -43,7 +43,9 @@ def test_the_bigint_swap_keeps_every_id_while_the_application_writes(bare_db):
         writing.result()
     assert dict(db.rows("SELECT id, body FROM events")) == expected
     assert db.show("events-id-big")["rows_changed"] > 0
-    constraints = "SELECT pg_get_constraintdef(oid) FROM pg_constraint WHERE conname = 'events_pkey'"
+    constraints = """
+        SELECT pg_get_constraintdef(oid) FROM pg_constraint
+        WHERE conrelid = 'public.events'::regclass AND conname = 'events_pkey'"""
     assert db.value(constraints) == "PRIMARY KEY (id)"
 
 
