@@ -99,11 +99,12 @@ def run(connection: Connection, slot: Slot, job: Job, work: Work, allowance: All
                 raise TooMany(step)
             # Deferred triggers would otherwise run in COMMIT, which no timeout covers.
             timed.run("SET CONSTRAINTS ALL IMMEDIATE")
+            # Without the COMMIT: a slow disk or standby would shrink batches, and make none of them shorter.
+            seconds = time.monotonic() - began
             connection.run(f"{jobs.count_changed(job, changed)}; COMMIT")
     except DatabaseError as error:
         raise Failed(error, phase, step, read) from None
-    # With the COMMIT, as the application waits for the batch's rows until then.
-    return step, Batch(step.rows, changed, time.monotonic() - began)
+    return step, Batch(step.rows, changed, seconds)
 
 
 def table_is_locked(connection: Connection, record: Record, slot: Slot, work: Work) -> bool:
