@@ -43,7 +43,9 @@ def measure() -> Iterator[Figure]:
                 middle = f"{large}databases/main?after={max(mix, key=mix.__getitem__)}-{MANY // 2}"
                 for address, rows in ((small, 20), (large, 20), (middle, 50)):
                     require(fetch(address).count('<tr id="operation-') == rows, f"{rows} rows at {address}")
-                require(f" {MANY}\n" in fetch(f"{large}metrics"), "a batch for each operation in the metrics")
+                require(
+                    f" {MANY}.0\n" in fetch(f"{large}metrics"), "a batch for each operation in the metrics"
+                )
                 addresses = {"few": small, "many": large, "middle": middle}
                 took = interleaved({way: partial(typical, address) for way, address in addresses.items()})
                 yield Figure(
