@@ -9,7 +9,7 @@ from bgops.db.queries import query
 from bgops.db.quoting import milliseconds, set_local
 from bgops.db.session import Connection
 from bgops.errors import DatabaseError
-from bgops.keys.walk import WALKING, Step
+from bgops.keys.walk import WALKING, Step, after_walking
 from bgops.pacing.governor import Allowance
 from bgops.pacing.sizing import Batch
 from bgops.store import jobs
@@ -83,7 +83,7 @@ def run(connection: Connection, slot: Slot, job: Job, work: Work, allowance: All
             require_same_table(
                 jobs.advance(timed, job, step, also=record.walk.unchanged(record.relation)), record
             )
-            connection.run(set_local({name: record.settings.get(name) for name in WALKING}))
+            connection.run(after_walking(record.settings))
 
             phase = Phase.WORK
             fetched = query("catalog.rows_fetched", tables=record.family) if allowance.wants_hint else None

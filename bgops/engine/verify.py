@@ -5,11 +5,10 @@ import time
 from dataclasses import dataclass, replace
 
 from bgops.db.failures import Trouble, trouble
-from bgops.db.quoting import set_local
 from bgops.db.session import BOOKKEEPING, Connection
 from bgops.errors import DatabaseError, InvalidStatement
 from bgops.keys.key import Range
-from bgops.keys.walk import WALKING, Walk
+from bgops.keys.walk import WALKING, Walk, after_walking
 from bgops.pacing.sizing import Batch, Sizing
 from bgops.statement import recheck
 from bgops.statement.prepare import as_refusal
@@ -90,7 +89,7 @@ def _count(
             with connection.transaction(settings, WALKING, read_only=True):
                 step = walk.step(connection, span, rows)
                 conditions = walk.conditions(connection, step.span)
-                connection.run(set_local({name: record.settings.get(name) for name in WALKING}))
+                connection.run(after_walking(record.settings))
                 found += sum(map(matching, conditions))
         except DatabaseError as error:
             if trouble(error) is not Trouble.DEADLINE or rows == 1:

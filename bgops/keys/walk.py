@@ -152,6 +152,11 @@ class Walk:
         return int(session.run(f"SELECT count(*) FROM {self.source} WHERE {where}").rows[0]["count"])
 
 
+def after_walking(settings: Mapping[str, object]) -> str:
+    """SQL that undoes WALKING: back to the statement's own settings, or to the server's where it has none."""
+    return set_local({name: settings.get(name) for name in WALKING})
+
+
 def estimated_rows(session: Session, select: str) -> int:
     (plan,) = session.run(f"EXPLAIN (FORMAT JSON) {select}").rows[0].values()
     return int(plan[0]["Plan"]["Plan Rows"])

@@ -7,11 +7,10 @@ from functools import lru_cache
 
 from bgops.config import Database, expand
 from bgops.db.failures import Trouble, trouble
-from bgops.db.quoting import set_local
 from bgops.db.session import Connection
 from bgops.errors import DatabaseError, InvalidOption, Refused
 from bgops.keys.key import Range
-from bgops.keys.walk import WALKING, Step
+from bgops.keys.walk import WALKING, Step, after_walking
 from bgops.log import Log
 from bgops.reconciler.definition import Reconciler, describe
 from bgops.reconciler.fitting import fit
@@ -89,7 +88,7 @@ class SweepWork(Work):
         try:
             with connection.transaction(settings, WALKING, read_only=True):
                 step = self._record.walk.step(connection, span, rows)
-                connection.run(set_local({name: settings.get(name) for name in WALKING}))
+                connection.run(after_walking(settings))
                 # The first and the last range are open-ended, for rows whose owner is gone.
                 ends = {} if span.includes_low else {"after": span.low[0]}
                 ends |= {} if step.span.high == self._last_key else {"to": step.span.high[0]}
