@@ -1,7 +1,5 @@
 """The `bgops` command. Commands import what they need when they run, so that `--help` is quick."""
 
-import atexit
-import gc
 import os
 import re
 import sys
@@ -9,7 +7,7 @@ from collections.abc import Sequence
 
 import click
 
-from bgops.cli import demo, install, look, plan, queue, registry, schedule, steer, verify, web
+from bgops.cli import demo, install, look, plan, queue, registry, schedule, startup, steer, verify, web
 from bgops.cli.output import INTERRUPTED, complain, exit_code
 from bgops.errors import Error
 
@@ -27,8 +25,7 @@ for _module in (demo, install, plan, queue, schedule, look, steer, verify, regis
 
 def main(argv: Sequence[str] | None = None) -> int:
     if argv is None:
-        # Searching every imported module for garbage on the way out would be a sixth of a short run.
-        atexit.register(gc.freeze)
+        startup.hurry()
     # A statement may open with a comment, and would then look like an option.
     arguments = [
         f" {word}" if re.match(r"--[^=\n]*\s", word) else word

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
-from bgops.cli import arguments, output
+from bgops.cli import arguments, output, startup
 from bgops.cli.arguments import Target, connect, connecting, json_flag, read_work, work_options
 from bgops.config import Database
 from bgops.db.failures import is_busy
@@ -128,6 +128,7 @@ def _work_here(
     from bgops.engine.scheduler import Goal
     from bgops.store.reports import report
 
+    startup.settle()
     try:
         with watching(database, operation) as watch:
             runner = Runner([database], Goal(operation=operation, watch=watch), imported)

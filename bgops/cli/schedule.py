@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from bgops.cli import output
+from bgops.cli import output, startup
 from bgops.cli.arguments import Target, connect, connecting, duration, in_each, json_flag
 from bgops.config import Database
 from bgops.errors import Error
@@ -35,6 +35,7 @@ def schedule(
     from bgops.engine.scheduler import Goal
 
     runner = Runner(target.every(), Goal(loop=loop), target.imported())
+    startup.settle()
     with output.logging_as("json" if as_json else log_format, logging.INFO):
         errors = runner.run(seconds)
     for error in errors.values():

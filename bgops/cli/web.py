@@ -6,7 +6,7 @@ from importlib.util import find_spec
 
 import click
 
-from bgops.cli import output
+from bgops.cli import output, startup
 from bgops.cli.arguments import Target, connecting
 from bgops.errors import Error, Refused
 
@@ -27,6 +27,7 @@ def web(target: Target, host: str, port: int, controls: bool) -> int:
         raise Refused("the dashboard needs the web extra; run: pip install 'bgops[web]'")
     from bgops.web.server import serve
 
+    startup.settle()
     stopped_by = serve(
         target.every(),
         host.strip("[]"),
