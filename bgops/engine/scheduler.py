@@ -24,7 +24,9 @@ from bgops.store import control, operations, schema, slots
 from bgops.store.slots import Survey
 
 _POLL = 1.0
+# While a runner waits for one operation that it is not working itself.
 _POLL_FOR_ONE = 0.25
+_WATCH_EVERY = 0.25
 _STOPPING = 0.05
 _MEND_EVERY = 5.0
 # How long a runner that is not meant to stay up waits for a database that it has lost.
@@ -37,7 +39,7 @@ class Goal:
 
     loop: bool = False
     operation: int | None = None  # work only this one, and those that it waits for, until it stops
-    watch: Callable[[Connection], None] | None = None  # called on every pass
+    watch: Callable[[Connection], None] | None = None  # called a few times a second
     one_slot: bool = False  # give that operation one turn, if it can have one now
     hand_over: Callable[[str, int], None] | None = None  # work nothing, and pass each pick to this
 
@@ -126,11 +128,19 @@ class Scheduler(threading.Thread):
             self._failures, self._well_at = 0, time.monotonic()
             if wait is None:
                 break
-            self._wake.wait(wait)
+            self._rest(connection, wait)
         # One that hands its picks over stands for the fleet until its lease ends, and the next has come by then.
         if not self._goal.hand_over:
             with connection.transaction(LEASING):
                 slots.sign_off(connection, self._id)
+
+    def _rest(self, connection: Connection, seconds: float) -> None:
+        ends_at = time.monotonic() + seconds
+        while self._goal.watch and ends_at - time.monotonic() > _WATCH_EVERY:
+            if self._wake.wait(_WATCH_EVERY):
+                return
+            self._goal.watch(connection)
+        self._wake.wait(ends_at - time.monotonic())
 
     def _pass(self, connection: Connection) -> float | None:
         """Returns how long to wait for the next pass, or None when the goal is reached."""
@@ -161,7 +171,10 @@ class Scheduler(threading.Thread):
                 self._stopping = True
                 return 0
             self._services.ask(self._active_at)
-        waits = [_POLL if self._line is None else _POLL_FOR_ONE, 0.1 if more_to_try else math.inf]
+        waits = [
+            _POLL if self._line is None or self.turns else _POLL_FOR_ONE,
+            0.1 if more_to_try else math.inf,
+        ]
         waits += [] if self._is_doing_chores else [max(self._chores_at - survey.now, 0.01)]
         return min(waits)
 
