@@ -22,7 +22,7 @@ SELECT (pg_current_wal_lsn() - '0/0')::bigint AS position,
        substring(last_archived_wal FROM '^[0-9A-F]{24}$') AS archived,
        substring(last_failed_wal FROM '^[0-9A-F]{24}') AS failed,
        coalesce(last_failed_time > coalesce(last_archived_time, '-infinity'), false) AS is_failing
-FROM pg_stat_archiver WHERE current_setting('archive_mode') <> 'off';
+FROM pg_stat_archiver;
 
 -- name: deadlock_timeout
 SELECT extract(epoch FROM current_setting('deadlock_timeout')::interval)::float8;

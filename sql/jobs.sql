@@ -18,26 +18,19 @@ WHERE partition = %(partition)s AND operation_id = %(operation)s AND id = (
 RETURNING id, cursor_key, last_key, status = 2 AS was_waiting;
 
 -- name: owned
--- The compare of every compare-and-set on a job. The last key is part of it because a failover can undo a
--- split and leave the cursor as it was.
+-- The compare of every compare-and-set on a job, here and in bgops.advance. The last key is part of it because
+-- a failover can undo a split and leave the cursor as it was.
 partition = %(partition)s AND operation_id = %(operation)s AND id = %(job)s AND slot_id = %(slot)s
 AND status IN (0, 2) AND cursor_key IS NOT DISTINCT FROM %(cursor)s::text[] AND last_key = %(last)s::text[];
 
 -- name: advance
--- A batch's first write. It commits with the user's statement, and that alone makes the work exactly once.
-UPDATE bgops.background_operation_jobs
-SET cursor_key = %(new_cursor)s::text[], status = %(status)s, retry_at = NULL, sqlstate = NULL, error = NULL,
-    rows_examined = rows_examined + %(rows)s, batches = batches + 1
-WHERE %(owned)s
-  AND EXISTS (SELECT FROM bgops.slots WHERE id = %(slot)s)
-  AND EXISTS (SELECT FROM bgops.background_operation_workers w, bgops.control
-              WHERE w.id = %(operation)s AND w.partition = %(partition)s
-                AND w.status IN (1, 2) AND w.due_at IS NULL AND control.paused_at IS NULL)
-RETURNING %(also)s AS also;
+SELECT bgops.advance(%(partition)s, %(operation)s, %(job)s, %(slot)s, %(cursor)s, %(last)s,
+                     %(new_cursor)s, %(status)s, %(rows)s) AS has_moved, %(also)s AS also;
 
 -- name: count_changed
-UPDATE bgops.background_operation_jobs SET rows_changed = rows_changed + %(rows)s
-WHERE partition = %(partition)s AND operation_id = %(operation)s AND id = %(job)s;
+-- `seconds` is how long the server has been at the message that this comes in.
+SELECT extract(epoch FROM clock_timestamp() - statement_timestamp())::float8 AS seconds,
+       CASE WHEN %(rows)s <> 0 THEN bgops.count_changed(%(partition)s, %(operation)s, %(job)s, %(rows)s) END;
 
 -- name: shorten
 UPDATE bgops.background_operation_jobs SET last_key = %(new_last)s::text[] WHERE %(owned)s RETURNING true;

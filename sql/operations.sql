@@ -71,21 +71,7 @@ SELECT id, status, coalesce(due_at <= now(), false) AS is_due
 FROM line JOIN bgops.background_operation_workers USING (id) ORDER BY id;
 
 -- name: glance
--- All that a slot looks at before each batch.
-SELECT w.status IN (1, 2) AND w.due_at IS NULL AND control.paused_at IS NULL AS running, w.status = 2 AS on_trial,
-       w.options, w.bad_rows, w.canary_passed, w.vacuumed_at_rows,
-       extract(epoch FROM clock_timestamp())::float8 AS now,
-       coalesce(extract(epoch FROM w.paced_until - clock_timestamp()), 0)::float8 AS paced_for,
-       extract(epoch FROM current_setting('deadlock_timeout')::interval)::float8 AS deadlock_timeout,
-       extract(epoch FROM control.time_slice)::float8 AS time_slice,
-       coalesce(pool.wanted_at > now() - interval '2 seconds', false) AS slot_is_wanted,
-       (SELECT count(*) FROM bgops.slots WHERE operation_id = w.id) AS slots,
-       (SELECT count(*) FROM bgops.slots WHERE operation_id = w.id AND taken_at < mine.taken_at) AS older_slots,
-       (SELECT count(*) FROM bgops.slots WHERE pool = pool.name AND taken_at < mine.taken_at)
-           >= pool.capacity AS over_capacity
-FROM bgops.background_operation_workers w, bgops.control, bgops.slots mine
-JOIN bgops.pools pool ON pool.name = mine.pool
-WHERE w.id = %(id)s AND w.partition = %(partition)s AND mine.id = %(slot)s;
+SELECT bgops.glance(%(partition)s, %(id)s, %(slot)s);
 
 -- name: save_pace
 -- What the next slot starts from, and what `show` reports. It never waits for the row.

@@ -43,6 +43,16 @@ def test_batches_settle_near_the_target_within_ten(per_change):
         assert [batch for batch in settled if not TARGET / 2 < batch.seconds < TARGET * 1.5] == []
 
 
+@pytest.mark.parametrize(("committing", "working"), [(0, 0.05), (0.005, 0.045), (0.01, 0.04), (2, 0.04)])
+def test_commit_counts_toward_the_batch_time_but_a_slow_one_does_not_starve_batches(committing, working):
+    sizing = Sizing()
+    for _ in range(20):
+        rows = sizing.next_size()
+        batch = Batch(rows, rows, rows * 1e-5, committing)
+        sizing = sizing.after(batch, batch_time=TARGET, deadline=DEADLINE)
+    assert batch.seconds == pytest.approx(working, rel=0.01)
+
+
 def test_an_ordinary_cliff_costs_no_batch():
     for seed in range(20):
         cliff = random.Random(seed).randrange(1_000_000, 2_000_000)

@@ -120,13 +120,24 @@ class Connection(Session):
         self.driver.close()
 
     def run(self, text: str) -> Result:
+        with self._reply(text) as cursor:
+            while cursor.nextset():
+                pass
+            return Result(cursor.fetchall() if cursor.description else [], cursor.rowcount)
+
+    def commit_after(self, text: str) -> Row:
+        """Sends statements and COMMIT in one message, and returns the first row that any of them gave."""
+        with self._reply(f"{text}; COMMIT") as cursor:
+            while not cursor.description and cursor.nextset():
+                pass
+            return cursor.fetchall()[0]
+
+    @contextmanager
+    def _reply(self, text: str) -> Iterator[psycopg.Cursor[Row]]:
         self._overdue_at = time.monotonic() + self.patience
         try:
             with psycopg.Cursor(self.driver, row_factory=dict_row) as cursor:
-                cursor.execute(text.encode())
-                while cursor.nextset():
-                    pass
-                return Result(cursor.fetchall() if cursor.description else [], cursor.rowcount)
+                yield cursor.execute(text.encode())
         except psycopg.Error as error:
             raise translate(error) from None
         except UnicodeEncodeError:

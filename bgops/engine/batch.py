@@ -80,10 +80,10 @@ def run(connection: Connection, slot: Slot, job: Job, work: Work, allowance: All
 
             # The walk has locked the table's name, so what is checked here stays true until COMMIT.
             phase = Phase.CURSOR
+            timed.with_the_next(after_walking(record.settings))
             require_same_table(
                 jobs.advance(timed, job, step, also=record.walk.unchanged(record.relation)), record
             )
-            connection.run(after_walking(record.settings))
 
             phase = Phase.WORK
             fetched = query("catalog.rows_fetched", tables=record.family) if allowance.wants_hint else None
@@ -97,14 +97,15 @@ def run(connection: Connection, slot: Slot, job: Job, work: Work, allowance: All
                 raise
             if changed > allowance.most_changed:
                 raise TooMany(step)
+            worked_at = time.monotonic()
             # Deferred triggers would otherwise run in COMMIT, which no timeout covers.
-            timed.run("SET CONSTRAINTS ALL IMMEDIATE")
-            # Without the COMMIT: a slow disk or standby would shrink batches, and make none of them shorter.
-            seconds = time.monotonic() - began
-            connection.run(f"{jobs.count_changed(job, changed)}; COMMIT")
+            deferred = jobs.commit(
+                connection, job, changed, f"{timed.limit()}; SET CONSTRAINTS ALL IMMEDIATE"
+            )
     except DatabaseError as error:
         raise Failed(error, phase, step, read) from None
-    return step, Batch(step.rows, changed, seconds)
+    committing = max(time.monotonic() - worked_at - deferred, 0)
+    return step, Batch(step.rows, changed, worked_at - began + deferred, committing)
 
 
 def table_is_locked(connection: Connection, record: Record, slot: Slot, work: Work) -> bool:

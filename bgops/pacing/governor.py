@@ -112,7 +112,7 @@ class Governor:
             return Ending(Status.HELD, f"its window, {pacing.window}", hold=wait)
         if (wait := self._next_batch_at - time.monotonic()) > 0:
             return Wait(wait)
-        if reason := self._unwell():
+        if reason := self._unwell(glance):
             return Ending(Status.HELD, reason, hold=RECHECK)
         if delay := self._meter_wal() or self._vacuum(glance, changed):
             return delay
@@ -163,7 +163,7 @@ class Governor:
             limits.append(max(pacing.vacuum_every * self._table_rows / 4, FIRST_SIZE))
         return min(limits) / slots
 
-    def _unwell(self) -> str | None:
+    def _unwell(self, glance: Glance) -> str | None:
         connection, pacing = self._connection, self.pacing
         if pacing.hold_while and (
             reason := health.asked_to_hold(connection, pacing.hold_while, self._record.settings)
@@ -172,9 +172,9 @@ class Governor:
         if time.monotonic() - self._probed_at < _PROBE_EVERY:
             return None
         self._probed_at = time.monotonic()
-        return self._health.lagging(connection, pacing, self._ignored) or health.archive_behind(
-            connection, pacing
-        )
+        if glance.sends_wal and (reason := self._health.lagging(connection, pacing, self._ignored)):
+            return reason
+        return health.archive_behind(connection, pacing) if glance.archives_wal else None
 
     def _meter_wal(self) -> Wait | Ending | None:
         rate = self.pacing.max_wal_rate

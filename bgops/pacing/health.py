@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from bgops.db.failures import Trouble, trouble, without_values
-from bgops.db.session import BOOKKEEPING, Connection, Row, Session
+from bgops.db.session import BOOKKEEPING, Connection, Session
 from bgops.errors import DatabaseError
 from bgops.options import Pacing
 from bgops.units import format_duration, format_size
@@ -89,9 +89,9 @@ class Health:
 
 def archive_behind(session: Session, pacing: Pacing) -> str | None:
     limit = pacing.max_archive_backlog
-    archiver: Row | None = session.row("health.archive") if limit < math.inf else None
-    if archiver is None:
+    if limit == math.inf:
         return None
+    archiver = session.one("health.archive")
     backlog = archive_backlog(archiver)
     if archiver["is_failing"] and backlog >= limit * _FAILING_SHARE:
         return "WAL archiving to recover: archive_command is failing, and the archive backlog grows"

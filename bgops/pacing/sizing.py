@@ -12,6 +12,10 @@ _LARGEST = 1_000_000
 _BLIND_SIZE = 20_000
 _CLIFF = 4
 
+# Rows stay locked until COMMIT ends, so it counts toward the batch time, but for no more than this share of it:
+# a slow disk or standby would shrink batches, and make none of them shorter.
+_COMMIT_SHARE = 0.2
+
 # A batch of no more rows than this that takes half its time may be mostly overhead, as over a slow network.
 _FEW = 1000
 
@@ -26,7 +30,8 @@ _MOST_WRONG_HINTS = 2
 class Batch:
     examined: int
     changed: int
-    seconds: float
+    seconds: float  # up to its COMMIT
+    committing: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -74,6 +79,7 @@ class Sizing:
     def _resized(self, batch: Batch, batch_time: float, deadline: float, overhead: float) -> int:
         if self.fixed is not None:
             return min(self.fixed, self.size * 2 if batch.seconds < deadline / 4 else self.size)
+        batch_time -= min(batch.committing, _COMMIT_SHARE * batch_time)
         # Where even one row takes most of the batch time (a join that hashes a whole table), smaller batches
         # would be no shorter, only more.
         target = min(max(batch_time, 2 * overhead), (overhead + deadline) / 2)

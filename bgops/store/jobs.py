@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 
 from bgops.db.queries import query
 from bgops.db.quoting import Sql
-from bgops.db.session import Row, Session
+from bgops.db.session import Connection, Row, Session
 from bgops.errors import DatabaseError
 from bgops.keys.key import Range, Value
 from bgops.keys.walk import Step
@@ -87,23 +87,25 @@ def split(session: Session, job: Job, at: Value) -> Job:
 
 def advance(session: Session, job: Job, step: Step, also: str) -> bool:
     """Moves the cursor by compare-and-set, and returns the value of the SQL expression `also`."""
-    row = session.row(
+    row = session.one(
         "jobs.advance",
+        cursor=job.cursor,
+        last=job.last,
         new_cursor=step.span.high,
         status=SUCCEEDED if step.is_last else PENDING,
         rows=step.rows,
-        owned=job.owned,
         also=Sql(also),
         **job.where,
     )
-    if row is None:
+    if not row["has_moved"]:
         raise Lost
     return bool(row["also"])
 
 
-def count_changed(job: Job, rows: int) -> str:
-    """SQL, so that it can travel with the COMMIT."""
-    return query("jobs.count_changed", rows=rows, **job.where)
+def commit(connection: Connection, job: Job, changed: int, first: str) -> float:
+    """In one message: runs the SQL `first`, counts the changed rows, and commits. Returns what `first` took."""
+    count = query("jobs.count_changed", rows=changed, **job.where)
+    return float(connection.commit_after(f"{first}; {count}")["seconds"])
 
 
 def set_aside(session: Session, job: Job, error: DatabaseError, *, wait: float | None) -> None:

@@ -76,6 +76,8 @@ class Glance:
     now: float
     paced_for: float
     deadlock_timeout: float
+    sends_wal: bool
+    archives_wal: bool
     time_slice: float
     slot_is_wanted: bool
     slots: int
@@ -192,8 +194,8 @@ def can_go_on(line: Mapping[int, tuple[Status, bool]]) -> bool:
 
 def glance(session: Session, record: Record, slot: str) -> Glance | None:
     """None once the slot is gone."""
-    row = session.row("operations.glance", slot=slot, **record.where)
-    return Glance(**row) if row else None
+    seen = session.value("operations.glance", slot=slot, **record.where)
+    return Glance(**seen) if seen else None
 
 
 def save_pace(session: Session, record: Record, batch_size: int, rate: float) -> None:

@@ -10,7 +10,7 @@ down_revision = None
 
 
 def upgrade() -> None:
-    for part in ("tables", "functions", "views"):
+    for part in ("tables", "batches", "functions", "views"):
         text = Path(__file__).with_name(f"{revision}_{part}.sql").read_text(encoding="utf-8")
         # DDL, unlike text(), takes no colon for a parameter.
         op.execute(sa.DDL(text.strip().removesuffix(";").replace("%", "%%")))  # type: ignore[no-untyped-call]
