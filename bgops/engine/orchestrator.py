@@ -18,7 +18,7 @@ from bgops.keys.walk import Step
 from bgops.log import Log
 from bgops.pacing.governor import RECHECK, Allowance, Governor, Wait, most_slots
 from bgops.pacing.health import Health
-from bgops.pacing.sizing import Batch
+from bgops.pacing.sizing import Batch, Carving
 from bgops.reconciler.sweep import SweepWork
 from bgops.store import jobs, operations, slots
 from bgops.store.jobs import Job
@@ -28,8 +28,6 @@ from bgops.work.batch import HandlerWork
 from bgops.work.protocol import Hold, Work
 from bgops.work.statement import StatementWork
 
-# A job for one of several slots is at most this many batches.
-_BATCHES_IN_A_JOB = 8
 # An operation's second and later slots go to whoever has none after this long.
 _SPARE_SLICE = 0.5
 # While a slot waits, it looks this often for a pause or new options.
@@ -84,7 +82,8 @@ class Orchestrator:
         self._work = _work_of(self._record, connection, around)
         self._began = time.monotonic()
         self._slots, self._most_slots = 1, 1.0
-        self._stuck_keys = self._stuck_retries = self._jobs_carved = 0
+        self._stuck_keys = self._stuck_retries = 0
+        self._carving = Carving()
         self.governor = Governor(
             connection, self._record, slot, around.database.defaults, around.health, around.log
         )
@@ -176,19 +175,16 @@ class Orchestrator:
         The operation's row is locked meanwhile, so a slot that comes next finds the rest, not nothing.
         """
         connection, record = self._connection, self._record
-        size = self.governor.sizing.size
-        rows = size * min(2**self._jobs_carved, _BATCHES_IN_A_JOB)
-        self._jobs_carved = min(self._jobs_carved + 1, _BATCHES_IN_A_JOB)
-        # Toward the end jobs get shorter, so that the slots finish together.
         remaining = (record.estimated_rows or 0) - jobs.totals(connection, record)[0]
-        if remaining > 0:
-            rows = min(rows, size * max(int(remaining / (2 * self._most_slots * size)), 1))
+        rows = self._carving.rows(self.governor.sizing.size, remaining, self._most_slots)
+        began = time.monotonic()
         try:
             with connection.probing():
                 batch.enter_walk(connection, record, self._slot, self.governor.pacing.lock_timeout)
                 step = record.walk.step(connection, job.rest, rows)
         except DatabaseError as error:
             raise Failed(error, Phase.WALK) from None
+        self._carving = self._carving.after(time.monotonic() - began)
         return jobs.split(connection, job, step.span.high)
 
     def _work_job(self, job: Job) -> None:
