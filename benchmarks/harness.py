@@ -4,8 +4,8 @@ import operator
 import statistics
 import subprocess
 import time
-from collections.abc import Callable, Iterable, Mapping
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -54,6 +54,19 @@ def report(figures: Iterable[Figure]) -> bool:
 
 def durable_cluster(settings: Mapping[str, str] | None = None) -> AbstractContextManager[Cluster]:
     return chosen_cluster({**DURABLE, **(settings or {})})
+
+
+@contextmanager
+def seasoned_cluster() -> Iterator[Cluster]:
+    """A durable server that has WAL files to reuse, like one that has been up for a while.
+
+    A new one must make each file as it goes, which would fall on whichever ways happen to run first.
+    """
+    with durable_cluster({"min_wal_size": "2GB", "wal_keep_size": "0"}) as cluster:
+        for _ in range(96):
+            cluster.execute("SELECT pg_logical_emit_message(false, '', ''), pg_switch_wal()")
+        cluster.execute("CHECKPOINT")
+        yield cluster
 
 
 def seconds(action: Callable[[], object]) -> float:

@@ -1,5 +1,6 @@
 """What the application feels: pgbench's single-row updates during one statement, and during `bgops run`."""
 
+import signal
 import statistics
 import subprocess
 import time
@@ -9,13 +10,12 @@ from pathlib import Path
 
 from benchmarks import chart
 from benchmarks.data import REVERIFY, bgops_run, items, on_a_copy, one_statement
-from benchmarks.harness import Figure, durable_cluster, interleaved, require
+from benchmarks.harness import Figure, interleaved, require, seasoned_cluster
 from tests.support import Database
 from tests.support.servers import local_binaries
 
 ROWS = 300_000
 RATE = 300
-SECONDS = 10
 CHART = Path(__file__).parent.parent / "docs" / "latency.svg"
 
 SCRIPT = f"\\set id random(1, {ROWS})\nUPDATE items SET verified_at = now() WHERE id = :id;\n"
@@ -36,13 +36,17 @@ class Trial:
 def _under_load(work: Callable[[Database], float], trials: list[Trial]) -> Callable[[Database], float]:
     def action(database: Database) -> float:
         (database.folder / "update.sql").write_text(SCRIPT)
-        options = f"--no-vacuum --file update.sql --client 8 --rate {RATE} --time {SECONDS} --log".split()
+        options = f"--no-vacuum --file update.sql --client 8 --rate {RATE} --time 3600 --log".split()
         command = [local_binaries() / "pgbench", *options, database.url]
         with subprocess.Popen(command, cwd=database.folder, stdout=subprocess.DEVNULL) as application:
-            time.sleep(1)
-            began = time.time()
-            took = work(database)
-            require(application.poll() is None, "the application to outlast the work")
+            try:
+                time.sleep(1)
+                began = time.time()
+                took = work(database)
+                time.sleep(1 + took / 2)
+            finally:
+                # This is how its own --time ends it, with the log complete.
+                application.send_signal(signal.SIGALRM)
         lines = [
             line.split() for line in next(database.folder.glob("pgbench_log.*")).read_text().splitlines()
         ]
@@ -50,9 +54,9 @@ def _under_load(work: Callable[[Database], float], trials: list[Trial]) -> Calla
             application.returncode == 0 and all(line[2].isdigit() for line in lines), "no application errors"
         )
         latencies = ((int(line[4]) + int(line[5]) / 1e6, int(line[2]) / 1e6) for line in lines)
-        trials.append(
-            Trial([(ended - latency - began, latency * 1000) for ended, latency in latencies], took)
-        )
+        updates = [(ended - latency - began, latency * 1000) for ended, latency in latencies]
+        require(max(updates)[0] > took, "the application to make every update that fell due during the work")
+        trials.append(Trial(updates, took))
         return trials[-1].p99
 
     return action
@@ -65,7 +69,7 @@ def measure() -> Iterator[Figure]:
         "shorter": bgops_run(REVERIFY, "--batch-time", "20ms"),
     }
     trials: dict[str, list[Trial]] = {name: [] for name in works}
-    with durable_cluster() as cluster, items(cluster, ROWS) as template:
+    with seasoned_cluster() as cluster, items(cluster, ROWS) as template:
         p99 = interleaved(
             {n: on_a_copy(template, REVERIFY, _under_load(w, trials[n])) for n, w in works.items()}, rounds=5
         )

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Iterator
 
 from benchmarks.data import REVERIFY, items, on_a_copy
-from benchmarks.harness import Figure, durable_cluster, interleaved, peak_megabytes, require
+from benchmarks.harness import Figure, interleaved, peak_megabytes, require, seasoned_cluster
 from tests.support import Database
 
 SMALL, LARGE = 200_000, 2_000_000
@@ -24,7 +24,7 @@ def _run(peaks: list[float]) -> Callable[[Database], float]:
 
 def measure() -> Iterator[Figure]:
     peaks: dict[str, list[float]] = {"small": [], "large": []}
-    with durable_cluster() as cluster:
+    with seasoned_cluster() as cluster:
         templates = {"small": items(cluster, SMALL), "large": items(cluster, LARGE)}
         took = interleaved({name: on_a_copy(templates[name], REVERIFY, _run(peaks[name])) for name in peaks})
     small, large = map(statistics.median, peaks.values())

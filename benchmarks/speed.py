@@ -4,7 +4,7 @@ import subprocess
 from collections.abc import Iterator
 
 from benchmarks.data import REVERIFY, Task, bgops_run, items, on_a_copy, one_statement
-from benchmarks.harness import Figure, durable_cluster, interleaved, seconds
+from benchmarks.harness import Figure, interleaved, seasoned_cluster, seconds
 from tests.support import Database
 from tests.support.commands import BGOPS
 
@@ -61,7 +61,7 @@ def _against(name: str, took: dict[str, float], way: str, other: str, **goal: fl
 
 
 def measure() -> Iterator[Figure]:
-    with durable_cluster() as cluster:
+    with seasoned_cluster() as cluster:
         with items(cluster, ROWS) as template:
             ways = {
                 "statement": one_statement(REVERIFY),
