@@ -202,6 +202,18 @@ def test_a_named_repeat_is_the_same_operation_and_an_unnamed_one_is_new(db):
     assert counts_after_running(db) == [(4, 20)]
 
 
+def test_an_operation_of_another_database_is_not_taken_for_the_one_with_its_id(db):
+    with db.clone() as elsewhere:
+        foreign = bgops.enqueue(elsewhere.connect(), BUMP)
+    conn = db.connect()
+    local = bgops.enqueue(conn, BUMP)
+    assert local.id == foreign.id
+    with pytest.raises(bgops.Error, match="of another database"):
+        bgops.enqueue(conn, BUMP, after=[local, foreign])
+    conn.execute("SET timezone = 'Asia/Kolkata'")
+    assert bgops.enqueue(conn, BUMP, after=local).status == "queued"
+
+
 def test_it_returns_a_frozen_operation_with_the_fields_of_show(db):
     conn = db.connect()
     first = bgops.enqueue(conn, BUMP, unordered=True)

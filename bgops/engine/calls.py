@@ -1,17 +1,19 @@
 """`bgops.enqueue`."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from datetime import timedelta
+from datetime import datetime, timedelta
 from typing import TYPE_CHECKING, Any, TypeAlias, TypedDict, Unpack
 
 from bgops.config import DEFAULT_DATABASE, Database
 from bgops.db import callers
 from bgops.db.callers import Connectable
+from bgops.db.session import Session
 from bgops.engine import enqueue as queueing
 from bgops.engine.requests import Call, Request, Statement
-from bgops.errors import InvalidOption
+from bgops.errors import Conflict, InvalidOption
 from bgops.log import logger
 from bgops.options import PACING, Options
+from bgops.store import schema
 from bgops.store.reports import Operation, report
 from bgops.work.handler import Handler
 
@@ -69,6 +71,7 @@ def enqueue(
     session = callers.adapt(conn, None if is_handler or isinstance(work, str) else work)
     database = Database(getattr(work, "database", None) or DEFAULT_DATABASE)
     with session.joined(), session.atomic():
+        _require_here(session, _predecessors(options))
         request = _request(conn, work, args or {})
         queued = queueing.enqueue(session, request, chosen, database, remember=chosen.name is not None)
         operation = report(session, queued.id, database.name)
@@ -82,10 +85,25 @@ def _read(options: Mapping[str, Any]) -> Options:
     for name, value in options.items():
         if name in PACING and PACING[name]["metavar"] == "TIME" and type(value) in (int, float):
             given[name] = f"{value:f}s"
-    if (after := given.get("after")) is not None:
-        several = after if isinstance(after, list | tuple) else [after]
-        given["after"] = [each.id if isinstance(each, Operation) else each for each in several]
+    given["after"] = [each.id if isinstance(each, Operation) else each for each in _predecessors(options)]
     return Options.read(given)
+
+
+def _predecessors(options: Mapping[str, Any]) -> Sequence[object]:
+    after = options.get("after")
+    return () if after is None else after if isinstance(after, list | tuple) else [after]
+
+
+def _require_here(session: Session, predecessors: Sequence[object]) -> None:
+    """Each database numbers its own operations, and a connection does not say which one it leads to."""
+    for given in predecessors:
+        if isinstance(given, Operation):
+            schema.require(session)
+            found = report(session, given.id, given.database)
+            if datetime.fromisoformat(found.created_at) != datetime.fromisoformat(given.created_at):
+                raise Conflict(
+                    f"after= names operation {given.id} of another database; wait for it to finish first instead"
+                )
 
 
 def _request(conn: Connectable, work: Enqueueable, arguments: Mapping[str, Any]) -> Request:
