@@ -2,11 +2,11 @@
 -- function keeps its plans, even behind a pooler. A plan that is kept must not be one that suits only the
 -- empty table that it was made for, hence `enable_seqscan`; the cost that this adds would start the JIT.
 
--- All that a slot looks at before each batch. No row, once the slot is gone.
-CREATE FUNCTION bgops.glance(part integer, operation bigint, slot uuid) RETURNS SETOF jsonb LANGUAGE plpgsql
+-- All that a slot looks at before each batch. NULL, once the slot is gone.
+CREATE FUNCTION bgops.glance(part integer, operation bigint, slot uuid) RETURNS jsonb LANGUAGE plpgsql
 SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET jit = off AS $$
 BEGIN
-    RETURN QUERY SELECT jsonb_build_object(
+    RETURN (SELECT jsonb_build_object(
         'running', w.status IN (1, 2) AND w.due_at IS NULL AND control.paused_at IS NULL,
         'on_trial', w.status = 2,
         'options', w.options,
@@ -30,7 +30,7 @@ BEGIN
                count(*) FILTER (WHERE taken_at < mine.taken_at) AS older_in_pool
         FROM bgops.slots WHERE slots.pool = mine.pool
     ) AS others
-    WHERE w.id = operation AND w.partition = part AND mine.id = slot;
+    WHERE w.id = operation AND w.partition = part AND mine.id = slot);
 END $$;
 
 -- A batch's first write: moves the job's cursor by compare-and-set, and returns whether it did. It commits with
