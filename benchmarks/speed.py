@@ -1,8 +1,10 @@
 """What batching costs: `bgops run` against one statement, against pg-batch, and as a Python handler."""
 
 import subprocess
+import sys
 from collections.abc import Iterator
 
+from benchmarks import bare_loop
 from benchmarks.data import REVERIFY, Task, bgops_run, items, on_a_copy, one_statement
 from benchmarks.harness import Figure, interleaved, seasoned_cluster, seconds
 from tests.support import Database
@@ -31,6 +33,11 @@ def reverify(batch):
 def _handler(database: Database) -> float:
     (database.folder / "work.py").write_text(HANDLER)
     return seconds(lambda: database.ok("run", "--import", "work", "--handler", "reverify", timeout=600))
+
+
+def _bare_loop(database: Database) -> float:
+    command = [sys.executable, "-P", bare_loop.__file__, database.url, REVERIFY.sql, str(ROWS)]
+    return seconds(lambda: subprocess.run(command, check=True))
 
 
 def _pg_batch(database: Database) -> float:
@@ -69,11 +76,13 @@ def measure() -> Iterator[Figure]:
                 "parallel": bgops_run(REVERIFY, "--parallel", 2),
                 "handler": _handler,
                 "pg-batch": _pg_batch,
+                "bare loop": _bare_loop,
             }
             took = interleaved(
                 {name: on_a_copy(template, REVERIFY, way) for name, way in ways.items()}, rounds=5
             )
             yield _against("bgops run, against one statement", took, "bgops", "statement", at_most=1.2)
+            yield _against("  a bare loop, against one statement", took, "bare loop", "statement")
             yield _against("--parallel 2, against one statement", took, "parallel", "statement", at_most=0.8)
             yield _against("pg-batch, against bgops run", took, "pg-batch", "bgops", at_least=1.8)
             yield _against("pg-batch, against --parallel 2", took, "pg-batch", "parallel", at_least=2.7)
