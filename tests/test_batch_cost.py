@@ -2,6 +2,9 @@
 
 import statistics
 
+import pytest
+
+from bgops.engine.carving import batches_in_job
 from tests.support import counters
 from tests.support.counters import counts, enqueue, ok
 
@@ -56,3 +59,26 @@ def test_deferred_triggers_count_in_full_toward_the_batch_time(db):
     assert counts(db) == {1: 300}
     sizes = [size for (size,) in db.rows("SELECT count(*) FROM t GROUP BY xmin::text")]
     assert statistics.median(sizes) < 50
+
+
+@pytest.mark.parametrize(("left", "batches"), [(10_000, 64), (40, 10), (3, 1), (0, 8), (-5, 8)])
+def test_jobs_are_short_near_the_end_and_where_the_estimate_has_run_out(left, batches):
+    assert batches_in_job(64, left, slots=2) == batches
+
+
+def test_a_job_is_kept_short_where_its_end_is_slow_to_find(db):
+    work = counters.create(db, rows=200)
+    db.execute("""
+        CREATE FUNCTION dawdle(id bigint) RETURNS boolean LANGUAGE plpgsql
+            AS 'BEGIN PERFORM pg_sleep(0.03) WHERE id BETWEEN 14 AND 34; RETURN true; END';
+        ALTER TABLE t ENABLE ROW LEVEL SECURITY, FORCE ROW LEVEL SECURITY;
+        CREATE POLICY slow ON t USING (dawdle(id))""")
+    counters.configure(db, capacity=1)
+    operation = enqueue(
+        db, work, "--allow", "row-security", "--parallel", 2, "--batch-size", 1, "--batch-timeout", "20s"
+    )
+    db.execute("UPDATE bgops.background_operation_workers SET estimated_rows = 200")
+    ok(db, "finalize", operation)
+    assert counts(db) == {1: 200}
+    jobs = db.rows("SELECT rows_examined FROM bgops.background_operation_jobs ORDER BY id LIMIT 7")
+    assert [rows for (rows,) in jobs] == [1, 2, 4, 8, 8, 8, 8]

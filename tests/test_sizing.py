@@ -9,7 +9,7 @@ import pytest
 from bgops.options import Pacing
 from bgops.pacing import clock
 from bgops.pacing.health import Standby, archive_backlog, lag
-from bgops.pacing.sizing import Batch, Carving, Sizing
+from bgops.pacing.sizing import Batch, Sizing
 
 TARGET, DEADLINE = 0.05, 0.5
 MB = 1024**2
@@ -51,25 +51,6 @@ def test_commit_counts_toward_the_batch_time_but_a_slow_one_does_not_starve_batc
         batch = Batch(rows, rows, rows * 1e-5, committing)
         sizing = sizing.after(batch, batch_time=TARGET, deadline=DEADLINE)
     assert batch.seconds == pytest.approx(working, rel=0.01)
-
-
-def carved(times, *, remaining=10**9, seconds_a_batch=0.0):
-    carving, jobs = Carving(), []
-    for _ in range(times):
-        jobs.append(carving.rows(1000, remaining, slots=2) // 1000)
-        carving = carving.after(jobs[-1] * seconds_a_batch)
-    return jobs
-
-
-def test_jobs_grow_only_while_their_ends_are_quick_to_find():
-    assert carved(8) == [1, 2, 4, 8, 16, 32, 64, 64]
-    assert max(carved(20, seconds_a_batch=0.01)) == 16
-    assert carved(6, seconds_a_batch=0.2) == [1, 2, 4, 8, 8, 8]
-
-
-@pytest.mark.parametrize(("remaining", "batches"), [(40_000, 10), (3000, 1), (0, 8), (-5000, 8)])
-def test_jobs_are_short_near_the_end_and_where_the_estimate_has_run_out(remaining, batches):
-    assert carved(10, remaining=remaining)[-1] == batches
 
 
 def test_an_ordinary_cliff_costs_no_batch():

@@ -126,11 +126,13 @@ class Connection(Session):
             return Result(cursor.fetchall() if cursor.description else [], cursor.rowcount)
 
     def commit_after(self, text: str) -> Row:
-        """Sends statements and COMMIT in one message, and returns the first row that any of them gave."""
+        """Sends statements and COMMIT in one message, and returns the one row of the last statement."""
         with self._reply(f"{text}; COMMIT") as cursor:
-            while not cursor.description and cursor.nextset():
-                pass
-            return cursor.fetchall()[0]
+            rows: list[Row] = []
+            while True:
+                rows = cursor.fetchall() if cursor.description else rows
+                if not cursor.nextset():
+                    return rows[0]
 
     @contextmanager
     def _reply(self, text: str) -> Iterator[psycopg.Cursor[Row]]:

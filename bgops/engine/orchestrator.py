@@ -12,13 +12,14 @@ from bgops.db.failures import Trouble, trouble, with_hint
 from bgops.db.session import BOOKKEEPING, LEASING, Connection
 from bgops.engine import batch, endings
 from bgops.engine.batch import Failed, Phase, TooMany
+from bgops.engine.carving import Carver
 from bgops.engine.imported import Imported
 from bgops.errors import DatabaseError
 from bgops.keys.walk import Step
 from bgops.log import Log
 from bgops.pacing.governor import RECHECK, Allowance, Governor, Wait, most_slots
 from bgops.pacing.health import Health
-from bgops.pacing.sizing import Batch, Carving
+from bgops.pacing.sizing import Batch
 from bgops.reconciler.sweep import SweepWork
 from bgops.store import jobs, operations, slots
 from bgops.store.jobs import Job
@@ -83,7 +84,7 @@ class Orchestrator:
         self._began = time.monotonic()
         self._slots, self._most_slots = 1, 1.0
         self._stuck_keys = self._stuck_retries = 0
-        self._carving = Carving()
+        self._carver = Carver(connection, slot)
         self.governor = Governor(
             connection, self._record, slot, around.database.defaults, around.health, around.log
         )
@@ -162,30 +163,17 @@ class Orchestrator:
             statuses += [jobs.WAITING] if self._stuck_retries < _STUCK_RETRIES else []
             job = jobs.take(connection, record, self._slot.id, statuses)
             if job and self._most_slots > 1 and not job.was_waiting:
-                job = self._carve(job)
+                job = self._carver.carve(
+                    job,
+                    batch_size=self.governor.sizing.size,
+                    slots=self._most_slots,
+                    lock_timeout=self.governor.pacing.lock_timeout,
+                )
         if job is None and left.waiting >= _MOST_WAITING_JOBS:
             raise _Over(endings.for_waiting_jobs(left))
         if job and self._slots < self._most_slots:
             self._around.has_spare_work()
         return job
-
-    def _carve(self, job: Job) -> Job:
-        """Keeps the job's first rows and leaves the rest to other slots.
-
-        The operation's row is locked meanwhile, so a slot that comes next finds the rest, not nothing.
-        """
-        connection, record = self._connection, self._record
-        remaining = (record.estimated_rows or 0) - jobs.totals(connection, record)[0]
-        rows = self._carving.rows(self.governor.sizing.size, remaining, self._most_slots)
-        began = time.monotonic()
-        try:
-            with connection.probing():
-                batch.enter_walk(connection, record, self._slot, self.governor.pacing.lock_timeout)
-                step = record.walk.step(connection, job.rest, rows)
-        except DatabaseError as error:
-            raise Failed(error, Phase.WALK) from None
-        self._carving = self._carving.after(time.monotonic() - began)
-        return jobs.split(connection, job, step.span.high)
 
     def _work_job(self, job: Job) -> None:
         governor = self.governor

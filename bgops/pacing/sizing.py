@@ -1,4 +1,4 @@
-"""How many rows the next batch examines, and how many the next job covers."""
+"""How many rows the next batch examines."""
 
 import math
 from dataclasses import dataclass, replace
@@ -24,11 +24,6 @@ _FEW = 1000
 _PARTS = 8
 # A hint says at which row a batch failed. It is wrong where the plan does not go in key order.
 _MOST_WRONG_HINTS = 2
-
-# Batches in a job, where there are several slots. Long jobs cost less to carve, but the other slots wait while a
-# job's end is found, and at the operation's end for its last job.
-_SHORT_JOB, _LONG_JOB = 8, 64
-_QUICK_CARVE = 0.1
 
 
 @dataclass(frozen=True)
@@ -116,18 +111,3 @@ class Sizing:
     def cleared(self) -> "Sizing":
         """The trouble has been found, or the rows ahead are another job's."""
         return replace(self, suspect=0, follows_hint=False, wrong_hints=0)
-
-
-@dataclass(frozen=True)
-class Carving:
-    batches: int = 1
-
-    def rows(self, batch_size: int, remaining: int, slots: float) -> int:
-        """`remaining` is an estimate. Toward the end jobs get shorter, so that the slots finish together."""
-        most = max(int(remaining / (2 * slots * batch_size)), 1) if remaining > 0 else _SHORT_JOB
-        return batch_size * min(self.batches, most)
-
-    def after(self, seconds: float) -> "Carving":
-        """After a job's end took that long to find."""
-        batches = self.batches * 2 if seconds < _QUICK_CARVE else max(self.batches // 2, _SHORT_JOB)
-        return Carving(min(batches, self.batches * 2, _LONG_JOB))

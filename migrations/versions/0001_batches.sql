@@ -1,6 +1,7 @@
 -- What every batch runs. On partitioned tables these take several times longer to plan than to run, and a
 -- function keeps its plans, even behind a pooler. A plan that is kept must not be one that suits only the
 -- empty table that it was made for, hence `enable_seqscan`; the cost that this adds would start the JIT.
+-- Such a plan takes a weak lock on every partition, of which there are normally two or three.
 
 -- All that a slot looks at before each batch. NULL, once the slot is gone.
 CREATE FUNCTION bgops.glance(part integer, operation bigint, slot uuid) RETURNS jsonb LANGUAGE plpgsql
