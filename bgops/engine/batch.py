@@ -80,10 +80,11 @@ def run(connection: Connection, slot: Slot, job: Job, work: Work, allowance: All
 
             # The walk has locked the table's name, so what is checked here stays true until COMMIT.
             phase = Phase.CURSOR
-            timed.with_the_next(after_walking(record.settings))
-            require_same_table(
-                jobs.advance(timed, job, step, also=record.walk.unchanged(record.relation)), record
+            first = f"{after_walking(record.settings)}; {timed.limit()}"
+            unchanged = jobs.advance(
+                connection, job, step, first, also=record.walk.unchanged(record.relation)
             )
+            require_same_table(unchanged, record)
 
             phase = Phase.WORK
             fetched = query("catalog.rows_fetched", tables=record.family) if allowance.wants_hint else None

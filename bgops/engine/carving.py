@@ -31,7 +31,7 @@ class Carver:
         connection, record = self._connection, job.operation
         left = (record.estimated_rows or 0) - jobs.totals(connection, record)[0]
         while True:
-            batches = batches_in_job(min(self._wanted, self._most), left / batch_size, slots)
+            batches = batches_in_job(self._wanted, left / batch_size, slots)
             is_long = batches > _SHORT_JOB
             try:
                 with connection.probing():
@@ -41,7 +41,7 @@ class Carver:
             except DatabaseError as error:
                 if not is_long or trouble(error) is not Trouble.DEADLINE:
                     raise Failed(error, Phase.WALK) from None
-                self._most = _SHORT_JOB
+                self._wanted = self._most = _SHORT_JOB
             else:
-                self._wanted = min(2 * self._wanted, _LONG_JOB)
+                self._wanted = min(2 * self._wanted, self._most)
                 return jobs.split(connection, job, step.span.high)

@@ -85,9 +85,12 @@ def split(session: Session, job: Job, at: Value) -> Job:
     return replace(job, last=at)
 
 
-def advance(session: Session, job: Job, step: Step, also: str) -> bool:
-    """Moves the cursor by compare-and-set, and returns the value of the SQL expression `also`."""
-    row = session.one(
+def advance(session: Session, job: Job, step: Step, first: str, also: str) -> bool:
+    """In one message: runs the SQL `first`, and moves the cursor by compare-and-set.
+
+    Returns the value of the SQL expression `also`.
+    """
+    move = query(
         "jobs.advance",
         cursor=job.cursor,
         last=job.last,
@@ -97,6 +100,7 @@ def advance(session: Session, job: Job, step: Step, also: str) -> bool:
         also=Sql(also),
         **job.where,
     )
+    (row,) = session.run(f"{first}; {move}").rows
     if not row["has_moved"]:
         raise Lost
     return bool(row["also"])

@@ -18,7 +18,6 @@ class Timed(Session):
     def __init__(self, connection: Connection, deadline: float) -> None:
         self.connection = connection
         self._ends_at = time.monotonic() + deadline
-        self._waiting: list[str] = []
 
     def remaining(self) -> float:
         if (seconds := self._ends_at - time.monotonic()) <= 0:
@@ -31,13 +30,8 @@ class Timed(Session):
     def limit(self) -> str:
         return f"SET LOCAL statement_timeout = {milliseconds(self.remaining())}"
 
-    def with_the_next(self, text: str) -> None:
-        """Saves a round trip for SQL whose result is of no interest."""
-        self._waiting.append(text)
-
     def run(self, text: str) -> Result:
-        waiting, self._waiting = self._waiting, []
-        return self.connection.run("; ".join([*waiting, self.limit(), text]))
+        return self.connection.run(f"{self.limit()}; {text}")
 
 
 class Hold(Exception):

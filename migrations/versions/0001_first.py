@@ -10,6 +10,7 @@ down_revision = None
 
 
 def upgrade() -> None:
+    # "functions" ends by revoking every function from PUBLIC, so it must follow "batches".
     for part in ("tables", "batches", "functions", "views"):
         text = Path(__file__).with_name(f"{revision}_{part}.sql").read_text(encoding="utf-8")
         # DDL, unlike text(), takes no colon for a parameter.
