@@ -18,7 +18,7 @@ import bgops
 from benchmarks.harness import Figure, durable_cluster, interleaved, peak_megabytes, require
 from bgops.db.session import Connection, Result
 from bgops.log import Log
-from bgops.registry.definition import describe
+from bgops.registry.definition import spec_of
 from bgops.registry.dispatcher import Dispatcher
 from tests.support import Cluster, Database, Process, commands, wait_until
 
@@ -131,7 +131,7 @@ def claim_pages(db: Database, items: int) -> int:
     registry = bgops.Registry("items", capacity=CAPACITY, sync_every="1d")
     registry.sync(lambda _: None)
     registry.verify(lambda _: True)
-    dispatcher = Dispatcher(describe(registry), Log("main"), lambda: None, lambda *_: None)
+    dispatcher = Dispatcher(spec_of(registry), Log("main"), lambda: None, lambda *_: None)
     with Counting(db.url) as connection:
         dispatcher.begin(connection)
         connection.pages = 0

@@ -17,20 +17,20 @@ from bgops.errors import (
 
 # The command line imports this package, and `--help` should not wait for a database driver.
 if TYPE_CHECKING:
-    from bgops.engine.calls import enqueue
+    from bgops.api.enqueue import enqueue
     from bgops.reconciler.definition import Reconciler
     from bgops.registry.definition import Registry
     from bgops.store.reports import Operation
-    from bgops.work.batch import Batch
-    from bgops.work.handler import handler
+    from bgops.work.handlers.batch import Batch
+    from bgops.work.handlers.definition import handler
 else:
     _HOMES = {
-        "Batch": "work.batch",
+        "Batch": "work.handlers.batch",
         "Operation": "store.reports",
         "Reconciler": "reconciler.definition",
         "Registry": "registry.definition",
-        "enqueue": "engine.calls",
-        "handler": "work.handler",
+        "enqueue": "api.enqueue",
+        "handler": "work.handlers.definition",
     }
 
     def __getattr__(name: str) -> object:

@@ -6,17 +6,21 @@ from typing import Any, Unpack
 from alembic import op
 
 from bgops import config
-from bgops.db import callers
+from bgops.adapters import callers
+from bgops.api import enqueue as enqueue_api
+from bgops.api import gate
+from bgops.api.enqueue import Enqueueable, EnqueueOptions
 from bgops.db.quoting import set_local
 from bgops.db.session import Session
-from bgops.engine import calls, gate, imported
-from bgops.engine.calls import Enqueueable, EnqueueOptions
 from bgops.errors import InvalidOption, Refused, UnknownOperation
-from bgops.store import identities, schema
-from bgops.store import install as installer
+from bgops.log import logger
+from bgops.runner import imported
+from bgops.schema import install as installer
+from bgops.schema.version import installed_revision, require_schema
+from bgops.store import identities
 from bgops.store.operations import Status
 from bgops.store.reports import Operation
-from bgops.work.handler import Handler
+from bgops.work.handlers.definition import Handler
 
 __all__ = ["enqueue", "ensure_finished", "forget", "install"]
 
@@ -30,14 +34,15 @@ def install(*, grant: str | Sequence[str] = ()) -> None:
     if not context.as_sql:
         session = callers.adapt(op.get_bind())
         with session.joined(), session.atomic():
-            installer.upgrade_within_revision(session, roles)
+            for warning in installer.run_online(session, roles).warnings:
+                logger.warning("bgops: %s", warning)
     elif context.dialect.paramstyle in ("format", "pyformat"):
         raise Refused(
             "the offline SQL would have every % doubled; in env.py, give context.configure "
             'dialect_opts={"paramstyle": "named"}'
         )
     else:
-        installer.upgrade_within_revision(None, roles)
+        installer.write_offline(roles)
 
 
 def enqueue(
@@ -51,7 +56,7 @@ def enqueue(
         )
     if isinstance(work, Handler):
         _queued_handlers[work.name] = work
-    return calls.enqueue(op.get_bind(), work, args=args, **options)
+    return enqueue_api.enqueue(op.get_bind(), work, args=args, **options)
 
 
 def forget(name: str) -> None:
@@ -61,7 +66,7 @@ def forget(name: str) -> None:
         return
     session = callers.adapt(op.get_bind())
     with session.joined(), session.atomic():
-        if schema.installed_revision(session) is not None:
+        if installed_revision(session) is not None:
             session.run(identities.forgetting(name))
 
 
@@ -81,7 +86,7 @@ def ensure_finished(name: str, *, verify: bool = False, inline_rows: int = 100_0
     bind = op.get_bind()
     session = callers.adapt(bind)
     with session.joined():
-        schema.require(session)
+        require_schema(session)
         found = identities.find(session, identities.of(name))
         if found is None:
             raise UnknownOperation(

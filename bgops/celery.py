@@ -5,12 +5,12 @@ from functools import cache
 from typing import Any
 
 from bgops import config as configs
-from bgops.engine import fleet, imported
+from bgops.runner import celery_tasks, imported
 
 __all__ = ["register"]
 
 # A pick that has waited this long has been sent again since, so a backlog of them is dropped.
-_STALE_AFTER = 6 * fleet.PICK_EVERY
+_STALE_AFTER = 6 * celery_tasks.PICK_EVERY
 
 
 def register(
@@ -33,15 +33,19 @@ def register(
 
     def schedule() -> None:
         databases, code = load()
-        fleet.pick(list(databases.values()), code, send)
+        celery_tasks.pick(list(databases.values()), code, send)
 
     def orchestrate(database: str, operation: int) -> None:
         databases, code = load()
-        if fleet.work_slice(databases[database], code, int(operation)):
+        if celery_tasks.work_slice(databases[database], code, int(operation)):
             # The freed slot is refilled now, not at the next beat. One pick for one keeps the queue short.
-            fleet.pick([databases[database]], code, send, most=1)
+            celery_tasks.pick([databases[database]], code, send, most=1)
 
     for task in (schedule, orchestrate):
         app.task(task, name=f"bgops.{task.__name__}", ignore_result=True, shared=False, lazy=False)
-    entry = {"task": "bgops.schedule", "schedule": fleet.PICK_EVERY, "options": {"expires": _STALE_AFTER}}
+    entry = {
+        "task": "bgops.schedule",
+        "schedule": celery_tasks.PICK_EVERY,
+        "options": {"expires": _STALE_AFTER},
+    }
     app.conf.beat_schedule = {**app.conf.beat_schedule, "bgops": entry}

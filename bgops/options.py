@@ -17,6 +17,17 @@ from bgops.errors import InvalidOption
 
 GUARDS = ("no-where", "self-read", "row-security")
 
+# The headings under which `--help` lists the options.
+WORK, IDENTITY, SIZE, SPEED, HOLDS, SAFETY, CONNECTION = HEADINGS = (
+    "What to run",
+    "Name and order",
+    "Batch size",
+    "Speed",
+    "When to hold",
+    "Trying it out, and bad rows",
+    "Connection",
+)
+
 # PostgreSQL's timeouts are 32-bit counts of milliseconds.
 _LONGEST_TIMEOUT = 24 * 86400
 
@@ -81,8 +92,11 @@ def _query(text: str) -> str:
     return text
 
 
-def _pacing(default: Any, read: Callable[[str], Any], metavar: str, about: str, off: Any = math.inf) -> Any:
-    return field(default=default, metadata={"read": read, "metavar": metavar, "help": about, "off": off})
+def _pacing(
+    default: Any, read: Callable[[str], Any], metavar: str, heading: str, about: str, off: Any = math.inf
+) -> Any:
+    metadata = {"read": read, "metavar": metavar, "heading": heading, "help": about, "off": off}
+    return field(default=default, metadata=metadata)
 
 
 _count = above_zero(units.parse_count)
@@ -92,31 +106,76 @@ _count = above_zero(units.parse_count)
 class Pacing:
     """How fast an operation may go. Times are seconds, sizes are bytes, and a lifted limit is infinite."""
 
-    batch_size: int | None = _pacing(None, _count, "N", "Rows examined per batch. [adaptive]", off=None)
-    batch_time: float = _pacing(0.05, _timeout, "TIME", "What adaptive sizing aims at. [50ms]")
-    batch_timeout: float | None = _pacing(
-        None, _timeout, "TIME", "Deadline for a batch's SQL. [half of deadlock_timeout, at most 2s]"
+    batch_size: int | None = _pacing(
+        None, _count, "N", SIZE, "Examine this many rows in each batch. [sized automatically]", off=None
     )
-    lock_timeout: float = _pacing(0.1, _timeout, "TIME", "Longest wait for one lock. [100ms]")
-    parallel: float = _pacing(1, _count, "N", "Slots that may work it at once. [1]")
-    sleep: float = _pacing(0.0, units.parse_duration, "TIME", "Time between batches.", off=0.0)
-    rate: float = _pacing(math.inf, _per_second(units.parse_number), "N", "Most rows changed a second.")
-    max_lag: float | None = _pacing(None, _timeout, "TIME", "Hold while a standby lags more. [10s]")
+    batch_time: float = _pacing(0.05, _timeout, "TIME", SIZE, "Size batches to take about this long. [50ms]")
+    batch_timeout: float | None = _pacing(
+        None,
+        _timeout,
+        "TIME",
+        SIZE,
+        "Roll back a batch whose SQL takes longer, and try a smaller one. [half of deadlock_timeout, at most 2s]",
+    )
+    lock_timeout: float = _pacing(
+        0.1,
+        _timeout,
+        "TIME",
+        SIZE,
+        "Wait at most this long for a lock, then come back to the row later. [100ms]",
+    )
+    parallel: float = _pacing(1, _count, "N", SPEED, "Run up to this many batches at once. [1]")
+    sleep: float = _pacing(
+        0.0, units.parse_duration, "TIME", SPEED, "Wait this long between batches.", off=0.0
+    )
+    rate: float = _pacing(
+        math.inf, _per_second(units.parse_number), "N", SPEED, "Change at most this many rows a second."
+    )
+    max_lag: float | None = _pacing(
+        None, _timeout, "TIME", HOLDS, "Hold while a standby is further behind than this. [10s]"
+    )
     max_wal_rate: float = _pacing(
-        math.inf, _per_second(units.parse_size), "SIZE", "Most WAL that the server may write a second."
+        math.inf,
+        _per_second(units.parse_size),
+        "SIZE",
+        SPEED,
+        "Slow down to keep the whole server's WAL below this much a second, such as 20MB.",
     )
     max_archive_backlog: float = _pacing(
-        512 * 1024**2, above_zero(units.parse_size), "SIZE", "Hold while more WAL awaits archiving. [512MB]"
+        512 * 1024**2,
+        above_zero(units.parse_size),
+        "SIZE",
+        HOLDS,
+        "Hold while more WAL than this is waiting to be archived. [512MB]",
     )
-    hold_while: str | None = _pacing(None, _query, "SQL", "Hold while this query is true.", off=None)
+    hold_while: str | None = _pacing(
+        None, _query, "SQL", HOLDS, "Hold while this query returns true.", off=None
+    )
     window: Window | None = _pacing(
-        None, _window, "HOURS", 'Run only then, as in "22:00-06:00 Europe/Berlin".', off=None
+        None,
+        _window,
+        "HOURS",
+        HOLDS,
+        'Run only in these hours, such as "22:00-06:00 Europe/Berlin".',
+        off=None,
     )
     vacuum_every: float = _pacing(
-        math.inf, _share, "PERCENT", "Vacuum each time this share of the table has changed."
+        math.inf,
+        _share,
+        "PERCENT",
+        SPEED,
+        "Vacuum each time this share of the table has changed, such as 10%.",
     )
-    skip_errors: float = _pacing(0, units.parse_count, "N", "Bad rows to set aside before stopping. [0]")
-    canary: float = _pacing(math.inf, _count, "N", "Pause for a look after about N rows changed.")
+    skip_errors: float = _pacing(
+        0, units.parse_count, "N", SAFETY, "Set aside up to this many rows that fail, and do the rest. [0]"
+    )
+    canary: float = _pacing(
+        math.inf,
+        _count,
+        "N",
+        SAFETY,
+        "Pause after about this many rows have changed, so that you can check them.",
+    )
 
     @classmethod
     def read(cls, texts: Mapping[str, str]) -> "Pacing":
@@ -138,8 +197,17 @@ def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
+def is_off(text: str) -> bool:
+    return text.strip().lower() == "off"
+
+
+def unknown_limits(texts: Mapping[str, str]) -> list[str]:
+    """The stored options that only a newer version of bgops can obey."""
+    return [flag(name) for name, text in texts.items() if name not in PACING and not is_off(text)]
+
+
 def _read(name: str, text: str) -> Any:
-    if text.strip().lower() in ("off", "adaptive" if name == "batch_size" else "off"):
+    if is_off(text) or (name, text.strip().lower()) == ("batch_size", "adaptive"):
         return PACING[name]["off"]
     try:
         return PACING[name]["read"](text)
@@ -180,22 +248,37 @@ def reject_unknown(given: Iterable[str], known: Iterable[str], what: str) -> Non
             raise InvalidOption(f"unknown {what} {name!r}; {way_out}")
 
 
-def _what(default: Any, metavar: str | None, about: str) -> Any:
-    return field(default=default, metadata={"metavar": metavar, "help": about})
+def _what(default: Any, metavar: str | None, heading: str, about: str) -> Any:
+    return field(default=default, metadata={"metavar": metavar, "heading": heading, "help": about})
 
 
 @dataclass(frozen=True)
 class Options:
     """What to do, and the pacing options that were given."""
 
-    name: str | None = _what(None, "NAME", "A name to refer to it by. A finished name is not run twice.")
-    again: bool = _what(False, None, "Run it although it has finished or was cancelled before.")
-    allow: tuple[str, ...] = _what((), "GUARD", f"Lift a refusal: {', '.join(GUARDS)}.")
-    key: tuple[str, ...] = _what((), "COL[,COL]", "Indexed columns to walk. [the primary key]")
-    table: str | None = _what(None, "TABLE", "The walked table of a statement with :batch.")
-    after: tuple[str, ...] = _what((), "OP", "Start only when that operation has finished.")
-    unordered: bool = _what(False, None, "Neither wait for nor hold up other operations on the table.")
-    set: tuple[tuple[str, str], ...] = _what((), "SETTING=VALUE", "A PostgreSQL setting for each batch.")
+    name: str | None = _what(
+        None,
+        "NAME",
+        IDENTITY,
+        "A name to use instead of its id. Work that has finished under a name is not repeated.",
+    )
+    again: bool = _what(
+        False, None, IDENTITY, "Run it even though the same work has finished or was cancelled."
+    )
+    allow: tuple[str, ...] = _what((), "GUARD", WORK, f"Turn off a safety check: {', '.join(GUARDS)}.")
+    key: tuple[str, ...] = _what(
+        (), "COL[,COL]", WORK, "The indexed columns by which rows are split into batches. [the primary key]"
+    )
+    table: str | None = _what(
+        None, "TABLE", WORK, "For a statement with :batch, the table to split into batches."
+    )
+    after: tuple[str, ...] = _what((), "OP", IDENTITY, "Start only when that operation has finished.")
+    unordered: bool = _what(
+        False, None, IDENTITY, "Do not wait for earlier operations on the table, or make later ones wait."
+    )
+    set: tuple[tuple[str, str], ...] = _what(
+        (), "SETTING=VALUE", WORK, "A PostgreSQL setting for each batch, such as work_mem=256MB."
+    )
     pacing: Mapping[str, str] = field(default_factory=dict)
 
     @classmethod

@@ -73,10 +73,10 @@ WHERE partition = %(partition)s AND operation_id = %(operation)s AND id IN (
     SELECT id FROM bgops.background_operation_jobs
     WHERE partition = %(partition)s AND operation_id = %(operation)s AND status = 2 FOR UPDATE SKIP LOCKED);
 
--- name: left
+-- name: remaining
 -- What remains to be done, failed jobs aside.
 SELECT count(*) FILTER (WHERE status = 0) AS pending, count(*) FILTER (WHERE status = 2) AS waiting,
-       min(error) AS reason, coalesce(extract(epoch FROM min(retry_at) - clock_timestamp()), 0)::float8 AS wait
+       min(sqlstate) AS sqlstate, coalesce(extract(epoch FROM min(retry_at) - clock_timestamp()), 0)::float8 AS wait
 FROM bgops.background_operation_jobs
 WHERE partition = %(partition)s AND operation_id = %(operation)s AND status <> 3 AND status IN (0, 2);
 

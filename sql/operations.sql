@@ -41,8 +41,9 @@ RETURNING partition;
 -- name: line_up
 SELECT bgops.line_up(%(id)s);
 
--- name: transition
-SELECT bgops.transition(%(id)s, %(status)s, %(why)s, %(client)s, make_interval(secs => %(hold)s::float8), %(pauser)s);
+-- name: set_status
+SELECT bgops.set_status(%(id)s, %(status)s, %(reason)s, %(kind)s, %(client)s, make_interval(secs => %(hold)s::float8),
+                        %(paused_by)s);
 
 -- name: steer
 SELECT bgops.steer(%(id)s, %(command)s, %(client)s);
@@ -56,8 +57,18 @@ UPDATE bgops.background_operation_workers
 SET options = options || %(options)s::jsonb, paced_until = NULL, wal_position = NULL, wal_paid_until = NULL,
     due_at = CASE WHEN status = 2 AND due_at > now() THEN now() ELSE due_at END,
     on_hold_until = CASE WHEN on_hold_until > now() THEN now() ELSE on_hold_until END
-WHERE id = %(id)s AND finished_at IS NULL AND NOT options @> %(options)s::jsonb
-RETURNING partition;
+WHERE id = %(id)s AND partition = %(partition)s AND finished_at IS NULL AND NOT options @> %(options)s::jsonb
+RETURNING true;
+
+-- name: hide
+-- Hides the operation from runners of the first release. One may be working it now, so its slots are taken away.
+WITH hidden AS (
+    UPDATE bgops.background_operation_workers
+    SET handler = %(handler)s, definition = definition || jsonb_build_object('handler', %(handler)s::text)
+    WHERE id = %(id)s AND partition = %(partition)s AND handler IS DISTINCT FROM %(handler)s
+    RETURNING id
+)
+DELETE FROM bgops.slots WHERE operation_id IN (SELECT id FROM hidden);
 
 -- name: line
 -- An operation, and those that it waits for.
@@ -70,7 +81,7 @@ WITH RECURSIVE line (id) AS (
 SELECT id, status, coalesce(due_at <= now(), false) AS is_due
 FROM line JOIN bgops.background_operation_workers USING (id) ORDER BY id;
 
--- name: glance
+-- name: slot_state
 SELECT bgops.glance(%(partition)s, %(id)s, %(slot)s);
 
 -- name: save_pace
@@ -160,8 +171,8 @@ BEGIN
     END IF;
 END;
 
--- name: set_misfit
--- Why a runner that has the operation's handler still leaves it queued.
+-- name: set_incompatibility
+-- Why a runner that picked the operation still leaves it queued.
 UPDATE bgops.background_operation_workers SET waiting_for = %(why)s
 WHERE id = %(id)s AND status = 0 AND waiting_for IS DISTINCT FROM %(why)s;
 

@@ -69,7 +69,7 @@ WITH RECURSIVE marked (target) AS (
     UNION SELECT 'reconciler:' || name FROM bgops.reconcilers
     UNION SELECT handler FROM bgops.background_operation_workers WHERE status = 3 AND handler LIKE 'reconciler:%'
 )
-SELECT split_part(target, ':', 1) AS kind, substr(target, strpos(target, ':') + 1) AS name,
+SELECT target, split_part(target, ':', 1) AS kind, substr(target, strpos(target, ':') + 1) AS name,
        backlog.marks, coalesce(backlog.age, 0) AS mark_age, backlog.error,
        registries.relation::oid::bigint AS relation,
        coalesce(refreshes, 0) AS refreshes, coalesce(rows_written, 0) AS rows_written, sweep.id AS sweep,
@@ -104,15 +104,14 @@ SELECT (dropped.batches + live.batches)::bigint AS batches,
              WHERE partition = w.partition AND operation_id = w.id AND NOT routine)))), 0)::float8
         FROM bgops.background_operation_workers w
         WHERE status <= 2 AND started_at IS NOT NULL
-          AND NOT (status = 2 AND starts_with(waiting_for, %(planned)s) IS TRUE)) AS progress_age
+          AND waiting_kind IS DISTINCT FROM 'window') AS progress_age
 FROM bgops.dropped_totals AS dropped, (
     SELECT coalesce(sum(batches), 0) AS batches, coalesce(sum(rows_examined), 0) AS rows_examined,
            coalesce(sum(rows_changed), 0) AS rows_changed
     FROM bgops.background_operation_jobs) AS live;
 
 -- name: holds
-SELECT coalesce(left(waiting_for, 40), '') AS opening, count(*)
-FROM bgops.background_operation_workers WHERE status = 2 GROUP BY 1;
+SELECT waiting_kind, count(*) FROM bgops.background_operation_workers WHERE status = 2 GROUP BY 1;
 
 -- name: table_size
 -- `longest` is the number of pages in its largest partition.

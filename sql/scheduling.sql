@@ -1,7 +1,7 @@
 -- The scheduler's view of a database: what is due, who holds which slot, and which runners are alive.
 
 -- name: survey
--- The one query of a pass in which there is nothing to mend.
+-- The one query of a pass in which there is no lease to recover.
 SELECT extract(epoch FROM clock_timestamp())::float8 AS now, paused_at IS NOT NULL AS paused,
        ARRAY(SELECT number FROM bgops.partitions ORDER BY number) AS partitions,
        capacity, (SELECT count(*) FROM bgops.slots WHERE pool = name) AS used_slots,
@@ -47,12 +47,12 @@ WHERE id = %(id)s AND CASE WHEN %(most_slots)s = 1 THEN due_at <= now() ELSE sta
   AND (SELECT count(*) FROM bgops.slots WHERE operation_id = w.id) < %(most_slots)s
 FOR UPDATE SKIP LOCKED;
 
--- name: begin_trial
+-- name: begin_probing
 UPDATE bgops.background_operation_workers SET due_at = NULL WHERE id = %(id)s AND partition = %(partition)s;
 
 -- name: insert_slot
 INSERT INTO bgops.slots (id, pool, runner, operation_id, expires_at)
-VALUES (%(slot)s, %(pool)s, %(runner)s, %(operation)s, clock_timestamp() + make_interval(secs => %(lease)s));
+VALUES (%(slot)s, %(pool)s, %(runner)s, %(operation)s, clock_timestamp() + (SELECT lease FROM bgops.control));
 
 -- name: delete_slot
 WITH gone AS (DELETE FROM bgops.slots WHERE id = %(slot)s RETURNING id)
@@ -62,7 +62,7 @@ SELECT EXISTS (SELECT FROM gone) AS was_held,
 -- name: renew
 -- A slot that has expired but was not yet taken away is still its holder's.
 WITH renewed AS (
-    UPDATE bgops.slots SET expires_at = clock_timestamp() + make_interval(secs => %(lease)s)
+    UPDATE bgops.slots SET expires_at = clock_timestamp() + (SELECT lease FROM bgops.control)
     WHERE id IN (SELECT id FROM bgops.slots WHERE id = ANY (%(slots)s::uuid[]) FOR UPDATE SKIP LOCKED)
 ), seen AS (
     UPDATE bgops.control SET runner_seen_at = now()
@@ -70,12 +70,13 @@ WITH renewed AS (
 ), registered AS (
     INSERT INTO bgops.runners (id, name, operation_ids, handlers, expires_at)
     VALUES (%(runner)s, %(name)s, %(operations)s::bigint[], %(handlers)s::text[],
-            clock_timestamp() + make_interval(secs => %(lease)s))
+            clock_timestamp() + (SELECT lease FROM bgops.control))
     ON CONFLICT (id) DO UPDATE SET expires_at = excluded.expires_at, operation_ids = excluded.operation_ids
 )
 SELECT ARRAY(
     SELECT slots.id::text FROM bgops.slots JOIN bgops.background_operation_workers w ON w.id = operation_id, bgops.control
-    WHERE slots.id = ANY (%(slots)s::uuid[]) AND w.status <= 2 AND control.paused_at IS NULL);
+    WHERE slots.id = ANY (%(slots)s::uuid[]) AND w.status <= 2 AND control.paused_at IS NULL) AS held,
+    (SELECT extract(epoch FROM lease / 4)::float8 FROM bgops.control) AS renew_in;
 
 -- name: sign_off
 DELETE FROM bgops.runners WHERE id = %(runner)s;
@@ -99,16 +100,16 @@ FOR UPDATE SKIP LOCKED;
 -- name: has_slot
 SELECT EXISTS (SELECT FROM bgops.slots WHERE operation_id = %(id)s);
 
--- name: release_stragglers
+-- name: release_late_followers
 -- An operation that ended could not see a follower whose enqueue was still uncommitted.
 SELECT bgops.release_followers(blocked_by, %(client)s)
 FROM (SELECT DISTINCT blocked_by FROM bgops.background_operation_workers WHERE blocked_by IS NOT NULL) AS behind
 WHERE NOT EXISTS (SELECT FROM bgops.background_operation_workers WHERE id = behind.blocked_by AND finished_at IS NULL);
 
--- name: want_slot
+-- name: request_yield
 UPDATE bgops.pools SET wanted_at = now()
 WHERE name = %(pool)s AND coalesce(wanted_at < now() - interval '0.5 seconds', true);
 
--- name: grant_wish
--- One slot is given up for each time that one was wanted.
+-- name: take_yield_request
+-- Each request makes only one slot yield.
 UPDATE bgops.pools SET wanted_at = NULL WHERE name = %(pool)s AND wanted_at IS NOT NULL RETURNING true;

@@ -6,13 +6,14 @@ from collections.abc import Iterator
 from benchmarks.data import fill_items
 from benchmarks.explain.plans import Plan, Recording, analyze
 from benchmarks.harness import Figure, require
+from bgops.db.keys import Range
 from bgops.db.session import Connection
-from bgops.engine.requests import MARKINGS
-from bgops.keys.key import Range
-from bgops.keys.walk import WALKING
+from bgops.planning.kinds import load_step
+from bgops.planning.requests import MARKINGS
+from bgops.planning.steps import Step
 from bgops.store import jobs, operations
 from bgops.store.operations import Record
-from bgops.work.statement import StatementWork
+from bgops.walkers.protocol import WALKING
 from tests.support import Cluster, Database
 
 SIZE = 1000
@@ -26,14 +27,14 @@ KEYS = {
 }
 
 
-def _queued(database: Database, connection: Connection, *command: str) -> tuple[Record, Range]:
+def _queued(database: Database, connection: Connection, *command: str) -> tuple[Record, Step, Range]:
     record = operations.load(connection, int(database.ok(*command)))
     (whole,) = jobs.ranges_left(connection, record)
-    return record, whole
+    return record, load_step(record), whole
 
 
-def _after(connection: Connection, record: Record, whole: Range, rows: int) -> Range:
-    return Range(record.walk.step(connection, whole, rows).span.high, whole.high)
+def _after(connection: Connection, step: Step, whole: Range, rows: int) -> Range:
+    return Range(step.walker.next_chunk(connection, whole, rows).span.high, whole.high)
 
 
 def _changing(connection: Connection, sql: str, pending: str) -> tuple[Plan, float]:
@@ -50,11 +51,12 @@ def _marking(cluster: Cluster, kind: str, rows: int, plans: bool) -> Iterator[Fi
     with cluster.database() as database, Connection(database.url) as connection:
         for name in costs:
             fill_items(database, rows, name=name)
-        record, whole = _queued(database, connection, "registry", kind, "ours")
+        _, step, whole = _queued(database, connection, "registry", kind, "ours")
         # The first of these only warms up: it is the one that makes the table's free space map.
         for position in (SIZE * 20, SIZE, rows - SIZE * 2):
-            span = record.walk.step(connection, _after(connection, record, whole, position), SIZE).span
-            (ours,) = map(StatementWork(record.definition).sql, record.walk.conditions(connection, span))
+            span = step.walker.next_chunk(connection, _after(connection, step, whole, position), SIZE).span
+            (in_range,) = step.walker.conditions(connection, span)
+            ours = step.work.sql(step.walker, in_range)
             window = f"id > {span.low[0]} AND id <= {span.low[0]} + 10000"
             first = f"SELECT id FROM theirs WHERE {condition} AND {window} ORDER BY id LIMIT {SIZE}"
             theirs = f"UPDATE theirs SET {change} WHERE id IN ({first})"
@@ -87,18 +89,18 @@ def _finding(database: Database, kind: str, rows: int, plans: bool) -> Iterator[
     database.execute(f"ALTER TABLE {table} ADD PRIMARY KEY ({key})")
     database.execute(f"VACUUM (ANALYZE) {table}")
     with Connection(database.url) as connection:
-        record, whole = _queued(database, connection, "enqueue", f"UPDATE {table} SET v = 1")
+        record, step, whole = _queued(database, connection, "enqueue", f"UPDATE {table} SET v = 1")
         for position in (2, rows // 2 + 2, rows - SIZE * 2 - 10):
             with connection.transaction(record.settings, WALKING):
                 recording, costs, rest = (
                     Recording(connection),
                     [],
-                    _after(connection, record, whole, position),
+                    _after(connection, step, whole, position),
                 )
                 # Where a batch begins on a leaf page decides whether it needs one more, so several are averaged.
                 for shift in range(0, SIZE, 47):
-                    span = _after(connection, record, rest, shift + 1)
-                    require(record.walk.step(recording, span, SIZE).rows == SIZE, "a full batch")
+                    span = _after(connection, step, rest, shift + 1)
+                    require(step.walker.next_chunk(recording, span, SIZE).rows == SIZE, "a full batch")
                     costs.append(sum(plan.buffers for plan in recording.plans) - sum(costs))
             if plans and position == 2:
                 recording.plans[0].show(f"finding a batch's end, {kind} key, {rows:,} rows")

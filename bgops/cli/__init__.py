@@ -25,7 +25,7 @@ for _module in (demo, install, plan, queue, schedule, look, steer, verify, regis
 
 def main(argv: Sequence[str] | None = None) -> int:
     if argv is None:
-        startup.hurry()
+        startup.postpone_gc()
     # A statement may open with a comment, and would then look like an option.
     arguments = [
         f" {word}" if re.match(r"--[^=\n]*\s", word) else word

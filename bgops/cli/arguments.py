@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from bgops import config, options, units
+from bgops.cli.help import GroupedOption
 from bgops.config import Config, Database
 from bgops.errors import DatabaseError, Error, InvalidOption, InvalidStatement, Refused, UnknownOperation
 from bgops.options import Options
@@ -19,8 +20,8 @@ from bgops.text import decode
 
 if TYPE_CHECKING:
     from bgops.db.session import Connection
-    from bgops.engine.imported import Imported
-    from bgops.engine.requests import Request
+    from bgops.planning.requests import Request
+    from bgops.runner.imported import Imported
 
 Command = Callable[..., int | None]
 Decorator = Callable[[Any], Any]
@@ -45,7 +46,7 @@ class Target:
         return self.config.select(self.name, self.url)
 
     def imported(self) -> "Imported":
-        from bgops.engine import imported
+        from bgops.runner import imported
 
         return imported.load(self.imports)
 
@@ -73,7 +74,7 @@ class Target:
             databases = [database for database in databases if _has(database, local)]
             if not databases:
                 raise UnknownOperation(
-                    f"no database has an operation {local}; bgops list shows those there are"
+                    f"no database has an operation {local}; bgops list shows all operations"
                 )
             if len(databases) > 1:
                 spellings = " or ".join(f"{database.name}:{local}" for database in databases)
@@ -100,11 +101,11 @@ def _has(database: Database, reference: str) -> bool:
 @contextmanager
 def connect(database: Database, *, installed: bool = True) -> Iterator["Connection"]:
     from bgops.db.session import Connection
-    from bgops.store import schema
+    from bgops.schema.version import require_schema
 
     with Connection(database.url or "") as connection:
         if installed:
-            schema.require(connection)
+            require_schema(connection)
         yield connection
 
 
@@ -141,13 +142,18 @@ def connecting(command: Command) -> Command:
         loaded = config.load(path)
         return command(target=Target(loaded, database, url, (*loaded.imports, *imports)), **rest)
 
+    option = functools.partial(click.option, cls=GroupedOption, heading=options.CONNECTION)
     decorated: Command = _all_of(
-        click.option(
-            "--url", metavar="URL", help="Connection string. [BGOPS_DATABASE_URL, DATABASE_URL, PG*]"
+        option("--url", metavar="URL", help="Connection string. [BGOPS_DATABASE_URL, DATABASE_URL, PG*]"),
+        option("--config", "path", metavar="FILE", help="Config file. [bgops.toml, pyproject.toml]"),
+        option("--database", metavar="NAME", help="Use this one of the databases in the config file."),
+        option(
+            "--import",
+            "imports",
+            metavar="MODULE",
+            multiple=True,
+            help="A Python module with handlers, registries or reconcilers.",
         ),
-        click.option("--config", "path", metavar="FILE", help="Config file. [bgops.toml, pyproject.toml]"),
-        click.option("--database", metavar="NAME", help="One of the configured databases."),
-        click.option("--import", "imports", metavar="MODULE", multiple=True, help="A module with handlers."),
     )(with_target)
     return decorated
 
@@ -163,6 +169,8 @@ def declared(among: Mapping[str, Mapping[str, Any]], *, but: tuple[str, ...] = (
                 multiple=name in repeatable,
                 metavar=about["metavar"],
                 help=about["help"],
+                cls=GroupedOption,
+                heading=about["heading"],
             )
             for name, about in among.items()
             if name not in but
@@ -172,14 +180,21 @@ def declared(among: Mapping[str, Mapping[str, Any]], *, but: tuple[str, ...] = (
 
 pacing_options = declared(options.PACING)
 
+_work_option = functools.partial(click.option, cls=GroupedOption, heading=options.WORK)
 work_options = _all_of(
     click.argument("sql", required=False),
-    click.option("-f", "--file", metavar="FILE", help="Read the statement from a file, or from - for stdin."),
-    click.option(
+    _work_option(
+        "-f", "--file", metavar="FILE", help="Read the statement from a file. Use - for standard input."
+    ),
+    _work_option(
         "--handler", metavar="NAME", help="Run this imported Python handler instead of a statement."
     ),
-    click.option(
-        "--arg", "arguments", metavar="K=V", multiple=True, help="A handler's argument: JSON, else text."
+    _work_option(
+        "--arg",
+        "arguments",
+        metavar="NAME=VALUE",
+        multiple=True,
+        help="An argument for the handler. The value is read as JSON if it can be, and otherwise as text.",
     ),
     declared(options.WHAT),
     pacing_options,
@@ -188,7 +203,7 @@ work_options = _all_of(
 
 def read_work(target: Target, given: dict[str, Any]) -> tuple["Request", Options, Database]:
     """What the work is, its options, and where it goes."""
-    from bgops.engine.requests import Call, Statement
+    from bgops.planning.requests import Call, Statement
 
     sql, file, name, arguments = (given.pop(key) for key in ("sql", "file", "handler", "arguments"))
     if [sql, file, name].count(None) != 2:

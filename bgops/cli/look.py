@@ -20,7 +20,9 @@ _LATEST_ENDED = 20
 
 
 @click.command("list")
-@click.option("--all", "everything", is_flag=True, help=f"Not only the last {_LATEST_ENDED} that have ended.")
+@click.option(
+    "--all", "everything", is_flag=True, help=f"Show all that have ended, not only the last {_LATEST_ENDED}."
+)
 @click.option("--watch", is_flag=True, help="Keep the list up to date until Ctrl-C.")
 @json_flag
 @connecting
@@ -51,7 +53,9 @@ def list_command(target: Target, everything: bool, watch: bool, as_json: bool) -
             output.say(_listing(operations, qualified=len(databases) > 1))
         for name, (_, paused_by) in found.items():
             if paused_by:
-                output.remark(f"all of {name} was paused by {paused_by}; bgops resume --all lifts that")
+                output.remark(
+                    f"all of {name} was paused by {paused_by}; to continue, run: bgops resume --all"
+                )
         if not watch:
             return code
         time.sleep(1)
@@ -69,11 +73,11 @@ def _listing(operations: list["Operation"], *, qualified: bool) -> str:
             output.percent(o),
             f"{o.rows_changed:,}",
             output.time_left(o),
-            one_line(f"{o.waiting_for}: {o.error}" if o.status == "failed" else o.waiting_for or "", 100),
+            one_line(o.error or "" if o.status == "failed" else o.waiting_for or "", 100),
         ]
         for o in operations
     )
-    heading = ["OP", "NAME", "TABLE", "STATUS", "DONE", "CHANGED", "LEFT", "WAITING FOR"]
+    heading = ["OP", "NAME", "TABLE", "STATUS", "DONE", "CHANGED", "LEFT", "WHY"]
     return output.table(heading, rows, right=(4, 5))
 
 
@@ -83,7 +87,7 @@ def _listing(operations: list["Operation"], *, qualified: bool) -> str:
 @connecting
 def show(target: Target, reference: str, as_json: bool) -> None:
     """Show one operation: its state, its bad keys and its history."""
-    from bgops.keys import walk
+    from bgops.db.keys import format_key
     from bgops.store import reports
 
     with target.operation(reference) as (connection, database, found):
@@ -100,7 +104,7 @@ def show(target: Target, reference: str, as_json: bool) -> None:
         ("Name", operation.name),
         ("Table", operation.table),
         ("Status", operation.status),
-        ("Waiting for", operation.waiting_for),
+        ("Why", operation.waiting_for),
         ("Progress", ", ".join(filter(None, [output.percent(operation), rate or None]))),
         ("Time left", output.time_left(operation)),
         ("Rows", output.counts(operation)),
@@ -110,7 +114,7 @@ def show(target: Target, reference: str, as_json: bool) -> None:
     ]
     output.say(output.facts(pairs))
     if operation.bad_rows:
-        bad = ([walk.show(tuple(row["key"])), row["sqlstate"], row["error"]] for row in operation.bad_rows)
+        bad = ([format_key(row["key"]), row["sqlstate"], row["error"]] for row in operation.bad_rows)
         output.say("\n" + output.table(["BAD KEY", "SQLSTATE", "ERROR"], bad))
     if history:
         events = (
@@ -125,19 +129,19 @@ def show(target: Target, reference: str, as_json: bool) -> None:
 @json_flag
 @connecting
 def wait(target: Target, reference: str, seconds: float, as_json: bool) -> int:
-    """Wait until an operation ends, or needs a person. Exits 0 only if it finished."""
+    """Wait until an operation ends, fails or is paused. Exits 0 only if it finished."""
+    from bgops.api import control
     from bgops.cli.progress import watching
-    from bgops.engine import steering
     from bgops.store import reports
 
     with target.operation(reference) as (_, database, operation):
         pass
     with watching(database, operation) as watch:
-        steering.wait(database, operation, seconds, watch)
+        control.wait(database, operation, seconds, watch)
     with connect(database) as connection:
         result = reports.report(connection, operation, database.name)
         return output.conclude(
-            result, as_json=as_json, obstacle=steering.obstacle_ahead(connection, operation)
+            result, as_json=as_json, obstacle=control.obstacle_ahead(connection, operation)
         )
 
 

@@ -1,6 +1,7 @@
 """Results go to standard output; progress, warnings and logs go to standard error."""
 
 import dataclasses
+import io
 import json
 import logging
 import sys
@@ -14,6 +15,8 @@ from bgops.text import one_line, plural, printable, redact
 from bgops.units import format_duration
 
 if TYPE_CHECKING:
+    from rich.table import Table
+
     from bgops.store.reports import Operation
 
 NOT_DONE, REFUSED, INTERRUPTED = 1, 2, 130
@@ -50,22 +53,32 @@ def say_json(value: object) -> None:
 
 
 def table(heading: Sequence[str], rows: Iterable[Sequence[str]], *, right: Sequence[int] = ()) -> str:
-    lines = [heading, *([one_line(cell) for cell in row] for row in rows)]
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    return "\n".join(
-        "  ".join(
-            (cell.rjust if n in right else cell.ljust)(widths[n]) for n, cell in enumerate(line)
-        ).rstrip()
-        for line in lines
-    )
+    from rich.table import Table
+    from rich.text import Text
+
+    grid = Table(box=None, pad_edge=False)
+    for n, name in enumerate(heading):
+        grid.add_column(name, justify="right" if n in right else "left")
+    for row in rows:
+        grid.add_row(*(Text(one_line(cell)) for cell in row))
+    return _render(grid)
 
 
 def facts(pairs: Iterable[tuple[str, object]]) -> str:
-    """Labelled lines, less those with nothing to say."""
+    """Labelled lines. Those with no value are left out."""
     lines = (
         f"{label:<13}{str(value).replace(chr(10), chr(10) + ' ' * 13)}" for label, value in pairs if value
     )
     return "\n".join(lines)
+
+
+def _render(grid: "Table") -> str:
+    """As plain text with no wrapping, so that each row stays one line for tools such as grep."""
+    from rich.console import Console
+
+    text = io.StringIO()
+    Console(file=text, width=sys.maxsize, color_system=None).print(grid)
+    return "\n".join(line.rstrip() for line in text.getvalue().splitlines())
 
 
 def title(operation: "Operation") -> str:
@@ -97,7 +110,7 @@ def conclude(operation: "Operation", *, as_json: bool, obstacle: str | None = No
     if operation.status == "failed":
         complain(operation.error or "")
     elif obstacle or operation.waiting_for:
-        remark(obstacle or f"waiting for: {operation.waiting_for}")
+        remark(obstacle or operation.waiting_for or "")
     return NOT_DONE
 
 

@@ -51,55 +51,47 @@ def watching(database: Database, operation: int) -> Iterator[Callable[[Connectio
         output.logging_as("bare", logging.WARNING, without=_IN_THE_RESULT),
         _bar() if is_terminal else _lines() as show,
     ):
-        meter = Meter()
+        meter, last_kind = Meter(), None
 
         def watch(connection: Connection) -> None:
-            nonlocal looked_at
+            nonlocal looked_at, last_kind
             if time.monotonic() - looked_at > (0.2 if is_terminal else 0.7):
                 looked_at = time.monotonic()
                 now = report(connection, operation, database.name)
-                show(now, meter.describe(now))
+                # A wait that is seen only once, such as that for the first slot, is too short to mention.
+                is_lasting = now.waiting_kind == last_kind and now.status not in ("failed", "paused")
+                last_kind = now.waiting_kind
+                show(now, meter.describe(now), one_line(now.waiting_for or "") if is_lasting else "")
 
         yield watch
 
 
-def _wait(operation: Operation) -> str | None:
-    passing = operation.waiting_for in (None, "a runner to take it") or operation.status in (
-        "failed",
-        "paused",
-    )
-    return None if passing else f"waiting for: {one_line(operation.waiting_for or '')}"
-
-
 @contextmanager
-def _lines() -> Iterator[Callable[[Operation, str], None]]:
-    said_at, said_wait = time.monotonic(), None
+def _lines() -> Iterator[Callable[[Operation, str, str], None]]:
+    said_at, said_wait = time.monotonic(), ""
 
-    def show(operation: Operation, pace: str) -> None:
+    def show(operation: Operation, pace: str, wait: str) -> None:
         nonlocal said_at, said_wait
-        wait = _wait(operation)
-        if time.monotonic() - said_at > _LINE_EVERY or wait not in (None, said_wait):
+        if time.monotonic() - said_at > _LINE_EVERY or wait not in ("", said_wait):
             said_at, said_wait = time.monotonic(), wait
-            output.remark(
-                ", ".join(filter(None, [output.title(operation), output.percent(operation), pace, wait]))
-            )
+            progress = ", ".join(filter(None, [output.title(operation), output.percent(operation), pace]))
+            output.remark(f"{progress}. {wait}" if wait else progress)
 
     yield show
 
 
 @contextmanager
-def _bar() -> Iterator[Callable[[Operation, str], None]]:
+def _bar() -> Iterator[Callable[[Operation, str, str], None]]:
     from rich.console import Console, Group
     from rich.live import Live
     from rich.progress_bar import ProgressBar
     from rich.table import Table
     from rich.text import Text
 
-    def show(operation: Operation, pace: str) -> None:
+    def show(operation: Operation, pace: str, wait: str) -> None:
         line = Table.grid(padding=(0, 1))
         bar = ProgressBar(None if operation.progress is None else 1, operation.progress or 0, width=20)
         line.add_row(Text(f"operation {operation.id}"), bar, Text(output.percent(operation)), Text(pace))
-        wait = _wait(operation)
         live.update(Group(line, Text(wait, style="yellow")) if wait else line, refresh=True)
 
     with Live(

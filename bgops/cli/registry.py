@@ -7,6 +7,7 @@ import click
 from bgops import options
 from bgops.cli import output
 from bgops.cli.arguments import Target, connect, connecting, declared, json_flag, pacing_options
+from bgops.cli.help import GroupedCommand
 from bgops.cli.queue import queue
 
 
@@ -16,15 +17,15 @@ def registry() -> None:
 
 
 def _add_marking(kind: str, about: str) -> None:
-    @registry.command(kind, help=about)
+    @registry.command(kind, help=about, cls=GroupedCommand)
     @click.argument("table")
     @declared(options.WHAT, but=("name", "again", "table", "unordered"))
     @pacing_options
     @json_flag
     @connecting
     def mark(target: Target, table: str, as_json: bool, **given: Any) -> None:
-        from bgops.engine.enqueue import enqueue
-        from bgops.engine.requests import Marking
+        from bgops.planning.queueing import enqueue
+        from bgops.planning.requests import Marking
 
         chosen, database = options.Options.read(given | {"unordered": True}), target.single()
         marking = Marking(kind, table)

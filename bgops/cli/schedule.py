@@ -18,24 +18,31 @@ if TYPE_CHECKING:
 
 @click.command()
 @click.option(
-    "--for", "seconds", metavar="TIME", callback=duration, help="Hand the work back after this long."
+    "--for",
+    "seconds",
+    metavar="TIME",
+    callback=duration,
+    help="Exit after this long. Unfinished work stays queued.",
 )
-@click.option("--loop", is_flag=True, help="Stay up, and wait for work.")
-@click.option("--dry-run", is_flag=True, help="Print what would be picked now, and start nothing.")
-@click.option("--log-format", type=click.Choice(["text", "json"]), default="text", help="[text]")
+@click.option("--loop", is_flag=True, help="Keep running, and wait for new work.")
+@click.option("--dry-run", is_flag=True, help="Print the operations that would start now, and exit.")
+@click.option(
+    "--log-format", type=click.Choice(["text", "json"]), default="text", help="How to write the log. [text]"
+)
 @json_flag
 @connecting
 def schedule(
     target: Target, seconds: float, loop: bool, dry_run: bool, log_format: str, as_json: bool
 ) -> int:
-    """Work what is due in every database, until nothing is or every slot is another runner's."""
+    """Run queued operations in every database, then exit."""
     if dry_run:
         return _print_pick(target, as_json)
-    from bgops.engine.runner import Runner
-    from bgops.engine.scheduler import Goal
+    from bgops.runner.modes import CronPass, Loop
+    from bgops.runner.process import Runner
 
-    runner = Runner(target.every(), Goal(loop=loop), target.imported())
-    startup.settle()
+    mode, databases, imported = Loop if loop else CronPass, target.every(), target.imported()
+    runner = Runner([mode(database, imported) for database in databases])
+    startup.resume_gc()
     with output.logging_as("json" if as_json else log_format, logging.INFO):
         errors = runner.run(seconds)
     for error in errors.values():
@@ -53,7 +60,7 @@ def _print_pick(target: Target, as_json: bool) -> int:
     imported = target.imported()
 
     def pick(database: Database) -> list["Operation"]:
-        handlers = imported.within(database).names
+        code = imported.within(database).code
         with connect(database) as connection:
             survey = slots.survey(connection)
             free = int(database.stored.get("capacity", survey.capacity)) - survey.used_slots
@@ -64,7 +71,7 @@ def _print_pick(target: Target, as_json: bool) -> int:
                 return []
             return [
                 report(connection, id_, database.name)
-                for id_ in slots.pick(connection, survey.partitions, free, handlers)
+                for id_ in slots.pick(connection, survey.partitions, free, code)
             ]
 
     picks, code = in_each(target.every(), pick)

@@ -15,16 +15,17 @@ from bgops.cli.arguments import (
     operation_argument,
     pacing_options,
 )
+from bgops.cli.help import GroupedCommand
 from bgops.config import Database
 
 
 def _steer(target: Target, reference: str, command: str, as_json: bool) -> int:
-    from bgops.engine import steering
+    from bgops.api import control
     from bgops.store.reports import report
 
     with target.operation(reference) as (connection, database, operation):
         report(connection, operation, database.name)
-        steering.steer(connection, operation, command)
+        control.steer(connection, operation, command)
         result = report(connection, operation, database.name)
     if as_json:
         output.say_json(result)
@@ -36,7 +37,7 @@ def _steer(target: Target, reference: str, command: str, as_json: bool) -> int:
 def _steer_one_or_all(
     target: Target, reference: str | None, everything: bool, command: str, as_json: bool
 ) -> int:
-    from bgops.engine import steering
+    from bgops.api import control
 
     if (reference is None) != everything:
         raise click.UsageError("Give either an operation or --all.")
@@ -45,7 +46,7 @@ def _steer_one_or_all(
 
     def switch(database: Database) -> None:
         with connect(database) as connection:
-            steering.switch(connection, paused=command == "pause")
+            control.switch(connection, paused=command == "pause")
 
     switched, code = in_each(target.every(), switch)
     if as_json:
@@ -70,11 +71,11 @@ def pause(target: Target, reference: str | None, everything: bool, as_json: bool
 
 @click.command()
 @click.argument("reference", metavar="[OP]", required=False)
-@click.option("--all", "everything", is_flag=True, help="Lift pause --all. Paused operations stay paused.")
+@click.option("--all", "everything", is_flag=True, help="Undo pause --all. Paused operations stay paused.")
 @json_flag
 @connecting
 def resume(target: Target, reference: str | None, everything: bool, as_json: bool) -> int:
-    """Let a paused operation go on."""
+    """Continue a paused operation."""
     return _steer_one_or_all(target, reference, everything, "resume", as_json)
 
 
@@ -83,7 +84,7 @@ def resume(target: Target, reference: str | None, everything: bool, as_json: boo
 @json_flag
 @connecting
 def cancel(target: Target, reference: str, as_json: bool) -> int:
-    """End an operation for good, keeping what it has done. Those behind it are paused."""
+    """End an operation permanently. Its changes so far stay, and operations waiting for it are paused."""
     return _steer(target, reference, "cancel", as_json)
 
 
@@ -92,25 +93,26 @@ def cancel(target: Target, reference: str, as_json: bool) -> int:
 @json_flag
 @connecting
 def retry(target: Target, reference: str, as_json: bool) -> int:
-    """Queue what is left of a failed operation."""
+    """Queue the rest of a failed operation again."""
     return _steer(target, reference, "retry", as_json)
 
 
-@click.command()
+@click.command(cls=GroupedCommand)
 @operation_argument
 @pacing_options
 @json_flag
 @connecting
 def tune(target: Target, reference: str, as_json: bool, **given: Any) -> None:
-    """Change the pacing of an unfinished operation. `off` lifts a limit."""
-    from bgops.engine import steering
+    """Change the pacing of an unfinished operation. Give a limit as "off" to remove it."""
+    from bgops.api import control
+    from bgops.planning import tuning
     from bgops.store.reports import report
 
     if not (texts := options.pacing_texts(given)):
         raise click.UsageError("Give at least one pacing option, such as --rate 1000.")
     with target.operation(reference) as (connection, database, operation):
-        with connection.transaction(steering.PATIENT):
-            warnings = steering.tune(connection, operation, texts, database)
+        with connection.transaction(control.COMMAND_SETTINGS):
+            warnings = tuning.tune(connection, operation, texts, database)
         result = report(connection, operation, database.name)
     output.warn(warnings)
     if as_json:

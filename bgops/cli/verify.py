@@ -1,23 +1,32 @@
 """`bgops verify`."""
 
+import logging
+from typing import Any
+
 import click
 
+from bgops import options
 from bgops.cli import output
-from bgops.cli.arguments import Target, connecting, json_flag, operation_argument
+from bgops.cli.arguments import Target, connecting, declared, json_flag, operation_argument
 from bgops.text import plural
 
 
 @click.command()
 @operation_argument
-@click.option("--where", metavar="SQL", help="What a wrong row looks like. [the statement's filter]")
+@click.option("--where", metavar="SQL", help="A condition that wrong rows match. [the statement's filter]")
+@declared({name: options.PACING[name] for name in ("batch_size", "batch_time", "sleep", "hold_while")})
 @json_flag
 @connecting
-def verify(target: Target, reference: str, where: str | None, as_json: bool) -> int:
+def verify(target: Target, reference: str, where: str | None, as_json: bool, **given: Any) -> int:
     """Count the rows that still match an operation's filter. Exits 0 only if none do."""
-    from bgops.engine import verify as verifier
+    from bgops.api import verify as verifier
 
-    with target.operation(reference) as (connection, database, operation):
-        verdict = verifier.verify(connection, operation, where)
+    pacing = options.pacing_texts(given)
+    with (
+        target.operation(reference) as (connection, database, operation),
+        output.logging_as("bare", logging.WARNING),
+    ):
+        verdict = verifier.verify(connection, database, operation, where, pacing=pacing)
     if as_json:
         counts = {"rows_examined": verdict.examined, "rows_matching": verdict.matching}
         output.say_json({"id": operation, "database": database.name, **counts})

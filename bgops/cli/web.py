@@ -16,10 +16,16 @@ from bgops.errors import Error, Refused
     "--host",
     default="127.0.0.1",
     metavar="ADDRESS",
-    help="Any but loopback needs a token in BGOPS_WEB_TOKEN. [127.0.0.1]",
+    help="The address to listen on. Any but loopback needs a token in BGOPS_WEB_TOKEN. [127.0.0.1]",
 )
-@click.option("--port", type=click.IntRange(0, 65535), default=8080, metavar="N", help="0 for any. [8080]")
-@click.option("--controls", is_flag=True, help="Add pause, resume, cancel and retry.")
+@click.option(
+    "--port",
+    type=click.IntRange(0, 65535),
+    default=8080,
+    metavar="N",
+    help="The port, or 0 for any free one. [8080]",
+)
+@click.option("--controls", is_flag=True, help="Add buttons to pause, resume, cancel and retry.")
 @connecting
 def web(target: Target, host: str, port: int, controls: bool) -> int:
     """Serve the dashboard, and Prometheus metrics at /metrics."""
@@ -27,7 +33,7 @@ def web(target: Target, host: str, port: int, controls: bool) -> int:
         raise Refused("the dashboard needs the web extra; run: pip install 'bgops[web]'")
     from bgops.web.server import serve
 
-    startup.settle()
+    startup.resume_gc()
     stopped_by = serve(
         target.every(),
         host.strip("[]"),
@@ -43,7 +49,7 @@ def web(target: Target, host: str, port: int, controls: bool) -> int:
 @connecting
 def metrics(target: Target) -> int:
     """Print Prometheus metrics for every database. One that cannot be read has bgops_up 0."""
-    from bgops.engine.watching import Watcher
+    from bgops.api.status import Watcher
     from bgops.web.metrics import read, text
 
     answers = Watcher().read(target.every(), read)

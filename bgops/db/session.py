@@ -18,7 +18,7 @@ from psycopg.pq import TransactionStatus
 from psycopg.rows import dict_row
 
 from bgops.db import urls
-from bgops.db.failures import translate
+from bgops.db.errors import translate
 from bgops.db.queries import query
 from bgops.db.quoting import set_local
 from bgops.errors import DatabaseError, InvalidOption
@@ -35,7 +35,7 @@ BOOKKEEPING: Mapping[str, object] = {
 }
 
 # For writes that a crash may lose, because any later batch's commit flushes them first.
-LEASING: Mapping[str, object] = {**BOOKKEEPING, "synchronous_commit": "off"}
+FAST_BOOKKEEPING: Mapping[str, object] = {**BOOKKEEPING, "synchronous_commit": "off"}
 
 
 @dataclass(frozen=True)
@@ -67,7 +67,7 @@ class Session(ABC):
         """All or nothing, inside the open transaction, which an error leaves usable."""
         return self._savepoint(keep=True)
 
-    def probing(self) -> AbstractContextManager[None]:
+    def rolled_back(self) -> AbstractContextManager[None]:
         """A savepoint that is always rolled back, and with it the settings and locks taken inside."""
         return self._savepoint(keep=False)
 
@@ -102,7 +102,8 @@ class Connection(Session):
             cause = str(translate(error)).removeprefix("connection failed: ")
             way_out = "" if url else "; to name a database, set DATABASE_URL or give --url"
             raise DatabaseError(f"cannot connect: {cause}{way_out}", "08001") from None
-        self.patience = math.inf
+        self.reply_timeout = math.inf
+        self.is_interruptible = False
         self._overdue_at = math.inf
         try:
             self.rows("catalog.name_connection", pid=self.driver.info.backend_pid)
@@ -136,7 +137,7 @@ class Connection(Session):
 
     @contextmanager
     def _reply(self, text: str) -> Iterator[psycopg.Cursor[Row]]:
-        self._overdue_at = time.monotonic() + self.patience
+        self._overdue_at = time.monotonic() + self.reply_timeout
         try:
             with psycopg.Cursor(self.driver, row_factory=dict_row) as cursor:
                 yield cursor.execute(text.encode())
@@ -176,14 +177,23 @@ class Connection(Session):
                 with suppress(DatabaseError):
                     self.run("ROLLBACK")
 
-    def cut(self) -> None:
+    @contextmanager
+    def interruptible(self) -> Iterator[None]:
+        """For a statement that may take hours, and that loses nothing if a stopping runner cancels it."""
+        reply_timeout, self.reply_timeout, self.is_interruptible = self.reply_timeout, math.inf, True
+        try:
+            yield
+        finally:
+            self.reply_timeout, self.is_interruptible = reply_timeout, False
+
+    def abort(self) -> None:
         """From another thread: ends the wait for a reply that may never come."""
         with suppress(OSError, psycopg.Error), socket.socket(fileno=os.dup(self.driver.fileno())) as line:
             line.shutdown(socket.SHUT_RDWR)
 
-    def cut_if_overdue(self) -> None:
+    def abort_if_overdue(self) -> None:
         if time.monotonic() > self._overdue_at:
-            self.cut()
+            self.abort()
 
     def cancel(self) -> None:
         """From another thread: asks the server to stop the running statement."""

@@ -2,10 +2,16 @@
 
 from collections.abc import Iterable
 
-from bgops.db.failures import is_mistake, with_hint
+from bgops.db.errors import is_permanent, with_hint
 from bgops.db.quoting import set_local
 from bgops.db.session import Session
 from bgops.errors import DatabaseError, InvalidOption
+
+# Under these, every type prints in a form that reads back exactly, whatever the reader's settings.
+EXACT_TEXT = {"datestyle": "ISO", "intervalstyle": "iso_8601", "extra_float_digits": "3"}
+
+# These keep a query on its index. With stale statistics the planner may prefer to scan and sort the table.
+INDEX_ORDER = {"enable_seqscan": "off", "enable_bitmapscan": "off", "enable_sort": "off", "jit": "off"}
 
 _RECORDED = (
     "timezone",
@@ -45,7 +51,7 @@ def record(session: Session, given: Iterable[tuple[str, str]]) -> dict[str, str]
         try:
             session.run(set_local({name: value}))
         except DatabaseError as error:
-            if not is_mistake(error):
+            if not is_permanent(error):
                 raise
             raise InvalidOption(f"the server rejects --set {name}: {with_hint(error)}") from None
         settings[name] = value

@@ -1,1 +1,1 @@
-"""May the next batch run, and how large may it be? Pure decisions over small probes."""
+"""Decides whether the next batch may run, and how large it may be."""

@@ -19,7 +19,7 @@ _COMMIT_SHARE = 0.2
 # A batch of no more rows than this that takes half its time may be mostly overhead, as over a slow network.
 _FEW = 1000
 
-# Trouble is searched for in this many parts, not in halves: the parts before it are useful work, and each
+# ErrorKind is searched for in this many parts, not in halves: the parts before it are useful work, and each
 # failed attempt is wasted time, or a wait for a lock.
 _PARTS = 8
 # A hint says at which row a batch failed. It is wrong where the plan does not go in key order.
@@ -27,7 +27,7 @@ _MOST_WRONG_HINTS = 2
 
 
 @dataclass(frozen=True)
-class Batch:
+class BatchStats:
     examined: int
     changed: int
     seconds: float  # up to its COMMIT
@@ -62,7 +62,7 @@ class Sizing:
     def _must_measure_overhead(self) -> bool:
         return self.fixed is None and self.overhead is None and self.seems_slow
 
-    def after(self, batch: Batch, *, batch_time: float, deadline: float) -> "Sizing":
+    def after(self, batch: BatchStats, *, batch_time: float, deadline: float) -> "Sizing":
         if not batch.examined:
             return self
         overhead = batch.seconds if self._must_measure_overhead else self.overhead
@@ -76,7 +76,7 @@ class Sizing:
             suspect=max(self.suspect - batch.examined, 0),
         )
 
-    def _resized(self, batch: Batch, batch_time: float, deadline: float, overhead: float) -> int:
+    def _resized(self, batch: BatchStats, batch_time: float, deadline: float, overhead: float) -> int:
         if self.fixed is not None:
             return min(self.fixed, self.size * 2 if batch.seconds < deadline / 4 else self.size)
         batch_time -= min(batch.committing, _COMMIT_SHARE * batch_time)

@@ -7,9 +7,9 @@ text in the form of `to_jsonb`, which reads the same under any `DateStyle` or `T
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from bgops.db.catalog import Table
 from bgops.db.quoting import identifier, literal
 from bgops.db.session import Session
-from bgops.keys.choice import Table
 
 Limit = Sequence[str] | Mapping[str, str]
 Scope = Mapping[str, Limit]
@@ -18,7 +18,7 @@ _BOUNDS = {"after": ">", "from": ">=", "to": "<="}
 
 
 @dataclass(frozen=True)
-class Column:
+class DerivedColumn:
     name: str
     alias: str  # its name inside bgops's queries, where it can clash with nothing
     bare_type: str
@@ -49,6 +49,6 @@ class Column:
         return " AND ".join(terms) or "true"
 
 
-def columns_of(session: Session, table: Table) -> dict[str, Column]:
+def columns_of(session: Session, table: Table) -> dict[str, DerivedColumn]:
     """It reads only the catalog, so it needs no rights on the table and waits for no lock on it."""
-    return {row["name"]: Column(**row) for row in session.rows("reconciler.columns", table=table.oid)}
+    return {row["name"]: DerivedColumn(**row) for row in session.rows("reconciler.columns", table=table.oid)}

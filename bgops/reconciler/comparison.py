@@ -3,12 +3,12 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
+from bgops.db.catalog import Table
 from bgops.db.queries import query
 from bgops.db.quoting import Sql, identifier
 from bgops.db.session import Row, Session
 from bgops.errors import DatabaseError
-from bgops.keys.choice import Table
-from bgops.reconciler.columns import Column, Scope, columns_of
+from bgops.reconciler.columns import DerivedColumn, Scope, columns_of
 
 # The most rows that one transaction writes.
 MOST_WRITES = 10_000
@@ -17,16 +17,18 @@ MOST_WRITES = 10_000
 @dataclass(frozen=True)
 class Comparison:
     table: Table
-    key: Sequence[Column]
-    values: Sequence[Column]  # the other columns that the query gives
-    pieces: Sequence[str | tuple[Column, str]]  # the query's text, and between it the arguments of `:scope`
+    key: Sequence[DerivedColumn]
+    values: Sequence[DerivedColumn]  # the other columns that the query gives
+    pieces: Sequence[
+        str | tuple[DerivedColumn, str]
+    ]  # the query's text, and between it the arguments of `:scope`
 
     @property
     def name(self) -> Sql:
         return Sql(identifier(self.table.schema, self.table.name))
 
     @property
-    def columns(self) -> list[Column]:
+    def columns(self) -> list[DerivedColumn]:
         return [*self.key, *self.values]
 
     def is_current(self, session: Session) -> bool:
@@ -87,7 +89,7 @@ class Comparison:
         )
         return Sql(text)
 
-    def _splitting(self, scope: Scope) -> Column:
+    def _splitting(self, scope: Scope) -> DerivedColumn:
         """The column by which a scope that is too large can be cut: the first that it does not pin."""
         pinned = [name for name, limit in scope.items() if not isinstance(limit, Mapping) and len(limit) == 1]
         return next((column for column in self.key if column.name not in pinned), self.key[0])
@@ -106,7 +108,7 @@ class Comparison:
         )
 
 
-def _as_stored(key: Column) -> str:
+def _as_stored(key: DerivedColumn) -> str:
     """A time that is stored as a date is in that date's scope. Between integers, a cast would only hide an index."""
     return f"q.{key.quoted}" if key.is_integer else f"q.{key.quoted}::{key.stored_type}"
 

@@ -7,18 +7,19 @@ import uuid
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from bgops.db import callers
-from bgops.db.callers import Connectable
-from bgops.db.checked import Checked
-from bgops.db.failures import is_mistake
+from bgops.adapters import callers
+from bgops.adapters.callers import Connectable
+from bgops.adapters.checked import Checked
+from bgops.db.catalog import find_table
+from bgops.db.errors import is_permanent
 from bgops.db.quoting import Sql, identifier, name_parts
 from bgops.db.session import Session
 from bgops.errors import DatabaseError, InvalidOption
-from bgops.keys.choice import find_table
 from bgops.options import reject_unknown
 from bgops.reconciler.columns import Scope, columns_of
-from bgops.reconciler.description import Description
-from bgops.store import marks, schema
+from bgops.reconciler.spec import ReconcilerSpec
+from bgops.schema.version import require_schema
+from bgops.store import marks
 
 _PLAIN = (str, bytes, int, float, decimal.Decimal, uuid.UUID, datetime.date, datetime.time)
 
@@ -48,7 +49,7 @@ class Reconciler:
         if not isinstance(expected, str):
             raise InvalidOption(f"expected must be the text of a SELECT, not {type(expected).__name__}")
         swept, owner = (names[0], None) if sweep is None else _sweep(sweep, names)
-        self._description = Description(self.name, quoted, names, expected, swept, owner)
+        self._spec = ReconcilerSpec(self.name, quoted, names, expected, swept, owner)
         self._installed: Checked[bool] = Checked()
 
     def mark(self, conn: Connectable, scope: Mapping[str, Any]) -> None:
@@ -56,25 +57,25 @@ class Reconciler:
 
         Any of the key's columns may be given, each with one value or a list. With none, all is refreshed.
         """
-        description = self._description
+        spec = self._spec
         if not isinstance(scope, Mapping):
-            raise InvalidOption(f"a scope maps key columns to values, as in {{{description.key[0]!r}: 7}}")
-        reject_unknown(map(str, scope), description.key, "key column")
+            raise InvalidOption(f"a scope maps key columns to values, as in {{{spec.key[0]!r}: 7}}")
+        reject_unknown(map(str, scope), spec.key, "key column")
         texts = {column: _texts(column, value) for column, value in scope.items()}
         session = callers.adapt(conn)
         with session.joined():
-            with session.probing():
+            with session.rolled_back():
                 if not self._installed.get(session):
-                    schema.require(session)
+                    require_schema(session)
                     self._installed.set(session, True)
-                normalised = _normalised(session, description, texts)
+                normalised = _normalised(session, spec, texts)
             if all(normalised.values()):
-                marks.add_scopes(session, description.target, [normalised])
+                marks.add_scopes(session, spec.target, [normalised])
 
 
-def describe(reconciler: Reconciler) -> Description:
+def spec_of(reconciler: Reconciler) -> ReconcilerSpec:
     """A function, because every attribute of the class is public for good."""
-    return reconciler._description
+    return reconciler._spec
 
 
 def _sweep(sweep: Mapping[str, str], key: Sequence[str]) -> tuple[str, tuple[str, ...]]:
@@ -96,17 +97,17 @@ def _texts(column: str, given: Any) -> list[str]:
     return [f"\\x{value.hex()}" if isinstance(value, bytes) else str(value) for value in values]
 
 
-def _normalised(session: Session, description: Description, scope: Mapping[str, Sequence[str]]) -> Scope:
+def _normalised(session: Session, spec: ReconcilerSpec, scope: Mapping[str, Sequence[str]]) -> Scope:
     """The values as the server spells them. One that it cannot read would fail every refresh."""
-    table = find_table(session, description.table)
+    table = find_table(session, spec.table)
     columns = columns_of(session, table)
-    reject_unknown(description.key, columns, f"column of {table.label}")
+    reject_unknown(spec.key, columns, f"column of {table.label}")
     found = {}
     for name, texts in scope.items():
         try:
             found[name] = session.value("reconciler.normalised", values=Sql(columns[name].array(texts)))
         except DatabaseError as error:
-            if not is_mistake(error):
+            if not is_permanent(error):
                 raise
             raise InvalidOption(f"that is not a value of {table.label}.{name}: {error}") from None
     return found

@@ -3,44 +3,44 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
-from bgops.db.failures import is_mistake, with_hint
+from bgops.db.catalog import find_table, indexes, require_walkable
+from bgops.db.errors import is_permanent, with_hint
 from bgops.db.quoting import identifier, name_parts
 from bgops.db.session import Session
 from bgops.errors import DatabaseError, InvalidOption, InvalidStatement
-from bgops.keys.choice import find_table, indexes, require_walkable
 from bgops.options import reject_unknown
-from bgops.reconciler.columns import Column, columns_of
+from bgops.reconciler.columns import DerivedColumn, columns_of
 from bgops.reconciler.comparison import Comparison
-from bgops.reconciler.description import Description
+from bgops.reconciler.spec import ReconcilerSpec
 
 
-def fit(session: Session, description: Description) -> Comparison:
+def fit(session: Session, spec: ReconcilerSpec) -> Comparison:
     """The session is inside a transaction."""
-    table = find_table(session, description.table)
+    table = find_table(session, spec.table)
     require_walkable(table)
     columns = columns_of(session, table)
-    reject_unknown(description.key, columns, f"column of {table.label}")
-    key = {name: columns[name] for name in description.key}
+    reject_unknown(spec.key, columns, f"column of {table.label}")
+    key = {name: columns[name] for name in spec.key}
     if not any(
         index.unique and set(index.names) <= set(key) for index in indexes(session, table, only=False)
     ):
         raise InvalidOption(f"{table.label} needs a primary key or unique index on ({', '.join(key)})")
-    keys_only = Comparison(table, list(key.values()), [], _pieces(description.expected, key))
+    keys_only = Comparison(table, list(key.values()), [], _pieces(spec.expected, key))
     try:
-        with session.probing():
+        with session.rolled_back():
             return _with_values(session, keys_only, columns)
     except DatabaseError as error:
-        if not is_mistake(error):
+        if not is_permanent(error):
             raise
         what = "cannot be run by this role" if error.sqlstate == "42501" else "does not fit it"
         raise InvalidStatement(f"the query of {table.label} {what}: {with_hint(error)}") from None
 
 
-def _pieces(expected: str, key: Mapping[str, Column]) -> list[str | tuple[Column, str]]:
+def _pieces(expected: str, key: Mapping[str, DerivedColumn]) -> list[str | tuple[DerivedColumn, str]]:
     # The parser is slow to load, and most runners have no reconciler.
     from bgops.statement import scopes
 
-    def column(text: str) -> Column:
+    def column(text: str) -> DerivedColumn:
         (name,) = name_parts(text, ":scope's column", (1,))
         reject_unknown([name], key, "key column in :scope")
         return key[name]
@@ -48,7 +48,7 @@ def _pieces(expected: str, key: Mapping[str, Column]) -> list[str | tuple[Column
     return [p if isinstance(p, str) else (column(p.column), p.expression) for p in scopes.split(expected)]
 
 
-def _with_values(session: Session, keys_only: Comparison, columns: Mapping[str, Column]) -> Comparison:
+def _with_values(session: Session, keys_only: Comparison, columns: Mapping[str, DerivedColumn]) -> Comparison:
     label, key, whole = keys_only.table.label, keys_only.key, keys_only.expected({})
     names = list(session.value("reconciler.column_names", expected=whole))
     if strays := [name for name in names if name not in columns or names.count(name) > 1]:

@@ -9,14 +9,14 @@ import logging
 import time
 from collections.abc import Callable, Sequence
 
-from bgops.db.failures import Trouble, trouble, unless_busy, with_hint, without_values
+from bgops.db.errors import ErrorKind, classify, skip_if_locked, with_hint, without_values
 from bgops.db.session import BOOKKEEPING, Connection, Row
 from bgops.errors import DatabaseError
 from bgops.log import Log
 from bgops.pacing.clock import backoff
 from bgops.reconciler.columns import Scope
 from bgops.reconciler.comparison import Comparison
-from bgops.reconciler.definition import Reconciler, describe
+from bgops.reconciler.definition import Reconciler, spec_of
 from bgops.reconciler.fitting import fit
 from bgops.store import marks
 from bgops.work.service import Round, Service
@@ -61,17 +61,17 @@ class Refresher(Service):
     _comparison: Comparison
 
     def __init__(self, reconciler: Reconciler, log: Log, on_sweep_done: Callable[[], None]) -> None:
-        self._description, self._log, self._on_sweep_done = describe(reconciler), log, on_sweep_done
+        self._spec, self._log, self._on_sweep_done = spec_of(reconciler), log, on_sweep_done
         self._stays_until = 0.0
 
     def begin(self, connection: Connection) -> None:
-        connection.patience = _LONGEST + 20
+        connection.reply_timeout = _LONGEST + 20
         with connection.transaction(SETTINGS):
-            self._comparison = fit(connection, self._description)
+            self._comparison = fit(connection, self._spec)
 
     def round(self, connection: Connection, *, stopping: bool, thorough: bool) -> Round:
         is_done = stopping or time.monotonic() > self._stays_until
-        if stopping or not marks.exist(connection, self._description.target) or not self._due(connection, 1):
+        if stopping or not marks.exist(connection, self._spec.target) or not self._due(connection, 1):
             return Round(is_idle=is_done, wait=_POLL)
         if not self._comparison.is_current(connection):
             self.begin(connection)
@@ -80,13 +80,13 @@ class Refresher(Service):
         return Round(is_idle=False, wait=0)
 
     def _due(self, connection: Connection, limit: int) -> list[Row]:
-        due = marks.due_scopes(connection, self._description.target, limit)
+        due = marks.due_scopes(connection, self._spec.target, limit)
         is_gathering = due and due[0]["is_being_swept"] and due[0]["age"] < _GATHERING
         return [] if is_gathering else due
 
     def _refresh(self, connection: Connection) -> bool:
         """Returns whether there was a scope for this process to try."""
-        name, target = self._description.name, self._description.target
+        name, target = self._spec.name, self._spec.target
         due: list[Row] = []
         try:
             with connection.transaction(_REFRESH):
@@ -114,7 +114,7 @@ class Refresher(Service):
         self._log.event("refreshed", reconciler=name, marks=count, rows_written=written)
         if sweeps:
             # After the commit, so that a wait for the sweep's row neither undoes a refresh nor keeps its locks.
-            with unless_busy(), connection.transaction():
+            with skip_if_locked(), connection.transaction():
                 marks.wake_operations(connection, sweeps)
             self._on_sweep_done()
         return True
@@ -122,19 +122,19 @@ class Refresher(Service):
     def _postpone(self, connection: Connection, due: Sequence[Row], error: DatabaseError) -> None:
         """A mark is never dropped. It waits, so that it holds up no other."""
         keys, attempts = _merged(due)[0], due[0]["attempts"] + 1
-        is_passing = trouble(error) in (Trouble.LOCKED, Trouble.PASSING)
-        has_failed = len(keys) == 1 and (not is_passing or attempts > _QUICK_RETRIES)
-        wait = 0.0 if len(keys) > 1 else backoff(attempts, first=0.1 if is_passing else 2.0, longest=60.0)
+        is_transient = classify(error) in (ErrorKind.LOCKED, ErrorKind.TRANSIENT)
+        has_failed = len(keys) == 1 and (not is_transient or attempts > _QUICK_RETRIES)
+        wait = 0.0 if len(keys) > 1 else backoff(attempts, first=0.1 if is_transient else 2.0, longest=60.0)
         with connection.transaction():
             marks.postpone(
-                connection, self._description.target, keys, wait, with_hint(error) if has_failed else None
+                connection, self._spec.target, keys, wait, with_hint(error) if has_failed else None
             )
         if not has_failed:
             self._stays_until = max(self._stays_until, time.monotonic() + wait)
             return
         self._log.event(
-            "refresh failed", logging.ERROR, reconciler=self._description.name, reason=without_values(error)
+            "refresh failed", logging.ERROR, reconciler=self._spec.name, reason=without_values(error)
         )
-        if not is_passing:
+        if not is_transient:
             # The query's columns may have changed, or the table's.
             self.begin(connection)

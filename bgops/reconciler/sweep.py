@@ -3,21 +3,25 @@
 import logging
 import threading
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from functools import lru_cache
 
-from bgops.config import Database, expand
-from bgops.db.failures import Trouble, trouble
+from bgops.config import expand
+from bgops.db.deadline import DeadlineSession
+from bgops.db.errors import ErrorKind, classify
+from bgops.db.keys import Chunk, Key, Range
 from bgops.db.session import Connection
 from bgops.errors import DatabaseError, InvalidOption, Refused
-from bgops.keys.key import Range
-from bgops.keys.walk import WALKING, Step, after_walking
 from bgops.log import Log
-from bgops.reconciler.definition import Reconciler, describe
+from bgops.reconciler.comparison import Comparison
+from bgops.reconciler.definition import spec_of
 from bgops.reconciler.fitting import fit
 from bgops.reconciler.refresher import SETTINGS
+from bgops.reconciler.spec import ReconcilerSpec
 from bgops.store import jobs, marks
-from bgops.store.operations import Record
-from bgops.work.protocol import Hold, Timed, Work
+from bgops.waits import Hold, MustWait, WaitKind
+from bgops.walkers.protocol import WALKING, Walker, after_walking
+from bgops.work.protocol import Work, WorkContext
 
 NO_REPLICA = "no replica_url is configured, so the sweep compares on the primary"
 
@@ -29,44 +33,50 @@ _CONFLICTS = 3
 
 @lru_cache
 def _warn_once(log: Log, url: str | None, operation: int) -> None:
-    """Once in each process, however many turns and slots the sweep has. The URL tells databases apart."""
+    """Once in each process, however many slots the sweep takes. The URL tells databases apart."""
     log.event("warning", logging.WARNING, operation=operation, reason=NO_REPLICA)
 
 
+@dataclass(kw_only=True)
 class SweepWork(Work):
-    def __init__(
-        self, reconciler: Reconciler, record: Record, primary: Connection, database: Database, log: Log
-    ) -> None:
-        self._description = describe(reconciler)
-        self._record, self._primary, self._database = record, primary, database
+    kind = "sweep"
+
+    requires: str
+
+    _context: WorkContext = field(init=False)
+    _spec: ReconcilerSpec = field(init=False)
+    _comparison: Comparison = field(init=False)
+    _refusal: Refused | None = field(init=False, default=None)
+    _last_key: Key = field(init=False)
+    _replica: Connection | None = field(init=False, default=None)
+    _drift: tuple[int, list[str]] = field(init=False)
+
+    def open(self, context: WorkContext) -> None:
+        self._context, self._spec = context, spec_of(context.code[self.requires])
         try:
-            with primary.transaction(SETTINGS):
-                self._comparison = fit(primary, self._description)
+            with context.connection.transaction(SETTINGS):
+                self._comparison = fit(context.connection, self._spec)
         except Refused as refusal:
-            self._refusal: Refused | None = refusal
-        else:
-            self._refusal = None
-        self._last_key = jobs.last_key(primary, record)
-        self._replica: Connection | None = None
-        self._drift: tuple[int, list[str]] = 0, []
-        if not database.replica_url:
-            _warn_once(log, database.url, record.id)
+            self._refusal = refusal
+        self._last_key = jobs.last_key(context.connection, context.record)
+        if not context.database.replica_url:
+            _warn_once(context.log, context.database.url, context.record.id)
 
-    def sql(self, condition: str) -> str:
-        return f"SELECT FROM {self._record.walk.source} WHERE {condition}"
+    def sql(self, walker: Walker, condition: str) -> str:
+        return f"SELECT FROM {walker.source} WHERE {condition}"
 
-    def look_ahead(self, span: Range, rows: int) -> Step:
+    def look_ahead(self, span: Range, rows: int) -> Chunk:
         if self._refusal:
             raise DatabaseError(str(self._refusal), "55000")
-        if not self._database.replica_url:
-            return self._compare(self._primary, span, rows)
+        if not (url := self._context.database.replica_url):
+            return self._compare(self._context.connection, span, rows)
         conflicts = 0
         while True:
             try:
-                self._replica = self._replica or Connection(expand(self._database.replica_url, "replica_url"))
+                self._replica = self._replica or Connection(expand(url, "replica_url"))
                 return self._compare(self._replica, span, rows)
             except InvalidOption as error:
-                raise Hold(f"its replica: {error}") from None
+                raise MustWait(Hold(WaitKind.REPLICA, str(error))) from None
             except DatabaseError as error:
                 if error.sqlstate in ("40001", "40P01"):
                     # Recovery cancelled it. A shorter comparison is more likely to get through.
@@ -76,36 +86,36 @@ class SweepWork(Work):
                     if conflicts <= _CONFLICTS:
                         continue
                 # The primary has just taken the same query, so a replica that lacks a table is behind.
-                if trouble(error) in (Trouble.PASSING, Trouble.LOCKED) or error.sqlstate.startswith("42"):
-                    raise Hold(f"its replica: {error}") from None
+                if classify(error) in (ErrorKind.TRANSIENT, ErrorKind.LOCKED) or error.sqlstate.startswith(
+                    "42"
+                ):
+                    raise MustWait(Hold(WaitKind.REPLICA, str(error))) from None
                 raise
 
-    def _compare(self, connection: Connection, span: Range, rows: int) -> Step:
-        settings = {**self._record.settings, **SETTINGS, "statement_timeout": f"{_LONGEST}s"}
-        connection.patience = max(connection.patience, 2 * _LONGEST + 20)
-        watchdog = threading.Timer(2 * _LONGEST + 10, connection.cut)
+    def _compare(self, connection: Connection, span: Range, rows: int) -> Chunk:
+        settings = {**self._context.record.settings, **SETTINGS, "statement_timeout": f"{_LONGEST}s"}
+        connection.reply_timeout = max(connection.reply_timeout, 2 * _LONGEST + 20)
+        watchdog = threading.Timer(2 * _LONGEST + 10, connection.abort)
         watchdog.start()
         try:
             with connection.transaction(settings, WALKING, read_only=True):
-                step = self._record.walk.step(connection, span, rows)
+                chunk = self._context.walker.next_chunk(connection, span, rows)
                 connection.run(after_walking(settings))
                 # The first and the last range are open-ended, for rows whose owner is gone.
                 ends = {} if span.includes_low else {"after": span.low[0]}
-                ends |= {} if step.span.high == self._last_key else {"to": step.span.high[0]}
-                self._drift = self._comparison.drift(
-                    connection, {self._description.swept: ends}, self._description.swept
-                )
+                ends |= {} if chunk.span.high == self._last_key else {"to": chunk.span.high[0]}
+                self._drift = self._comparison.drift(connection, {self._spec.swept: ends}, self._spec.swept)
         finally:
             watchdog.cancel()
-        return step
+        return chunk
 
-    def run(self, transaction: Timed, step: Step, conditions: Sequence[str]) -> int:
+    def run(self, transaction: DeadlineSession, chunk: Chunk, conditions: Sequence[str]) -> int:
         """The rows that it counts as changed are the drift that it found."""
         rows, values = self._drift
         starts = range(0, len(values), _VALUES_IN_A_MARK)
-        scopes = [{self._description.swept: values[at : at + _VALUES_IN_A_MARK]} for at in starts]
+        scopes = [{self._spec.swept: values[at : at + _VALUES_IN_A_MARK]} for at in starts]
         marks.add_scopes(
-            transaction, self._description.target, scopes, is_background=True, operation=self._record.id
+            transaction, self._spec.target, scopes, is_background=True, operation=self._context.record.id
         )
         return rows
 

@@ -32,7 +32,7 @@ class Census:
 
 def take(session: Session, relation: int) -> Census:
     """Leaves the transaction as it was, even if it raises."""
-    with session.probing():
+    with session.rolled_back():
         size = session.row("overview.table_size", table=relation)
         if size is None:
             raise DatabaseError("its table was dropped", "42P01")

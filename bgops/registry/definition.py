@@ -7,15 +7,16 @@ from datetime import timedelta
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from bgops import options
-from bgops.db import callers
-from bgops.db.callers import Connectable
-from bgops.db.checked import Checked
+from bgops.adapters import callers
+from bgops.adapters.callers import Connectable
+from bgops.adapters.checked import Checked
 from bgops.db.quoting import identifier, name_parts
 from bgops.errors import InvalidOption
 from bgops.registry import table as tables
-from bgops.registry.description import Description, Followed
-from bgops.store import marks, schema
-from bgops.work.handler import require_plain_function
+from bgops.registry.spec import Followed, RegistrySpec
+from bgops.schema.version import require_schema
+from bgops.store import marks
+from bgops.work.handlers.definition import require_plain_function
 
 if TYPE_CHECKING:
     import sqlalchemy as sa
@@ -49,7 +50,7 @@ class Registry:
             raise InvalidOption(f"capacity cannot be {capacity!r}: give a whole number from 1 to 10,000")
         self.name, self.database = name or table, database
         hint = 'source, which is like "files.id",'
-        self._description = Description(
+        self._spec = RegistrySpec(
             name=self.name,
             parts=name_parts(table, "the registry's table", (1, 2)),
             key_type=tables.key_type(key_type),
@@ -64,30 +65,30 @@ class Registry:
     def sync(self, function: Sync) -> Sync:
         """Decorates the function that copies one item. It fails by raising, and may be called twice."""
         require_plain_function(function, "a sync function")
-        self._description = replace(self._description, sync=function)
+        self._spec = replace(self._spec, sync=function)
         return function
 
     def verify(self, function: Verify) -> Verify:
         """Decorates the function that says whether one item's copy is right. False causes a resync."""
         require_plain_function(function, "a verify function")
-        self._description = replace(self._description, verify=function)
+        self._spec = replace(self._spec, verify=function)
         return function
 
     def follow(self, table: str, *, key: str, id: str = "id") -> None:
         """Marks the item in the column `key` for each row of an event table, whose `id` counts upward."""
         events = Followed(identifier(*name_parts(table, "the event table", (1, 2))), key, id)
-        self._description = replace(self._description, followed=(*self._description.followed, events))
+        self._spec = replace(self._spec, followed=(*self._spec.followed, events))
 
     def create(self, conn: Connectable) -> None:
         """Creates the table in the caller's transaction, unless it exists."""
         session = callers.adapt(conn)
         with session.joined(), session.atomic():
-            tables.create(session, self._description.parts, self._description.key_type)
-            tables.require(session, self._description.table, self._description.key_type)
+            tables.create(session, self._spec.parts, self._spec.key_type)
+            tables.require(session, self._spec.table, self._spec.key_type)
 
     def table(self, metadata: "sa.MetaData") -> "sa.Table":
         """Declares the table in SQLAlchemy metadata, for Alembic's autogenerate."""
-        return tables.declare(metadata, self._description.parts, self._description.key_type)
+        return tables.declare(metadata, self._spec.parts, self._spec.key_type)
 
     def mark(self, conn: Connectable, keys: Key | Iterable[Key]) -> None:
         """Says that these items are new or have changed, as part of the caller's transaction."""
@@ -99,16 +100,16 @@ class Registry:
 
     def _append(self, conn: Connectable, keys: Key | Iterable[Key], *, is_removal: bool) -> None:
         several = keys if isinstance(keys, Iterable) and not isinstance(keys, str | bytes) else [keys]
-        texts = dict.fromkeys(map(self._description.key_type.text, several))
+        texts = dict.fromkeys(map(self._spec.key_type.text, several))
         session = callers.adapt(conn)
         with session.joined():
             if not self._checked.get(session):
-                schema.require(session)
-                tables.require(session, self._description.table, self._description.key_type)
+                require_schema(session)
+                tables.require(session, self._spec.table, self._spec.key_type)
                 self._checked.set(session, True)
-            marks.add_keys(session, self._description.target, texts, is_removal=is_removal)
+            marks.add_keys(session, self._spec.target, texts, is_removal=is_removal)
 
 
-def describe(registry: Registry) -> Description:
+def spec_of(registry: Registry) -> RegistrySpec:
     """A function, because every attribute of the class is public for good."""
-    return registry._description
+    return registry._spec

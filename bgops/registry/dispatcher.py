@@ -11,34 +11,33 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 
-from bgops.db.failures import is_mistake, unless_busy, without_values
-from bgops.db.session import LEASING, Connection
+from bgops.db.errors import is_permanent, skip_if_locked, without_values
+from bgops.db.session import FAST_BOOKKEEPING, Connection
+from bgops.db.settings import INDEX_ORDER
 from bgops.errors import DatabaseError, InvalidOption, Refused
-from bgops.keys.walk import INDEX_ORDER
 from bgops.log import Log
 from bgops.registry import source, table
-from bgops.registry.description import Description
 from bgops.registry.follow import Follower
-from bgops.registry.items import Items, Lane, Outcome, Result, lanes
+from bgops.registry.items import ItemResult, Items, Lane, Outcome, lanes
+from bgops.registry.spec import RegistrySpec
 from bgops.registry.threads import Run, Threads
 from bgops.store import marks, pools
-from bgops.store.slots import RENEW_EVERY
 from bgops.units import format_duration
 from bgops.work.service import POLL, Round, Service
 
 # A table that was just filled has no statistics, and every query here is meant for one index.
-_ROUND = {**LEASING, **INDEX_ORDER}
+_ROUND = {**FAST_BOOKKEEPING, **INDEX_ORDER}
 
 # While items keep ending, lanes that were empty and the marks are looked at only this often.
 _LOOK_EVERY = 0.2
-_MEND_EVERY = 1.0
+_RECOVER_EVERY = 1.0
 # When the runner stops, items get this long to end before they are handed back.
 _GRACE = 10.0
 
 
 class Dispatcher(Service):
     def __init__(
-        self, registry: Description, log: Log, wake: Callable[[], None], enqueue: source.Enqueue
+        self, registry: RegistrySpec, log: Log, wake: Callable[[], None], enqueue: source.Enqueue
     ) -> None:
         self._registry, self._log, self._enqueue = registry, log, enqueue
         self._pool = registry.target
@@ -50,8 +49,8 @@ class Dispatcher(Service):
         self._leased_again: list[str] = []  # slots to which an unconfirmed round gave the item that they had
         self._reported: set[str] = set()
         self._empty: set[Lane] = set()
-        self._turn = 0
-        self._looked_at = self._mended_at = self._renewed_at = -math.inf
+        self._rotation = 0
+        self._looked_at = self._recovered_at = self._renew_at = -math.inf
         self._marks_are_left = False
         self._gives_up_at = math.inf
 
@@ -76,7 +75,7 @@ class Dispatcher(Service):
         # The last round may have committed, and then these results would be taken for the later leases'.
         self._spare += [self._running.pop(slot).slot for slot in self._leased_again]
         self._leased_again = []
-        self._mended_at = self._renewed_at = -math.inf
+        self._recovered_at = self._renew_at = -math.inf
 
     @contextmanager
     def _isolated(self, connection: Connection) -> Iterator[None]:
@@ -85,7 +84,7 @@ class Dispatcher(Service):
             with connection.atomic():
                 yield
         except (Refused, DatabaseError) as error:
-            if isinstance(error, DatabaseError) and not is_mistake(error):
+            if isinstance(error, DatabaseError) and not is_permanent(error):
                 raise
             self._report(without_values(error) if isinstance(error, DatabaseError) else str(error))
 
@@ -114,8 +113,8 @@ class Dispatcher(Service):
             if is_verdict or (is_open and looks):
                 changed += self._follow(connection)
             waiting = {result.slot for result in self._items.settle(connection, results)}
-            if thorough or now - self._mended_at > _MEND_EVERY:
-                changed += self._mend(connection, now)
+            if thorough or now - self._recovered_at > _RECOVER_EVERY:
+                changed += self._recover_leases(connection, now)
             if is_open and (looks or changed or self._marks_are_left):
                 changed += self._consume_marks(connection)
             # A runner that must stop leaves an item whose row stays locked to be taken over.
@@ -143,14 +142,14 @@ class Dispatcher(Service):
         soonest = min(self._gives_up_at, *(run.ends_at for run in self._running.values())) - time.monotonic()
         return Round(is_idle=False, wait=0.02 if waits_for_rows else min(max(soonest, 0.02), _LOOK_EVERY))
 
-    def _result(self, run: Run, now: float) -> Result | None:
+    def _result(self, run: Run, now: float) -> ItemResult | None:
         if run.result is None and now > run.ends_at:
             return run.failed(f"it timed out after {format_duration(self._registry.timeout)}")
         if run.result is None and now > self._gives_up_at:
             return run.ended(Outcome.RETURNED)
         return run.result
 
-    def _forget(self, result: Result) -> None:
+    def _forget(self, result: ItemResult) -> None:
         run = self._running.pop(result.slot)
         if run.result is None:
             self._abandoned.append(run)
@@ -161,10 +160,9 @@ class Dispatcher(Service):
 
     def _renew(self, connection: Connection, now: float) -> None:
         """Apart from the round, so that leases stand while the registry's table is locked and rounds fail."""
-        if now - self._renewed_at > RENEW_EVERY and (slots := [*self._running, *self._spare]):
-            with connection.transaction(LEASING):
-                pools.renew(connection, slots)
-            self._renewed_at = now
+        if now > self._renew_at and (slots := [*self._running, *self._spare]):
+            with connection.transaction(FAST_BOOKKEEPING):
+                self._renew_at = now + pools.renew(connection, slots)
 
     def _check_slots(self, connection: Connection) -> pools.Room:
         room = pools.room(connection, self._pool, [*self._running, *self._spare])
@@ -176,27 +174,27 @@ class Dispatcher(Service):
     def _follow(self, connection: Connection) -> int:
         events = 0
         for follower in self._followers:
-            with unless_busy(), self._isolated(connection):
+            with skip_if_locked(), self._isolated(connection):
                 events += follower.advance(connection)
         return events
 
     def _consume_marks(self, connection: Connection) -> int:
-        with unless_busy(), self._isolated(connection):
+        with skip_if_locked(), self._isolated(connection):
             items, self._marks_are_left = self._items.consume_marks(connection, self._report)
             return items
         return 0
 
-    def _mend(self, connection: Connection, now: float) -> int:
+    def _recover_leases(self, connection: Connection, now: float) -> int:
         """Ends leases that nobody is working under: a dead runner's, and this one's after a lost reply."""
-        self._mended_at = now
+        self._recovered_at = now
         results = []
         for lease in self._items.leases(connection):
             key, slot = lease["key"], lease["slot"]
             if not lease["is_live"]:
                 outcome = Outcome.SYNC_ORPHANED if lease["is_sync"] else Outcome.VERIFICATION_ORPHANED
-                results.append(Result(key, slot, outcome, "its runner stopped answering"))
+                results.append(ItemResult(key, slot, outcome, "its runner stopped answering"))
             elif slot in self._spare or (slot in self._running and self._running[slot].key != key):
-                results.append(Result(key, slot, Outcome.RETURNED))
+                results.append(ItemResult(key, slot, Outcome.RETURNED))
         return len(results) - len(self._items.settle(connection, results))
 
     def _claim(self, connection: Connection, free: list[str], wanted: int, ended: set[str]) -> list[Run]:
@@ -223,8 +221,8 @@ class Dispatcher(Service):
         while len(picked) < wanted and (
             groups := [group for group in self._groups if set(group) - self._empty]
         ):
-            self._turn += 1
-            lane = next(lane for lane in groups[self._turn % len(groups)] if lane not in self._empty)
+            self._rotation += 1
+            lane = next(lane for lane in groups[self._rotation % len(groups)] if lane not in self._empty)
             share = min(math.ceil(wanted / len(groups)), wanted - len(picked))
             keys = self._items.pick(connection, lane, share, busy | picked.keys())
             picked |= dict.fromkeys(keys, lane.is_sync)

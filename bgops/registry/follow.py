@@ -8,11 +8,11 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
+from bgops.db.catalog import find_table
 from bgops.db.quoting import Sql, identifier
 from bgops.db.session import Session
 from bgops.errors import InvalidOption
-from bgops.keys.choice import find_table
-from bgops.registry.description import Description, Followed
+from bgops.registry.spec import Followed, RegistrySpec
 from bgops.store import marks
 
 _AT_ONCE = 5000
@@ -41,7 +41,7 @@ def may_fill(gap: Gap, writers: Collection[str]) -> bool:
 
 
 class Follower:
-    def __init__(self, session: Session, registry: Description, followed: Followed) -> None:
+    def __init__(self, session: Session, registry: RegistrySpec, followed: Followed) -> None:
         table, key_type = find_table(session, followed.table), registry.key_type
         types = {row["name"]: row["type"] for row in session.rows("registry.shape", table=table.oid)}
         if types.get(followed.id) not in ("smallint", "integer", "bigint"):

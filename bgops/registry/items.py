@@ -5,12 +5,12 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum
 
-from bgops.db.failures import Trouble, trouble, without_values
+from bgops.db.catalog import Table
+from bgops.db.errors import ErrorKind, classify, without_values
 from bgops.db.queries import query
 from bgops.db.quoting import Sql, identifier, literal
 from bgops.db.session import Row, Session
 from bgops.errors import DatabaseError
-from bgops.keys.choice import Table
 from bgops.registry.table import KeyType
 from bgops.store import marks
 
@@ -36,7 +36,7 @@ class Outcome(Enum):
 
 
 @dataclass(frozen=True)
-class Result:
+class ItemResult:
     key: str
     slot: str
     outcome: Outcome
@@ -113,9 +113,9 @@ class Items:
                 **self._names,
             )
 
-    def settle(self, session: Session, results: Sequence[Result]) -> list[Result]:
+    def settle(self, session: Session, results: Sequence[ItemResult]) -> list[ItemResult]:
         """Records results and ends their leases. Returns those whose rows were locked, to be tried again."""
-        left: list[Result] = []
+        left: list[ItemResult] = []
         for outcome in {result.outcome for result in results}:
             group = [result for result in results if result.outcome is outcome]
             if outcome is not Outcome.RETURNED:
@@ -128,8 +128,8 @@ class Items:
         return [result for result in left if (result.key, result.slot) in standing]
 
     def _settle(
-        self, session: Session, results: list[Result], outcome: Outcome, condition: str
-    ) -> list[Result]:
+        self, session: Session, results: list[ItemResult], outcome: Outcome, condition: str
+    ) -> list[ItemResult]:
         if not results:
             return []
         rows = session.rows(
@@ -170,7 +170,7 @@ class Items:
             with session.atomic():
                 session.rows(name, keys=self._keys(keys), **self._names)
         except DatabaseError as error:
-            if trouble(error) is not Trouble.BAD_ROW:
+            if classify(error) is not ErrorKind.BAD_ROW:
                 raise
             if len(keys) == 1:
                 report(f"a mark was dropped, as the registry's table refused it with {without_values(error)}")

@@ -2,19 +2,19 @@
 
 from collections.abc import Callable
 
+from bgops.db.catalog import Table, find_table, indexes
 from bgops.db.quoting import identifier
 from bgops.db.session import Session
 from bgops.errors import InvalidOption
-from bgops.keys.choice import Table, find_table, indexes
 from bgops.options import Options
-from bgops.registry.description import Description
+from bgops.registry.spec import RegistrySpec
 from bgops.store import marks
 
 Enqueue = Callable[[Session, str, Options], None]
 
 
 def register(
-    session: Session, registry: Description, table: Table, key: str, done: str | None, enqueue: Enqueue
+    session: Session, registry: RegistrySpec, table: Table, key: str, done: str | None, enqueue: Enqueue
 ) -> None:
     """Once for each source. `done` is the one that was last queued; the caller holds the registry's lock."""
     if registry.source is None or (wanted := identifier(*registry.source)) == done:

@@ -14,7 +14,7 @@ _FAILURE_COLUMNS |= {"verification_retry_count", "verification_retry_at"}
 
 
 @dataclass(frozen=True)
-class Status:
+class RegistryStatus:
     table: str
     items: int
     state: dict[str, int]
@@ -23,7 +23,7 @@ class Status:
     failures: list[Row]
 
 
-def status(session: Session, name: str, *, failures: int = 10) -> Status:
+def status(session: Session, name: str, *, failures: int = 10) -> RegistryStatus:
     table, key, _ = tables.find(session, name, ("state", "verification_state"))
     names = {"table": Sql(identifier(table.schema, table.name)), "key": Sql(identifier(key))}
     counts = session.rows("registry.counts", **names)
@@ -32,13 +32,13 @@ def status(session: Session, name: str, *, failures: int = 10) -> Status:
         return sum(row["count"] for row in counts if wanted.items() <= row.items())
 
     has_failures = failures and set(table.columns) >= _FAILURE_COLUMNS
-    return Status(
+    return RegistryStatus(
         table=table.label,
         items=total(),
         state={word: total(state=number) for number, word in enumerate(STATES)},
         verification_state={
             word: total(state=2, verification_state=number) for number, word in enumerate(VERIFICATION_STATES)
         },
-        marks=marks.backlog(session, table.oid, f"registry:{name}"),
+        marks=marks.backlog(session, table.oid, marks.registry_target(name)),
         failures=session.rows("registry.failures", limit=failures, **names) if has_failures else [],
     )

@@ -6,10 +6,10 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from bgops.db.catalog import Table, find_table
 from bgops.db.quoting import identifier
 from bgops.db.session import Session
 from bgops.errors import DatabaseError, InvalidOption
-from bgops.keys.choice import Table, find_table
 
 if TYPE_CHECKING:
     import sqlalchemy as sa

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from bgops.registry.items import Outcome, Result
+from bgops.registry.items import ItemResult, Outcome
 
 
 @dataclass(eq=False)
@@ -17,16 +17,16 @@ class Run:
     is_sync: bool
     call: Callable[[], object]
     ends_at: float
-    result: Result | None = None  # set by its thread
+    result: ItemResult | None = None  # set by its thread
 
-    def ended(self, outcome: Outcome, error: str = "") -> Result:
+    def ended(self, outcome: Outcome, error: str = "") -> ItemResult:
         storable = error.replace("\0", " ").encode(errors="replace").decode()[:1000]
-        return Result(self.key, self.slot, outcome, storable)
+        return ItemResult(self.key, self.slot, outcome, storable)
 
-    def failed(self, error: str) -> Result:
+    def failed(self, error: str) -> ItemResult:
         return self.ended(Outcome.SYNC_FAILED if self.is_sync else Outcome.VERIFICATION_FAILED, error)
 
-    def judged(self, value: Any) -> Result:
+    def judged(self, value: Any) -> ItemResult:
         if inspect.iscoroutine(value):
             value.close()
             return self.failed("the function returned a coroutine, which nothing awaits; make it synchronous")

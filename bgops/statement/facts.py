@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
+from bgops.db.catalog import Index, Table, find_table, indexes
 from bgops.db.session import Row, Session
-from bgops.keys.choice import Index, Table, find_table, indexes
 from bgops.statement import tree
 from bgops.statement.shape import Shape
 from bgops.statement.tree import Node

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from typing import Any
 
+from bgops.db.catalog import Index
 from bgops.db.session import Session
-from bgops.keys.choice import Index
 from bgops.statement import flow as flows
 from bgops.statement import tree
 from bgops.statement.facts import Facts

@@ -1,27 +1,33 @@
 """Jobs: key ranges that tile an operation's range, with no gap and no overlap at any commit.
 
-An operation begins as one job. `split` serves both to carve work for another slot and to cut out a key that
-is in trouble, and merges jobs that have succeeded so that their number stays bounded.
+An operation begins as one job. `split` serves both to leave work for another slot and to isolate a key that
+fails, and merges jobs that have succeeded so that their number stays bounded.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from enum import IntEnum
 
+from bgops.db.keys import Chunk, Key, Range
 from bgops.db.queries import query
 from bgops.db.quoting import Sql
-from bgops.db.session import Connection, Row, Session
+from bgops.db.session import Row, Session
 from bgops.errors import DatabaseError
-from bgops.keys.key import Range, Value
-from bgops.keys.walk import Step
 from bgops.store.operations import Record
 
-PENDING, WAITING, SUCCEEDED, FAILED = 0, 2, 3, 4
-# An operation's counts are sums over its jobs, and are read at every carve.
+# An operation's counts are sums over its jobs, and are read at every split.
 _SUCCEEDED_KEPT = 50
 
 
+class JobStatus(IntEnum):
+    PENDING = 0
+    WAITING = 2
+    SUCCEEDED = 3
+    FAILED = 4
+
+
 class Lost(Exception):
-    """The job is no longer this slot's as it knew it, or the operation was stopped."""
+    """The job has changed or gone to another slot, or the operation was stopped."""
 
 
 @dataclass(frozen=True)
@@ -29,8 +35,8 @@ class Job:
     operation: Record
     slot: str
     id: int
-    cursor: Value | None
-    last: Value
+    cursor: Key | None
+    last: Key
     was_waiting: bool
 
     @property
@@ -47,11 +53,13 @@ class Job:
 
 
 @dataclass(frozen=True)
-class Left:
+class Remaining:
+    """The jobs that are still to be done."""
+
     pending: int
     waiting: int
-    reason: str | None
-    wait: float
+    sqlstate: str | None  # why one of them is waiting
+    wait: float  # seconds until the first of them is tried again
 
 
 def _of(operation: Record) -> dict[str, int]:
@@ -62,7 +70,7 @@ def _rest(operation: Record, cursor: Sequence[str] | None, last: Sequence[str]) 
     return Range(tuple(cursor or operation.first_key or ()), tuple(last), includes_low=cursor is None)
 
 
-def take(session: Session, operation: Record, slot: str, statuses: list[int]) -> Job | None:
+def take(session: Session, operation: Record, slot: str, statuses: list[JobStatus]) -> Job | None:
     """The caller holds the operation's row lock."""
     row = session.row("jobs.take", slot=slot, statuses=statuses, **_of(operation))
     if row is None:
@@ -71,7 +79,7 @@ def take(session: Session, operation: Record, slot: str, statuses: list[int]) ->
     return Job(operation, slot, row["id"], cursor, tuple(row["last_key"]), row["was_waiting"])
 
 
-def split(session: Session, job: Job, at: Value) -> Job:
+def split(session: Session, job: Job, at: Key) -> Job:
     """Ends the job at a key inside it. The rest becomes a new job that nobody owns.
 
     The caller holds the operation's row lock.
@@ -85,7 +93,7 @@ def split(session: Session, job: Job, at: Value) -> Job:
     return replace(job, last=at)
 
 
-def advance(session: Session, job: Job, step: Step, first: str, also: str) -> bool:
+def advance(session: Session, job: Job, chunk: Chunk, first: str, also: str) -> bool:
     """In one message: runs the SQL `first`, and moves the cursor by compare-and-set.
 
     Returns the value of the SQL expression `also`.
@@ -94,9 +102,9 @@ def advance(session: Session, job: Job, step: Step, first: str, also: str) -> bo
         "jobs.advance",
         cursor=job.cursor,
         last=job.last,
-        new_cursor=step.span.high,
-        status=SUCCEEDED if step.is_last else PENDING,
-        rows=step.rows,
+        new_cursor=chunk.span.high,
+        status=JobStatus.SUCCEEDED if chunk.is_last else JobStatus.PENDING,
+        rows=chunk.rows,
         also=Sql(also),
         **job.where,
     )
@@ -106,15 +114,14 @@ def advance(session: Session, job: Job, step: Step, first: str, also: str) -> bo
     return bool(row["also"])
 
 
-def commit(connection: Connection, job: Job, changed: int, first: str) -> float:
-    """In one message: runs the SQL `first`, counts the changed rows, and commits. Returns what `first` took."""
-    count = query("jobs.count_changed", rows=changed, **job.where)
-    return float(connection.commit_after(f"{first}; {count}")["seconds"])
+def count_changed(job: Job, changed: int) -> str:
+    """A batch's last statement. It returns `seconds`, the time that its message has taken so far."""
+    return query("jobs.count_changed", rows=changed, **job.where)
 
 
 def set_aside(session: Session, job: Job, error: DatabaseError, *, wait: float | None) -> None:
     """The job waits that long; with no `wait`, it has failed."""
-    status = FAILED if wait is None else WAITING
+    status = JobStatus.FAILED if wait is None else JobStatus.WAITING
     if not session.value(
         "jobs.set_aside", status=status, sqlstate=error.sqlstate, error=str(error), wait=wait, owned=job.owned
     ):
@@ -127,8 +134,8 @@ def give_back(session: Session, job: Job) -> None:
     session.rows("jobs.give_back", owned=job.owned)
 
 
-def left(session: Session, operation: Record) -> Left:
-    return Left(**session.one("jobs.left", **_of(operation)))
+def remaining(session: Session, operation: Record) -> Remaining:
+    return Remaining(**session.one("jobs.remaining", **_of(operation)))
 
 
 def ranges_left(session: Session, operation: Record) -> list[Range]:
@@ -136,7 +143,7 @@ def ranges_left(session: Session, operation: Record) -> list[Range]:
     return [_rest(operation, row["cursor_key"], row["last_key"]) for row in rows]
 
 
-def last_key(session: Session, operation: Record) -> Value:
+def last_key(session: Session, operation: Record) -> Key:
     return tuple(session.value("jobs.last_key", **_of(operation)) or ())
 
 

@@ -9,6 +9,14 @@ from bgops.db.quoting import Sql
 from bgops.db.session import Row, Session
 
 
+def registry_target(name: str) -> str:
+    return f"registry:{name}"
+
+
+def reconciler_target(name: str) -> str:
+    return f"reconciler:{name}"
+
+
 def add_keys(session: Session, target: str, keys: Collection[str], *, is_removal: bool = False) -> None:
     if keys:
         session.rows("marks.add_keys", target=target, keys=list(keys), is_removal=is_removal)
@@ -66,11 +74,10 @@ def postpone(session: Session, target: str, keys: Sequence[str], wait: float, er
     session.rows("marks.postpone", target=target, keys=keys, wait=wait, error=error)
 
 
-def awaited_by(session: Session, operation: int) -> str | None:
-    """What a sweep that has compared everything still waits for, if anything."""
+def of_operation(session: Session, operation: int) -> tuple[int, str | None]:
+    """How many of a sweep's marks have yet to be refreshed, and the error of one that is failing."""
     row = session.one("marks.of_operation", operation=operation)
-    failing = f", which fail: {row['error']}" if row["error"] else ""
-    return f"the refreshes of what it found{failing}" if row["marks"] else None
+    return row["marks"], row["error"]
 
 
 def wake_operations(session: Session, operations: Sequence[int]) -> None:

@@ -7,6 +7,7 @@ from bgops.db.queries import query
 from bgops.db.quoting import Sql
 from bgops.db.session import Row, Session
 from bgops.store.operations import Status
+from bgops.waits import WaitKind
 
 # What is at work or in trouble comes first.
 ORDER = (
@@ -21,23 +22,6 @@ ORDER = (
 MOST_MARKS = 10_000
 # A bitmap scan reads every row that matches, where an index scan stops at the query's LIMIT.
 PLANNING = {"enable_bitmapscan": "off", "jit": "off"}
-
-# A hold is stored as a sentence. These are their openings, by the word that the metrics use.
-_HOLDS = {
-    "window": ("its window",),
-    "replica_lag": ("the standby", "the lag of the standby"),
-    "wal_rate": ("the server's WAL rate",),
-    "wal_archive": ("WAL archiving",),
-    "hold_while": ("the --hold-while query",),
-    "row_lock": ("a row lock",),
-    "table_lock": ("a table lock",),
-    "deadline": ("a faster",),
-    "rights": ("missing rights",),
-    "replica": ("its replica",),
-    "refreshes": ("the refreshes",),
-    "error": ("an error to pass",),
-    "other": ("",),
-}
 
 
 @dataclass(frozen=True)
@@ -101,11 +85,12 @@ def targets(session: Session) -> list[Row]:
 
 
 def totals(session: Session) -> Row:
-    return session.one("overview.totals", planned=_HOLDS["window"][0])
+    return session.one("overview.totals")
 
 
 def holds(session: Session) -> dict[str, int]:
-    held = dict.fromkeys(_HOLDS, 0)
+    """Held operations by kind of wait. A kind that this version does not know counts as `other`."""
+    held = dict.fromkeys([*(kind.label for kind in WaitKind), "other"], 0)
     for row in session.rows("overview.holds"):
-        held[next(word for word in _HOLDS if row["opening"].startswith(_HOLDS[word]))] += row["count"]
+        held[row["waiting_kind"] if row["waiting_kind"] in held else "other"] += row["count"]
     return held

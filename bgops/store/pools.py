@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 from bgops.db.session import Session
 from bgops.store import operations
-from bgops.store.slots import LEASE_SECONDS
 
 
 @dataclass(frozen=True)
@@ -25,14 +24,13 @@ def room(session: Session, pool: str, slots: Collection[str]) -> Room:
 
 def take(session: Session, pool: str, count: int) -> list[str]:
     """As many of `count` as the capacity allows."""
-    rows = session.rows(
-        "pools.take_slots", pool=pool, count=count, runner=operations.client(), lease=LEASE_SECONDS
-    )
+    rows = session.rows("pools.take_slots", pool=pool, count=count, runner=operations.client())
     return [row["id"] for row in rows]
 
 
-def renew(session: Session, slots: Collection[str]) -> None:
-    session.rows("pools.renew_slots", slots=list(slots), lease=LEASE_SECONDS)
+def renew(session: Session, slots: Collection[str]) -> float:
+    """Returns the seconds until they should be renewed again."""
+    return float(session.value("pools.renew_slots", slots=list(slots)))
 
 
 def free(session: Session, slots: Collection[str]) -> None:

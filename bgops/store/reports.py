@@ -1,11 +1,12 @@
 """Operations as users see them."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Any
 
 from bgops.db.session import Session
 from bgops.store import operations
+from bgops.stored import from_fields
 
 
 @dataclass(frozen=True)
@@ -32,11 +33,13 @@ class Operation:
     created_at: str
     started_at: str | None
     finished_at: str | None
+    # Fields that came after the first release have defaults, as an archived report may lack them.
+    waiting_kind: str | None = None
 
 
 def _operation(report: Mapping[str, Any], database: str) -> Operation:
     known = {**report, "database": database, "bad_keys": [row["key"] for row in report["bad_rows"]]}
-    return Operation(**{field.name: known[field.name] for field in fields(Operation)})
+    return from_fields(Operation, known)
 
 
 def report(session: Session, operation: int, database: str) -> Operation:

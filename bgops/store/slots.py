@@ -8,19 +8,16 @@ from bgops.db.queries import query
 from bgops.db.quoting import Sql
 from bgops.db.session import Row, Session
 from bgops.errors import DatabaseError
-from bgops.store import operations
-from bgops.store.operations import Ending, Status
+from bgops.store import layout, operations
+from bgops.store.operations import Status
 
 OPERATIONS = "operations"
-LEASE_SECONDS = 10
-RENEW_EVERY = LEASE_SECONDS / 4
 
 
 @dataclass(frozen=True)
 class Slot:
     id: str
     operation: int
-    starts_work: bool = False  # whether taking it made the operation active
 
     @property
     def tag(self) -> str:
@@ -37,53 +34,64 @@ class Survey:
     used_slots: int
     any_expired: bool
 
+    @property
+    def free_slots(self) -> int:
+        return self.capacity - self.used_slots
+
 
 def survey(session: Session) -> Survey:
     return Survey(**session.one("scheduling.survey"))
 
 
-def pick_query(partitions: Sequence[int], limit: int, handlers: Collection[str] = ()) -> str:
+def pick_query(partitions: Sequence[int], limit: int, code: Collection[str] = ()) -> str:
     arms = (
-        query("scheduling.pick_from_partition", partition=number, limit=limit, handlers=sorted(handlers))
+        query(
+            "scheduling.pick_from_partition",
+            partition=number,
+            limit=limit,
+            handlers=layout.handler_names(code),
+        )
         for number in partitions
     )
     return query("scheduling.pick", partitions=Sql("\nUNION ALL\n".join(arms)), limit=limit)
 
 
-def pick(
-    session: Session, partitions: Sequence[int], limit: int, handlers: Collection[str] = ()
-) -> list[int]:
+def pick(session: Session, partitions: Sequence[int], limit: int, code: Collection[str] = ()) -> list[int]:
     """The operations that have been due for longest."""
-    return [row["id"] for row in session.run(pick_query(partitions, limit, handlers)).rows]
+    return [row["id"] for row in session.run(pick_query(partitions, limit, code)).rows]
 
 
-def missing_handlers(session: Session, handlers: Collection[str]) -> list[Row]:
-    return session.rows("scheduling.missing_handlers", handlers=sorted(handlers))
+def missing_code(session: Session, code: Collection[str]) -> dict[int, str | None]:
+    """The first few due operations that need other code than this, and what each needs."""
+    rows = session.rows("scheduling.missing_handlers", handlers=layout.handler_names(code))
+    return {row["id"]: layout.required_code(row["handler"]) for row in rows}
 
 
-def could_use_more(session: Session, handlers: Collection[str]) -> list[Row]:
-    return session.rows("scheduling.could_use_more", handlers=sorted(handlers))
+def could_use_more(session: Session, code: Collection[str]) -> list[Row]:
+    return session.rows("scheduling.could_use_more", handlers=layout.handler_names(code))
 
 
-def claim(session: Session, operation: int, *, most_slots: int = 1) -> Slot | None:
-    """A due operation's first slot or, with `most_slots` above 1, one more for a running operation."""
+def lock_claimable(session: Session, operation: int, *, most_slots: int) -> tuple[Status, int] | None:
+    """Locks the pool and the operation. Returns its status and partition if it may have another slot.
+
+    With `most_slots` of 1 that is a due operation's first slot, and otherwise one more for a running operation.
+    """
     if not session.value("scheduling.lock_pool", pool=OPERATIONS):
         return None
     found = session.row("scheduling.lock_claimable", id=operation, most_slots=most_slots)
     if found is None or (found["is_new"] and not session.value("operations.line_up", id=operation)):
         return None
-    if found["status"] == Status.QUEUED:
-        operations.transition(session, operation, Ending(Status.ACTIVE))
-    elif found["status"] == Status.HELD:
-        session.rows("scheduling.begin_trial", id=operation, partition=found["partition"])
-    slot = Slot(str(uuid.uuid4()), operation, starts_work=found["status"] == Status.QUEUED)
+    return Status(found["status"]), found["partition"]
+
+
+def insert(session: Session, operation: int) -> Slot:
+    slot = Slot(str(uuid.uuid4()), operation)
     session.rows(
         "scheduling.insert_slot",
         slot=slot.id,
         pool=OPERATIONS,
         runner=operations.client(),
         operation=operation,
-        lease=LEASE_SECONDS,
     )
     return slot
 
@@ -98,20 +106,22 @@ def renew(
     session: Session,
     runner: str,
     slots: Collection[str],
-    handlers: Collection[str],
+    code: Collection[str],
     only: Collection[int] | None,
-) -> set[str]:
-    """Renews the runner's own lease and its slots', and returns those that it still has a use for."""
-    held = session.value(
+) -> tuple[set[str], float]:
+    """Renews the leases of a runner and its slots.
+
+    Returns the slots whose operations should keep running, and the seconds until the next renewal.
+    """
+    row = session.one(
         "scheduling.renew",
         runner=runner,
         name=operations.client(),
         slots=sorted(slots),
-        handlers=sorted(handlers),
+        handlers=layout.handler_names(code),
         operations=None if only is None else sorted(only),
-        lease=LEASE_SECONDS,
     )
-    return set(held)
+    return set(row["held"]), row["renew_in"]
 
 
 def sign_off(session: Session, runner: str) -> None:
@@ -121,7 +131,7 @@ def sign_off(session: Session, runner: str) -> None:
 def terminate(session: Session, slot: Slot) -> None:
     """Ends a transaction that a lost slot still has open. Another role's is left to its idle timeout."""
     try:
-        with session.probing():
+        with session.rolled_back():
             session.rows("scheduling.terminate", tag=slot.tag)
     except DatabaseError as error:
         if error.sqlstate != "42501":
@@ -135,21 +145,21 @@ def take_away_expired(session: Session) -> list[Row]:
     return expired
 
 
-def requeue_abandoned(session: Session) -> None:
-    for row in session.rows("scheduling.abandoned"):
-        # A claim may have committed between that query's snapshot and its lock.
-        if not session.value("scheduling.has_slot", id=row["id"]):
-            operations.transition(session, row["id"], Ending(Status.QUEUED, "its runner stopped answering"))
+def lock_abandoned(session: Session) -> list[int]:
+    """Running operations that no longer have a slot."""
+    found = [row["id"] for row in session.rows("scheduling.abandoned")]
+    # A claim may have committed between that query's snapshot and its lock.
+    return [operation for operation in found if not session.value("scheduling.has_slot", id=operation)]
 
 
-def release_stragglers(session: Session) -> None:
-    session.rows("scheduling.release_stragglers", client=operations.client())
+def release_late_followers(session: Session) -> None:
+    session.rows("scheduling.release_late_followers", client=operations.client())
 
 
-def want(session: Session) -> None:
+def request_yield(session: Session) -> None:
     """Asks whoever has had a full time slice to give up a slot."""
-    session.rows("scheduling.want_slot", pool=OPERATIONS)
+    session.rows("scheduling.request_yield", pool=OPERATIONS)
 
 
-def grant_wish(session: Session) -> bool:
-    return bool(session.value("scheduling.grant_wish", pool=OPERATIONS))
+def take_yield_request(session: Session) -> bool:
+    return bool(session.value("scheduling.take_yield_request", pool=OPERATIONS))

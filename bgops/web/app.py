@@ -9,12 +9,13 @@ from flask.typing import ResponseReturnValue
 from jinja2 import StrictUndefined
 from werkzeug.exceptions import HTTPException
 
+from bgops.api import control
+from bgops.api.status import Watcher
 from bgops.config import Database
 from bgops.db.session import Connection
-from bgops.engine import steering
-from bgops.engine.watching import Watcher
 from bgops.errors import Conflict, Error, InvalidOption, UnknownOperation
-from bgops.store import identities, operations, overview, schema
+from bgops.schema.version import require_schema
+from bgops.store import identities, operations, overview
 from bgops.web import filters, guards, metrics, pages
 
 _STATUSES = {str(status): status for status in overview.ORDER}
@@ -72,9 +73,9 @@ def create(databases: Sequence[Database], *, controls: bool = False, token: str 
             abort(403, "This dashboard is read-only. Start it with --controls to steer operations from it.")
         guard.require_own_form()
         with Connection(named(name).url or "") as connection:
-            schema.require(connection)
+            require_schema(connection)
             found = operations.load(connection, identities.resolve(connection, reference)).id
-            steering.steer(connection, found, command)
+            control.steer(connection, found, command)
         return redirect(url_for("operation", name=name, reference=found), 303)
 
     @app.get("/metrics")
@@ -99,12 +100,12 @@ def _listing() -> pages.Listing:
 
 
 def _explain_refusal(error: HTTPException) -> ResponseReturnValue:
-    page = render_template("problem.html", title=error.name, message=error.description, is_passing=False)
+    page = render_template("problem.html", title=error.name, message=error.description, is_transient=False)
     return page, error.code or 500, error.get_headers()
 
 
 def _explain_error(error: Error) -> ResponseReturnValue:
     code = _CODES.get(type(error), 503)
     title = "The database is down" if code == 503 else "Not found" if code == 404 else "Refused"
-    is_passing = code == 503 and request.method == "GET"
-    return render_template("problem.html", title=title, message=error, is_passing=is_passing), code
+    is_transient = code == 503 and request.method == "GET"
+    return render_template("problem.html", title=title, message=error, is_transient=is_transient), code

@@ -6,7 +6,7 @@ from typing import Any
 
 from markupsafe import Markup
 
-from bgops.keys import walk
+from bgops.db.keys import format_key
 from bgops.text import one_line, plural, printable, redact
 from bgops.units import format_duration
 
@@ -41,7 +41,7 @@ def _moment(when: str | float) -> str:
 
 FILTERS: dict[str, Callable[..., Any]] = {
     "duration": _duration,
-    "key": lambda key: walk.show(tuple(key)),
+    "key": format_key,
     "moment": _moment,
     "number": _number,
     "one_line": one_line,

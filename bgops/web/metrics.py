@@ -6,9 +6,9 @@ from collections.abc import Iterator, Mapping
 from prometheus_client import Metric, generate_latest
 from prometheus_client.registry import Collector
 
+from bgops.api.status import recurring_entries, registries_and_reconcilers
 from bgops.config import Database
 from bgops.db.session import Session
-from bgops.engine import watching
 from bgops.errors import Error
 from bgops.store import overview
 from bgops.text import printable
@@ -67,14 +67,14 @@ def _of_operations(session: Session, database: Database) -> Iterator[Series]:
     for pool, slots in vitals.pools.items():
         yield "slots_used", {"pool": pool}, slots["used"]
         yield "slots_capacity", {"pool": pool}, slots["capacity"]
-    for entry in watching.recurring(session, database, vitals.now):
+    for entry in recurring_entries(session, database, vitals.now):
         yield "recurring_refused", {"entry": entry["name"]}, entry["error"] is not None
 
 
 def _of_targets(session: Session) -> Iterator[Series]:
-    registries, reconcilers = watching.targets(session)
+    registries, reconcilers = registries_and_reconcilers(session)
     for row in (*registries, *reconcilers):
-        target = {"target": f"{row['kind']}:{row['name']}"}
+        target = {"target": row["target"]}
         yield "marks", target, row["marks"]
         yield "oldest_mark_age_seconds", target, row["mark_age"]
     for row in registries:

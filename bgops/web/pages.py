@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
+from bgops.api.status import recurring_entries, registries_and_reconcilers
 from bgops.config import Database
 from bgops.db.session import Row, Session
-from bgops.engine import watching
 from bgops.store import identities, overview, reports
 from bgops.store.operations import Status
 from bgops.web import charts
@@ -32,13 +32,13 @@ def database(session: Session, database: Database, listing: Listing) -> Row:
         size = min(size, sum(row["ended_age"] is None for row in found) + _ENDED_IN_SUMMARY)
     shown = found[:size]
     samples = overview.samples(session, [row["id"] for row in shown if row["status"] == "active"])
-    registries, reconcilers = watching.targets(session)
+    registries, reconcilers = registries_and_reconcilers(session)
     return {
         "vitals": vitals,
         "counts": overview.counts(session, MOST_COUNTED + 1),
         "operations": [row | {"chart": charts.throughput(samples.get(row["id"], []))} for row in shown],
         "next": f"{shown[-1]['status']}-{shown[-1]['id']}" if len(found) > size else None,
-        "recurring": watching.recurring(session, database, vitals.now),
+        "recurring": recurring_entries(session, database, vitals.now),
         "registries": registries,
         "reconcilers": reconcilers,
     }

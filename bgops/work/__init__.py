@@ -1,1 +1,1 @@
-"""What a batch does to its range."""
+"""Works decide what a batch does to its rows."""

@@ -1,61 +1,68 @@
-"""What the orchestrator needs of any kind of work, and what it gives that work to run in."""
+"""What the executor needs from any kind of work."""
 
 import math
-import time
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, TypeAlias
 
-from bgops.db.quoting import milliseconds
-from bgops.db.session import Connection, Result, Session
-from bgops.errors import DatabaseError
-from bgops.keys.key import Range
-from bgops.keys.walk import Step
+from bgops.config import Database
+from bgops.db.deadline import DeadlineSession
+from bgops.db.keys import Chunk, Range
+from bgops.db.session import Connection
+from bgops.log import Log
+from bgops.store.operations import Record
+from bgops.stored import Versioned
+from bgops.walkers.protocol import Walker
 
-
-class Timed(Session):
-    """A batch's transaction. `statement_timeout` restarts with each statement, so each gets what remains."""
-
-    def __init__(self, connection: Connection, deadline: float) -> None:
-        self.connection = connection
-        self._ends_at = time.monotonic() + deadline
-
-    def remaining(self) -> float:
-        if (seconds := self._ends_at - time.monotonic()) <= 0:
-            raise DatabaseError("the batch reached its deadline", "57014")
-        return seconds
-
-    def extend(self, seconds: float) -> None:
-        self._ends_at += seconds
-
-    def limit(self) -> str:
-        return f"SET LOCAL statement_timeout = {milliseconds(self.remaining())}"
-
-    def run(self, text: str) -> Result:
-        return self.connection.run(f"{self.limit()}; {text}")
+# A query for the rows that still match a filter: its text before the range, and after it.
+Recheck: TypeAlias = tuple[str, str]
+# The handlers and reconcilers that a runner has imported, by the names that `Work.requires` uses.
+Code: TypeAlias = Mapping[str, Any]
 
 
-class Hold(Exception):
-    """The work must wait for what the message names."""
+@dataclass(frozen=True)
+class WorkContext:
+    connection: Connection
+    record: Record
+    walker: Walker
+    database: Database
+    log: Log
+    code: Code
 
 
-class Work(ABC):
-    first_size: int | None = None  # where each slot's sizing starts, if not from the usual size
+@dataclass(kw_only=True)
+class Work(Versioned, ABC):
+    """The fields are stored with the operation. Each slot loads its own copy, and opens and closes it."""
+
+    first_size: ClassVar[int | None] = None  # the size of a slot's first batch, if not the usual one
+
+    text: str  # how it is shown to people
+    requires: str | None = None  # the application's code that a runner must have imported
+    recheck: Recheck | None = None
 
     @abstractmethod
-    def run(self, transaction: Timed, step: Step, conditions: Sequence[str]) -> int:
+    def run(self, transaction: DeadlineSession, chunk: Chunk, conditions: Sequence[str]) -> int:
         """Does the work on the rows that the conditions select between them, and returns the rows changed."""
 
     @abstractmethod
-    def sql(self, condition: str) -> str:
-        """A statement whose planning takes the table locks that the work takes."""
+    def sql(self, walker: Walker, condition: str) -> str:
+        """The statement that `plan` shows. Planning it must take the table locks that the work takes."""
 
-    def look_ahead(self, span: Range, rows: int) -> Step | None:
-        """Work that reads elsewhere does so here, before the transaction, and says how far it got."""
+    def incompatibility(self, code: Code) -> str | None:
+        """Why a runner that has the required code still cannot do this work, if it cannot."""
         return None
 
+    def open(self, context: WorkContext) -> None:
+        """Called before a slot's first batch."""
+
     def close(self) -> None:
-        return
+        """Called after a slot's last batch."""
+
+    def look_ahead(self, span: Range, rows: int) -> Chunk | None:
+        """Work that reads from another server does so here, before the transaction, and says how far it got."""
+        return None
 
     def stuck_after(self, deadline: float) -> float:
-        """How long a batch may go on where no timeout of the server's reaches, before it is given up."""
+        """How long a batch may spend outside the server, where no timeout applies, before it is given up."""
         return math.inf

@@ -1,20 +1,27 @@
 """Work that is one SQL statement."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import dataclass
 
-from bgops.keys.walk import Step
-from bgops.work.protocol import Timed, Work
+from bgops.db.deadline import DeadlineSession
+from bgops.db.keys import Chunk
+from bgops.walkers.protocol import Walker
+from bgops.work.protocol import Work
 
 
+@dataclass(kw_only=True)
 class StatementWork(Work):
-    def __init__(self, definition: Mapping[str, Any]) -> None:
-        self._head, self._tail = definition["batch"]
-        self._returns_count = definition["returns_count"]
+    kind = "statement"
 
-    def sql(self, condition: str) -> str:
-        return f"{self._head}({condition}){self._tail}"
+    batch: tuple[str, str]  # the statement's text before the range, and after it
+    returns_count: bool  # whether its row count comes as the value `n0`
 
-    def run(self, transaction: Timed, step: Step, conditions: Sequence[str]) -> int:
-        results = (transaction.run(self.sql(condition)) for condition in conditions)
-        return sum(result.rows[0]["n0"] if self._returns_count else result.count for result in results)
+    def sql(self, walker: Walker, condition: str) -> str:
+        return self._with_range(condition)
+
+    def run(self, transaction: DeadlineSession, chunk: Chunk, conditions: Sequence[str]) -> int:
+        results = (transaction.run(self._with_range(condition)) for condition in conditions)
+        return sum(result.rows[0]["n0"] if self.returns_count else result.count for result in results)
+
+    def _with_range(self, condition: str) -> str:
+        return f"({condition})".join(self.batch)

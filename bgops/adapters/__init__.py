@@ -1,0 +1,1 @@
+"""Adapters over connections that belong to the caller: psycopg and SQLAlchemy."""

@@ -1,0 +1,151 @@
+"""One adapter over a caller's connection, so that what bgops does is part of the caller's transaction."""
+
+import json
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import psycopg
+from psycopg.pq import TransactionStatus
+from psycopg.rows import dict_row
+from psycopg.types.json import set_json_loads
+
+from bgops.db.errors import translate
+from bgops.db.session import Result, Session
+from bgops.errors import DatabaseError, InvalidOption
+
+if TYPE_CHECKING:
+    import sqlalchemy as sa
+    from sqlalchemy import orm
+
+Connectable: TypeAlias = "psycopg.Connection[Any] | sa.Connection | orm.Session | orm.scoped_session[Any]"
+
+_ASYNC = (
+    "bgops is synchronous. Through SQLAlchemy's AsyncConnection or AsyncSession on psycopg, write: "
+    "await conn.run_sync(lambda sync_conn: bgops.enqueue(sync_conn, ...))"
+)
+_ENCODING = "the connection's encoding cannot carry this text; connect with client_encoding=UTF8"
+
+
+class Caller(Session):
+    driver: Any  # the psycopg or psycopg2 connection underneath
+
+    @contextmanager
+    def joined(self) -> Iterator[None]:
+        """The caller's transaction, or one of its own where the caller is in autocommit and has none."""
+        status = self.driver.info.transaction_status
+        if status == TransactionStatus.INERROR:
+            raise DatabaseError(
+                "the connection's transaction has already failed; roll it back first", "25P02"
+            )
+        if getattr(self.driver.info, "pipeline_status", False):
+            raise InvalidOption("the connection is in pipeline mode; call bgops outside the pipeline")
+        if not self.driver.autocommit or status != TransactionStatus.IDLE:
+            yield
+            return
+        self.run("BEGIN")
+        try:
+            yield
+        except BaseException:
+            with suppress(DatabaseError):
+                self.run("ROLLBACK")
+            raise
+        self.run("COMMIT")
+
+    def conninfo(self) -> str:
+        """How to open another connection like this one."""
+        info = self.driver.info
+        given = info.get_parameters() if hasattr(info, "get_parameters") else dict(info.dsn_parameters)
+        # psycopg2 may bring another libpq, with parameters that this one lacks.
+        known = {option.keyword.decode() for option in psycopg.pq.Conninfo.get_defaults()}
+        parameters = {name: value for name, value in given.items() if name in known}
+        role = self.run("SELECT nullif(current_user, session_user)::text AS role").rows[0]["role"]
+        if role:
+            escaped = role.replace("\\", "\\\\").replace(" ", "\\ ")
+            parameters["options"] = f"{parameters.get('options', '')} -c role={escaped}"
+        return psycopg.conninfo.make_conninfo(**parameters, password=info.password or None)
+
+
+class _Psycopg(Caller):
+    def __init__(self, connection: psycopg.Connection[Any]) -> None:
+        self.driver = connection
+
+    def run(self, text: str) -> Result:
+        try:
+            with psycopg.Cursor(self.driver, row_factory=dict_row) as cursor:
+                # The caller's connection may load JSON in its own way. Django's leaves it as text.
+                set_json_loads(json.loads, cursor)
+                cursor.execute(text.encode(self.driver.info.encoding), prepare=False)
+                return Result(cursor.fetchall() if cursor.description else [], cursor.rowcount)
+        except psycopg.Error as error:
+            raise translate(error) from None
+        except UnicodeEncodeError:
+            raise InvalidOption(_ENCODING) from None
+
+
+class _SQLAlchemy(Caller):
+    def __init__(self, connection: "sa.Connection") -> None:
+        if connection.dialect.driver not in ("psycopg", "psycopg2"):
+            raise InvalidOption(
+                f"bgops needs PostgreSQL through psycopg or psycopg2, not {connection.dialect.driver}; "
+                "use a postgresql+psycopg:// URL"
+            )
+        if connection.closed:
+            raise InvalidOption("the connection is closed; call bgops inside the block that holds it open")
+        self._connection = connection
+        self.driver = connection.connection.driver_connection
+
+    def run(self, text: str) -> Result:
+        from sqlalchemy.exc import DBAPIError
+
+        try:
+            result = self._connection.exec_driver_sql(text, execution_options={"no_parameters": True})
+        except DBAPIError as error:
+            raise translate(error.orig or error) from None
+        except UnicodeEncodeError:
+            raise InvalidOption(_ENCODING) from None
+        rows = [dict(zip(result.keys(), row, strict=True)) for row in result] if result.returns_rows else []
+        return Result(rows, result.rowcount)
+
+
+def _is(value: object, module: str, *names: str) -> bool:
+    """`isinstance`, without importing a library that the caller has not."""
+    return module in sys.modules and isinstance(
+        value, tuple(getattr(sys.modules[module], name) for name in names)
+    )
+
+
+def is_session(connection: object) -> bool:
+    return _is(connection, "sqlalchemy.orm", "Session", "scoped_session")
+
+
+def bound(connection: Any, statement: Any = None) -> Any:
+    """For a Session, the Connection that the statement would go to, once pending changes are flushed."""
+    if not is_session(connection):
+        return connection
+    from sqlalchemy.exc import UnboundExecutionError
+
+    connection.flush()
+    try:
+        return connection.connection(bind_arguments={"clause": statement})
+    except UnboundExecutionError:
+        raise InvalidOption("the Session has no single engine; pass the Connection to use instead") from None
+
+
+def adapt(connection: Any, statement: Any = None) -> Caller:
+    connection = bound(connection, statement)
+    if isinstance(connection, psycopg.Connection):
+        return _Psycopg(connection)
+    if _is(connection, "sqlalchemy", "Connection"):
+        return _SQLAlchemy(connection)
+    if isinstance(connection, psycopg.AsyncConnection) or any(
+        kind.__module__.startswith(("sqlalchemy.ext.asyncio", "asyncpg")) for kind in type(connection).__mro__
+    ):
+        raise InvalidOption(_ASYNC)
+    if _is(connection, "sqlalchemy", "Engine"):
+        raise InvalidOption("that is an Engine; write `with engine.begin() as conn:` and pass conn")
+    raise InvalidOption(
+        "the first argument must be a psycopg 3 connection, or a SQLAlchemy Connection or Session, "
+        f"not {type(connection).__module__}.{type(connection).__name__}"
+    )

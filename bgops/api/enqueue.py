@@ -1,0 +1,117 @@
+"""`bgops.enqueue`."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from datetime import datetime, timedelta
+from typing import TYPE_CHECKING, Any, TypeAlias, TypedDict, Unpack
+
+from bgops.adapters import callers
+from bgops.adapters.callers import Connectable
+from bgops.config import DEFAULT_DATABASE, Database
+from bgops.db.session import Session
+from bgops.errors import Conflict, InvalidOption
+from bgops.log import logger
+from bgops.options import PACING, Options
+from bgops.planning import queueing
+from bgops.planning.requests import Call, Request, Statement
+from bgops.schema.version import require_schema
+from bgops.store.reports import Operation, report
+from bgops.work.handlers.definition import Handler
+
+if TYPE_CHECKING:
+    import sqlalchemy as sa
+
+Enqueueable: TypeAlias = "str | sa.Update | sa.Delete | sa.TextClause | Handler[...]"
+Duration: TypeAlias = str | float | timedelta
+
+
+class EnqueueOptions(TypedDict, total=False):
+    """The types of the options that `bgops.options` declares. A number for a duration is seconds."""
+
+    name: str | None
+    again: bool
+    allow: str | Iterable[str]
+    key: str | Sequence[str]
+    table: str
+    after: int | str | Operation | Sequence[int | str | Operation]
+    unordered: bool
+    set: Mapping[str, object]
+    batch_size: int | str
+    batch_time: Duration
+    batch_timeout: Duration
+    lock_timeout: Duration
+    parallel: int | str
+    sleep: Duration
+    rate: float | str
+    max_lag: Duration
+    max_wal_rate: str
+    max_archive_backlog: str
+    hold_while: str
+    window: str
+    vacuum_every: str
+    skip_errors: int | str
+    canary: int | str
+
+
+def enqueue(
+    conn: Connectable,
+    work: Enqueueable,
+    *,
+    args: Mapping[str, Any] | None = None,
+    **options: Unpack[EnqueueOptions],
+) -> Operation:
+    """Queues work as part of the caller's transaction: a runner sees it once that commits.
+
+    `work` is SQL text, a SQLAlchemy `update()` or `delete()`, or a handler with its `args`. With a `name`,
+    repeating the call returns the same operation; without one, every call queues another.
+    """
+    chosen = _read(options)
+    is_handler = isinstance(work, Handler)
+    if args is not None and not is_handler:
+        raise InvalidOption("args= is for a handler; write values into the SQL, or bind them in an update()")
+    session = callers.adapt(conn, None if is_handler or isinstance(work, str) else work)
+    database = Database(getattr(work, "database", None) or DEFAULT_DATABASE)
+    with session.joined(), session.atomic():
+        _require_here(session, _predecessors(options))
+        request = _request(conn, work, args or {})
+        queued = queueing.enqueue(session, request, chosen, database, remember=chosen.name is not None)
+        operation = report(session, queued.id, database.name)
+    for warning in queued.warnings:
+        logger.warning("bgops operation %s: %s", operation.id, warning)
+    return operation
+
+
+def _read(options: Mapping[str, Any]) -> Options:
+    given = dict(options)
+    for name, value in options.items():
+        if name in PACING and PACING[name]["metavar"] == "TIME" and type(value) in (int, float):
+            given[name] = f"{value:f}s"
+    given["after"] = [each.id if isinstance(each, Operation) else each for each in _predecessors(options)]
+    return Options.read(given)
+
+
+def _predecessors(options: Mapping[str, Any]) -> Sequence[object]:
+    after = options.get("after")
+    return () if after is None else after if isinstance(after, list | tuple) else [after]
+
+
+def _require_here(session: Session, predecessors: Sequence[object]) -> None:
+    """Each database numbers its own operations, and a connection does not say which one it leads to."""
+    for given in predecessors:
+        if isinstance(given, Operation):
+            require_schema(session)
+            found = report(session, given.id, given.database)
+            if datetime.fromisoformat(found.created_at) != datetime.fromisoformat(given.created_at):
+                raise Conflict(
+                    f"after= names operation {given.id} of another database; wait for it to finish first instead"
+                )
+
+
+def _request(conn: Connectable, work: Enqueueable, arguments: Mapping[str, Any]) -> Request:
+    if isinstance(work, str):
+        return Statement(work)
+    if isinstance(work, Handler):
+        return Call(work, arguments)
+    from bgops.adapters.alchemy import render
+
+    rendered = render(conn, work)
+    return Statement(rendered.text, rendered.lasting)

@@ -1,0 +1,112 @@
+"""The deploy gate: sees an operation finished and verified, doing a small remainder on the spot."""
+
+import time
+from collections.abc import Callable
+
+from bgops.api import control
+from bgops.api.verify import Verdict, verify
+from bgops.config import Database
+from bgops.db.session import Connection
+from bgops.errors import InvalidStatement, NotFinished
+from bgops.executor import read_only
+from bgops.planning.kinds import load_step
+from bgops.runner.imported import Imported
+from bgops.runner.modes import OneOperation
+from bgops.runner.process import Runner
+from bgops.store import jobs, operations, reports
+from bgops.store.operations import Status
+from bgops.text import plural
+from bgops.walkers.protocol import WALKING
+
+# A deploy does not wait longer than this for an operation that is held, or has no slot.
+_STALL = 20.0
+# What must come before `bgops finalize`, which overrules neither a failure nor a pause.
+_FIRST = {str(Status.FAILED): "retry", str(Status.PAUSED): "resume"}
+
+
+def finish(
+    database: Database, operation: int, name: str, most_rows: int, imported: Callable[[], Imported]
+) -> None:
+    with Connection(database.url or "") as connection:
+        line = operations.line(connection, operation)
+        if operations.can_go_on(line):
+            if sum(_rows_left(connection, each, most_rows + 1) for each in line) > most_rows:
+                raise NotFinished(
+                    f"{name} has more than {plural(most_rows, 'row')} left, too many to do during a deploy; "
+                    f"run `bgops finalize {name}`, or let a runner finish it, and then upgrade again"
+                )
+            records = [operations.load(connection, each) for each in line]
+            needed = {record.requires for record in records if record.requires}
+            loaded = imported() if needed else Imported()
+            if missing := needed - loaded.code.keys():
+                raise NotFinished(
+                    f"{name} needs the handler {missing.pop()}, which this migration has not imported; "
+                    f"run `bgops finalize {name} --import MODULE`, and then upgrade again"
+                )
+            _work(database, operation, loaded)
+        now = reports.report(connection, operation, database.name)
+        if now.status == str(Status.CANCELLED):
+            raise NotFinished(f"{name} was cancelled; queue its work with `bgops run --name {name} --again`")
+        if now.status != str(Status.FINISHED):
+            why = control.obstacle_ahead(connection, operation) or now.error or now.waiting_for
+            first = f"`bgops {_FIRST[now.status]} {name}` and " if now.status in _FIRST else ""
+            raise NotFinished(
+                f"{name} is {now.status} ({why}); fix that, then run {first}`bgops finalize {name}`"
+            )
+
+
+def _rows_left(connection: Connection, operation: int, enough: int) -> int:
+    """Counted along the index, as far as `enough`. Statistics may say anything of a new table."""
+    record = operations.load(connection, operation)
+    walker = load_step(record).walker
+    with connection.transaction(read_only.settings(record), read_only=True):
+        whole = None if record.bounded else walker.bounds(connection)
+    spans = [whole] if whole else jobs.ranges_left(connection, record)
+    rows = 0
+    with connection.transaction(read_only.settings(record), WALKING, read_only=True):
+        for span in spans:
+            rows += walker.next_chunk(connection, span, enough - rows).rows if rows < enough else 0
+    return rows
+
+
+def _work(database: Database, operation: int, imported: Imported) -> None:
+    progress, moved_at = -1, time.monotonic()
+
+    def watch(connection: Connection) -> None:
+        nonlocal progress, moved_at
+        records = [operations.load(connection, each) for each in operations.line(connection, operation)]
+        examined = sum(jobs.totals(connection, record)[0] for record in records)
+        if examined != progress:
+            progress, moved_at = examined, time.monotonic()
+        elif time.monotonic() - moved_at > _STALL:
+            runner.stop()
+
+    runner = Runner([OneOperation(database, imported, operation, watch)])
+    for error in runner.run_embedded().values():
+        raise error
+
+
+def confirm(database: Database, operation: int, name: str, most_rows: int) -> None:
+    with Connection(database.url or "") as connection:
+        try:
+            verdict = verify(connection, database, operation, most_rows=most_rows)
+        except InvalidStatement as error:
+            # An empty table, as in CI, is clean whatever the --where would be.
+            if verify(connection, database, operation, "true", most_rows=0) == Verdict(
+                examined=0, matching=0
+            ):
+                return
+            raise NotFinished(
+                f"{name} is not verified, and needs `bgops verify {name} --where SQL`: {error}"
+            ) from None
+    if verdict.matching:
+        raise NotFinished(
+            f"{name} has finished, but its filter still matches {'' if verdict.is_complete else 'at least '}"
+            f"{plural(verdict.matching, 'row')}; stop whatever writes such rows, "
+            f"run its work again with `bgops run --name {name} --again`, then `bgops verify {name}`"
+        )
+    if not verdict.is_complete:
+        raise NotFinished(
+            f"{name} has more than {plural(most_rows, 'row')} to verify, too many for a deploy; "
+            f"run `bgops verify {name}`, and then upgrade again"
+        )

@@ -1,0 +1,92 @@
+"""Sorts the server's errors by what can be done about them."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from enum import Enum, auto
+
+from bgops.errors import DatabaseError, InvalidStatement
+
+
+class ErrorKind(Enum):
+    BAD_ROW = auto()
+    LOCKED = auto()
+    DEADLINE = auto()
+    DENIED = auto()
+    TRANSIENT = auto()
+    FATAL = auto()
+
+
+# By SQLSTATE, or else by its class.
+_KINDS = {
+    "21": ErrorKind.BAD_ROW,  # a subquery gave several rows
+    "22": ErrorKind.BAD_ROW,
+    "23": ErrorKind.BAD_ROW,
+    "38000": ErrorKind.BAD_ROW,  # raised in a handler
+    "44": ErrorKind.BAD_ROW,  # WITH CHECK OPTION
+    "P0": ErrorKind.BAD_ROW,  # raised in PL/pgSQL
+    "54000": ErrorKind.BAD_ROW,  # too large for its index
+    "55P03": ErrorKind.LOCKED,
+    "57014": ErrorKind.DEADLINE,
+    "42501": ErrorKind.DENIED,
+    "08": ErrorKind.TRANSIENT,
+    "25006": ErrorKind.TRANSIENT,  # read-only, as after a failover
+    "25P03": ErrorKind.TRANSIENT,  # idle in a transaction for too long
+    "25P04": ErrorKind.TRANSIENT,  # transaction_timeout
+    "40": ErrorKind.TRANSIENT,
+    "53": ErrorKind.TRANSIENT,  # out of disk, memory or connections
+    "57": ErrorKind.TRANSIENT,  # terminated, shutting down, starting up
+}
+
+
+def classify(error: DatabaseError) -> ErrorKind:
+    return _KINDS.get(error.sqlstate) or _KINDS.get(error.sqlstate[:2], ErrorKind.FATAL)
+
+
+def is_permanent(error: DatabaseError) -> bool:
+    """Whether the fault lies in what was sent, so that sending it again later cannot help."""
+    return classify(error) in (ErrorKind.BAD_ROW, ErrorKind.DENIED, ErrorKind.FATAL)
+
+
+def is_lock_conflict(error: DatabaseError) -> bool:
+    """Whether another transaction's lock was in the way."""
+    return error.sqlstate in ("55P03", "40P01")
+
+
+@contextmanager
+def skip_if_locked() -> Iterator[None]:
+    """For work that a later pass does again: losing a lock to someone else is no error."""
+    try:
+        yield
+    except DatabaseError as error:
+        if not is_lock_conflict(error):
+            raise
+
+
+def without_values(error: DatabaseError) -> str:
+    """The error as a log may have it. Messages about rows quote their values."""
+    return f"SQLSTATE {error.sqlstate}" if classify(error) is ErrorKind.BAD_ROW else str(error)
+
+
+def translate(error: BaseException) -> DatabaseError:
+    """The same error from psycopg or psycopg2, less its DETAIL, which repeats whole rows."""
+    diagnostics = getattr(error, "diag", None)
+    if diagnostics is not None and diagnostics.sqlstate:
+        return DatabaseError(
+            diagnostics.message_primary or "", diagnostics.sqlstate, diagnostics.message_hint
+        )
+    return DatabaseError(str(error).strip().partition("\n")[0] or "the connection was lost")
+
+
+def with_hint(error: DatabaseError) -> str:
+    return f"{error} ({error.hint})" if error.hint else str(error)
+
+
+@contextmanager
+def as_refusal() -> Iterator[None]:
+    """Reports an error in the user's statement as a refusal."""
+    try:
+        yield
+    except DatabaseError as error:
+        if not is_permanent(error):
+            raise
+        raise InvalidStatement(f"the server rejects the statement: {with_hint(error)}") from None

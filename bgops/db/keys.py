@@ -1,0 +1,76 @@
+"""Keys, their columns, and ranges of them.
+
+A key's value is a tuple of texts. Only the server compares values, with the index's own operators and
+collation, so a range means the same rows to the walk and to the statement.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from bgops.db.quoting import identifier, literal
+
+Key = tuple[str, ...]
+
+_MIRROR = {"<": ">", "<=": ">=", "=": "=", ">=": "<=", ">": "<"}
+_STRATEGIES = tuple(_MIRROR)
+
+
+@dataclass(frozen=True)
+class KeyColumn:
+    name: str
+    type: str  # the base type, with no length: a cast must never cut or round a value
+    is_domain: bool
+    nullable: bool
+    collation: str | None
+    own_collation: bool
+    operators: Sequence[str]  # the index's <, <=, =, >= and >
+    default_order: bool
+    descending: bool
+    nulls_first: bool
+
+    def reference(self, qualifier: str) -> str:
+        name = f"{qualifier}.{identifier(self.name)}"
+        # A domain over an enum has no operators until it is cast.
+        cast = f"{name}::{self.type}" if self.is_domain else name
+        return cast if self.own_collation else f"{cast} COLLATE {self.collation}"
+
+    def constant(self, value: str) -> str:
+        return f"{literal(value)}::{self.type}"
+
+    def compare(self, qualifier: str, sign: str, value: str) -> str:
+        """`sign` is meant in the order of the walk."""
+        operator = self.operators[_STRATEGIES.index(_MIRROR[sign] if self.descending else sign)]
+        return f"{self.reference(qualifier)} {operator} {self.constant(value)}"
+
+    def same(self, left: str, right: str) -> str:
+        collate = f" COLLATE {self.collation}" if self.collation else ""
+        return f"{self.constant(left)}{collate} {self.operators[2]} {self.constant(right)}"
+
+    def order(self, qualifier: str, *, backward: bool) -> str:
+        down = self.descending != backward
+        direction = "DESC" if down else "ASC"
+        if not self.default_order:
+            direction = f"USING {self.operators[4 if down else 0]}"
+        return f"{self.reference(qualifier)} {direction} NULLS {'FIRST' if self.nulls_first != backward else 'LAST'}"
+
+
+@dataclass(frozen=True)
+class Range:
+    """The keys above `low`, up to and including `high`. An operation's first range includes `low` too."""
+
+    low: Key
+    high: Key
+    includes_low: bool = False
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """The first part of a range, which one batch covers."""
+
+    span: Range
+    rows: int
+    is_last: bool  # whether it reaches the end of the range
+
+
+def format_key(key: Sequence[str]) -> str:
+    return key[0] if len(key) == 1 else f"({', '.join(key)})"

@@ -1,1 +1,0 @@
-"""Queues operations, picks them, and runs their batches."""

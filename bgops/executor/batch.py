@@ -1,0 +1,123 @@
+"""One batch: a transaction that moves a job's cursor and does the work on the rows that it passed."""
+
+import time
+from collections.abc import Mapping
+from enum import Enum, auto
+
+from bgops.db.deadline import DeadlineSession
+from bgops.db.errors import ErrorKind, classify
+from bgops.db.keys import Chunk
+from bgops.db.queries import query
+from bgops.db.quoting import milliseconds, set_local
+from bgops.db.session import Connection
+from bgops.errors import DatabaseError
+from bgops.pacing.pacer import Allowance
+from bgops.pacing.sizing import BatchStats
+from bgops.planning.steps import Step
+from bgops.store import jobs
+from bgops.store.jobs import Job
+from bgops.store.operations import Record
+from bgops.store.slots import Slot
+from bgops.walkers.protocol import WALKING, after_walking
+
+# A runner that freezes in mid-batch holds the application's rows for no longer than this.
+_IDLE_LIMIT = "3s"
+
+
+class Phase(Enum):
+    WALK = auto()
+    CURSOR = auto()
+    WORK = auto()
+
+
+class Failed(Exception):
+    """The batch was rolled back, or its COMMIT got no reply."""
+
+    def __init__(self, error: DatabaseError, phase: Phase, chunk: Chunk | None = None, read: int = 0) -> None:
+        self.error, self.phase, self.chunk = error, phase, chunk
+        self.read = read  # the rows that the work had read by then, if known
+
+
+class TooMany(Exception):
+    """The batch changed more rows than it was allowed to, and was rolled back."""
+
+    def __init__(self, chunk: Chunk) -> None:
+        self.chunk = chunk
+
+
+def settings(record: Record, slot: Slot, lock_timeout: float) -> Mapping[str, object]:
+    return {
+        **record.settings,
+        "application_name": slot.tag,
+        "lock_timeout": milliseconds(lock_timeout),
+        "statement_timeout": "10s",
+        "idle_in_transaction_session_timeout": _IDLE_LIMIT,
+    }
+
+
+def enter_walk(connection: Connection, record: Record, slot: Slot, lock_timeout: float) -> None:
+    """Makes the open transaction one in which keys can be read."""
+    connection.run(f"{set_local(settings(record, slot, lock_timeout))}; {set_local(WALKING)}")
+
+
+def require_same_table(unchanged: bool, record: Record) -> None:
+    if not unchanged:
+        raise DatabaseError(
+            f"the table {record.table_name} was replaced, or its key changed type, since the operation was "
+            "queued, so its cursors mean nothing; cancel it, and queue what is left with --again",
+            "55000",
+        )
+
+
+def run(
+    connection: Connection, slot: Slot, job: Job, step: Step, allowance: Allowance
+) -> tuple[Chunk, BatchStats]:
+    record, walker = job.operation, step.walker
+    phase, chunk, read = Phase.WALK, None, 0
+    try:
+        began = time.monotonic()
+        chunk = step.work.look_ahead(job.rest, allowance.rows)
+        with connection.transaction(settings(record, slot, allowance.lock_timeout), WALKING):
+            timed = DeadlineSession(connection, allowance.deadline)
+            chunk = chunk or walker.next_chunk(timed, job.rest, allowance.rows)
+            conditions = walker.conditions(timed, chunk.span)
+
+            # The walk has locked the table's name, so what is checked here stays true until COMMIT.
+            phase = Phase.CURSOR
+            first = f"{after_walking(record.settings)}; {timed.limit()}"
+            unchanged = jobs.advance(connection, job, chunk, first, also=walker.unchanged(record.relation))
+            require_same_table(unchanged, record)
+
+            phase = Phase.WORK
+            fetched = query("catalog.rows_fetched", tables=step.family) if allowance.wants_hint else None
+            before = fetched and connection.run(fetched).rows[0]["rows"]
+            try:
+                changed = step.work.run(timed, chunk, conditions)
+            except DatabaseError as error:
+                if fetched and classify(error) in (ErrorKind.BAD_ROW, ErrorKind.LOCKED):
+                    # These go in one message, because the backend may reset its counters once it is idle.
+                    read = connection.run(f"ROLLBACK; {fetched}").rows[0]["rows"] - before
+                raise
+            if changed > allowance.most_changed:
+                raise TooMany(chunk)
+            worked_at = time.monotonic()
+            # Deferred triggers would otherwise run in COMMIT, which no timeout covers.
+            deferred = connection.commit_after(
+                f"{timed.limit()}; SET CONSTRAINTS ALL IMMEDIATE; {jobs.count_changed(job, changed)}"
+            )["seconds"]
+    except DatabaseError as error:
+        raise Failed(error, phase, chunk, read) from None
+    committing = max(time.monotonic() - worked_at - deferred, 0)
+    return chunk, BatchStats(chunk.rows, changed, worked_at - began + deferred, committing)
+
+
+def table_is_locked(connection: Connection, record: Record, slot: Slot, step: Step) -> bool:
+    """A locked table and a locked row give the same error, but planning the statement waits only for a table."""
+    try:
+        with connection.transaction(settings(record, slot, lock_timeout=0.01)):
+            connection.run(f"EXPLAIN {step.work.sql(step.walker, 'NULL IS NULL')}")
+    except DatabaseError as error:
+        if classify(error) is ErrorKind.TRANSIENT:
+            raise
+        return classify(error) is ErrorKind.LOCKED
+    return False

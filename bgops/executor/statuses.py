@@ -1,0 +1,128 @@
+"""The one place in Python that decides an operation's status."""
+
+import logging
+
+from bgops.db.keys import format_key
+from bgops.db.session import Connection, Session
+from bgops.executor.isolation import hold_for_waiting_jobs
+from bgops.executor.stops import Failure, StopReason, TooManyBadRows
+from bgops.log import Log
+from bgops.pacing.protocol import CanaryReached
+from bgops.store import jobs, marks, operations, pace, slots, transitions
+from bgops.store.operations import Record, Status
+from bgops.store.slots import Slot
+from bgops.store.transitions import Transition
+from bgops.text import plural
+from bgops.waits import Hold, WaitKind
+
+
+def steer(session: Session, operation: int, command: str) -> str:
+    """Carries out `pause`, `resume`, `cancel` or `retry`, and returns the status after it.
+
+    The rules are in the function `bgops.steer`, because psql can give the same commands.
+    """
+    return transitions.steer(session, operation, command)
+
+
+def interrupt(session: Session, operation: int) -> None:
+    transitions.apply(session, operation, Transition(Status.PAUSED, "Ctrl-C", paused_by="interrupt"))
+
+
+def claim(session: Session, operation: int, *, most_slots: int) -> tuple[Slot, bool] | None:
+    """Takes a slot for the operation. Returns it, and whether that made the operation active."""
+    if (found := slots.lock_claimable(session, operation, most_slots=most_slots)) is None:
+        return None
+    status, partition = found
+    if status is Status.QUEUED:
+        transitions.apply(session, operation, Transition(Status.ACTIVE))
+    elif status is Status.HELD:
+        transitions.begin_probing(session, operation, partition)
+    return slots.insert(session, operation), status is Status.QUEUED
+
+
+def end_hold(session: Session, record: Record) -> bool:
+    """A held operation becomes active again once a batch has succeeded. Returns whether it did."""
+    row = operations.lock(session, record)
+    return bool(row and row["running"] and transitions.apply(session, record.id, Transition(Status.ACTIVE)))
+
+
+def requeue_abandoned(session: Session) -> None:
+    for operation in slots.lock_abandoned(session):
+        transitions.apply(session, operation, Transition(Status.QUEUED, "its runner stopped answering"))
+
+
+def release(connection: Connection, slot: Slot, reason: StopReason, log: Log) -> None:
+    """Gives up the slot, and sets the status that follows from its reason and from the jobs that are left."""
+    with connection.transaction():
+        record = operations.load(connection, slot.operation)
+        before = operations.lock(connection, record)
+        had_slot, other_slots = slots.delete(connection, slot)
+        if before is None:
+            return
+        pace.sample(connection, record)
+        remaining = jobs.remaining(connection, record)
+        if before["bounded"] and not remaining.pending and not remaining.waiting:
+            reason, change = None, _when_all_is_done(connection, record, before["bad_rows"])
+        elif before["running"] and had_slot and reason:
+            change = _for_reason(connection, record, reason)
+        elif before["running"] and not other_slots:
+            only_waits = remaining.waiting and not remaining.pending
+            reason = None
+            change = _held(hold_for_waiting_jobs(remaining)) if only_waits else Transition(Status.QUEUED)
+        else:
+            return
+        if not transitions.apply(connection, record.id, change):
+            return
+        if isinstance(reason, CanaryReached):
+            pace.pass_canary(connection, record.id, reason.canary)
+        examined, changed = jobs.totals(connection, record)
+    if change.status is Status.FINISHED:
+        log.event("finished", operation=record.id, rows_examined=examined, rows_changed=changed)
+    elif change.reason is None or change.reason != before["waiting_for"]:
+        level = logging.ERROR if change.status is Status.FAILED else logging.INFO
+        event = "handed back" if change.status is Status.QUEUED else str(change.status)
+        log.event(event, level, operation=record.id, reason=change.logged or change.reason)
+
+
+def _when_all_is_done(session: Session, record: Record, bad_rows: int) -> Transition:
+    unrefreshed, error = marks.of_operation(session, record.id)
+    if unrefreshed:
+        return _held(
+            Hold(WaitKind.REFRESHES, error and f"they fail with an error ({error})", is_private=True)
+        )
+    if bad_rows:
+        summary = f"the rest is done, with {plural(bad_rows, 'bad row')} set aside"
+        return _for_bad_rows(session, record, summary, "; the last is", "Correct them")
+    return Transition(Status.FINISHED)
+
+
+def _for_reason(
+    session: Session, record: Record, reason: Hold | CanaryReached | TooManyBadRows | Failure
+) -> Transition:
+    match reason:
+        case Hold():
+            return _held(reason)
+        case CanaryReached():
+            text = f"its canary has changed {plural(reason.rows_changed, 'row')}, which you should check"
+            return Transition(Status.PAUSED, text, paused_by="canary")
+        case TooManyBadRows():
+            return _for_bad_rows(
+                session, record, "stopped at a bad row", ",", "Correct it or raise --skip-errors"
+            )
+        case Failure():
+            return Transition(Status.FAILED, reason.message, reason.logged)
+
+
+def _held(hold: Hold) -> Transition:
+    return Transition(Status.HELD, hold.text, hold.logged, hold.kind, hold.seconds)
+
+
+def _for_bad_rows(session: Session, record: Record, summary: str, link: str, advice: str) -> Transition:
+    failure = jobs.latest_failure(session, record) or {"last_key": ("?",), "sqlstate": "", "error": ""}
+    state = f"SQLSTATE {failure['sqlstate']}"
+    row = f"{format_key(record.key_names)} = {format_key(failure['last_key'])}: {failure['error']} ({state})"
+    return Transition(
+        Status.FAILED,
+        f"{summary}{link} {row}. {advice}, then run: bgops retry {record.id}",
+        logged=f"{summary} ({state}); bgops show {record.id} has the keys",
+    )

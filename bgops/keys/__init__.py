@@ -1,1 +1,0 @@
-"""Choosing a key, and walking it in ranges."""

@@ -1,0 +1,36 @@
+"""The one table from a stored kind and version to its class."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeVar
+
+from bgops.errors import Conflict
+from bgops.planning.steps import Step
+from bgops.reconciler.sweep import SweepWork
+from bgops.store.operations import Record
+from bgops.stored import Versioned
+from bgops.walkers.key_ranges import KeyWalker
+from bgops.walkers.protocol import Walker
+from bgops.work.handlers.work import HandlerWork
+from bgops.work.protocol import Work
+from bgops.work.statement import StatementWork
+
+T = TypeVar("T", bound=Versioned)
+
+WALKERS: list[type[Walker]] = [KeyWalker]
+WORKS: list[type[Work]] = [StatementWork, HandlerWork, SweepWork]
+
+
+class UnknownKind(Conflict):
+    """A newer version of bgops stored the operation."""
+
+
+def load_step(record: Record) -> Step:
+    return Step(_load(WALKERS, record.walker, "walker"), _load(WORKS, record.work, "work"), record.family)
+
+
+def _load(classes: Sequence[type[T]], stored: Mapping[str, Any], what: str) -> T:
+    kind, version = stored["kind"], stored["version"]
+    for cls in classes:
+        if (cls.kind, cls.version) == (kind, version):
+            return cls.from_json(stored)
+    raise UnknownKind(f"this bgops is too old for the {what} {kind!r}, version {version}; upgrade bgops")

@@ -1,0 +1,47 @@
+"""Compiles a step over a table and a condition, for work that is not a statement."""
+
+from collections.abc import Callable
+
+from bgops.db.catalog import Table, require_walkable
+from bgops.db.errors import as_refusal
+from bgops.db.quoting import identifier
+from bgops.db.session import Session
+from bgops.errors import InvalidOption
+from bgops.options import Options
+from bgops.planning import guards, keys
+from bgops.planning.steps import Compiled, Step
+from bgops.statement import recheck, self_reads, shape, warnings
+from bgops.statement.facts import gather
+from bgops.statement.flow import Flow
+from bgops.work.protocol import Recheck, Work
+
+
+def compile_table_walk(
+    session: Session,
+    table: Table,
+    where: str | None,
+    options: Options,
+    make_work: Callable[[str, Recheck | None], Work],
+) -> Compiled:
+    """`make_work` is given the checked condition, and the query with which `verify` rechecks it."""
+    if options.table is not None:
+        raise InvalidOption(f"--table is for a statement with :batch; this work is declared on {table.label}")
+    require_walkable(table)
+    name = identifier(table.schema, table.name)
+    condition = "true" if where is None else recheck.condition(where, "where")
+    matching = f"SELECT FROM {name} WHERE {condition}"
+    with as_refusal():
+        guards.explain(session, matching, row_security=True)
+    if "row-security" not in options.allow:
+        guards.require_all_rows_visible(session, matching)
+
+    # This DELETE is never run. It is the simplest statement with this table and filter.
+    found = shape.read(f"DELETE FROM {name} WHERE {condition}")
+    facts = gather(session, found, found.scope.relation)
+    guards.require_no_self_read(self_reads.mentions(facts, found.scope), options)
+    key = keys.choose_key(session, facts, options)
+    work = make_work(condition, None if where is None else recheck.matching(facts, Flow(facts)))
+    family = sorted(facts.reach[facts.walked])
+    cautions = [*warnings.surprises(session, table.label, family, "ANY")]
+    cautions += warnings.about_reading(facts, Flow(facts), key)
+    return Compiled(Step(keys.key_walker(session, facts, key), work, family), cautions, matching)

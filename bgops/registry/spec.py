@@ -1,0 +1,42 @@
+"""What a user has said about a registry, checked, as the rest of bgops reads it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from bgops.db.quoting import identifier
+from bgops.registry.table import KeyType
+from bgops.store import marks
+
+
+@dataclass(frozen=True)
+class Followed:
+    table: str
+    key: str
+    id: str
+
+
+@dataclass(frozen=True)
+class RegistrySpec:
+    """Periods are in seconds, and infinite where there is none."""
+
+    name: str
+    parts: tuple[str, ...]  # of its table's name
+    key_type: KeyType
+    source: tuple[str, ...] | None
+    capacity: int
+    timeout: float
+    sync_every: float
+    verify_every: float
+    sync: Callable[[Any], object] | None = None
+    verify: Callable[[Any], object] | None = None
+    followed: tuple[Followed, ...] = ()
+
+    @property
+    def table(self) -> str:
+        return identifier(*self.parts)
+
+    @property
+    def target(self) -> str:
+        """The name of its pool, and what its marks are addressed to."""
+        return marks.registry_target(self.name)

@@ -1,0 +1,1 @@
+"""A process that works operations: it picks them, holds their slots, and does the upkeep."""

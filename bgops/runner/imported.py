@@ -1,0 +1,91 @@
+"""The application's Python that a runner has imported. A stored row names what is here, never a module."""
+
+import importlib
+import sys
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, TypeVar
+
+from bgops.config import Database
+from bgops.errors import InvalidOption
+from bgops.options import reject_unknown
+from bgops.reconciler.definition import Reconciler, spec_of
+from bgops.registry.definition import Registry
+from bgops.work.handlers.definition import Handler
+from bgops.work.protocol import Code
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Imported:
+    handlers: Mapping[str, Handler[...]] = field(default_factory=dict)
+    registries: Mapping[str, Registry] = field(default_factory=dict)
+    reconcilers: Mapping[str, Reconciler] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, objects: Iterable[object]) -> "Imported":
+        found = list(objects)
+        return cls(_by_name(found, Handler), _by_name(found, Registry), _by_name(found, Reconciler))
+
+    def within(self, database: Database) -> "Imported":
+        """What is meant for that database. One that was reached by a bare URL may be any.
+
+        A handler that names no database serves all; a registry or reconciler is then in the default one.
+        """
+        if not database.is_named:
+            return self
+        homes = (database.name, None) if database.is_default else (database.name,)
+        return Imported(
+            {name: each for name, each in self.handlers.items() if each.database in (database.name, None)},
+            {name: each for name, each in self.registries.items() if each.database in homes},
+            {name: each for name, each in self.reconcilers.items() if each.database in homes},
+        )
+
+    @property
+    def code(self) -> Code:
+        return {**self.handlers, **{spec_of(each).target: each for each in self.reconcilers.values()}}
+
+    def handler(self, name: str) -> Handler[...]:
+        return _named(self.handlers, name, "handler")
+
+    def reconciler(self, name: str) -> Reconciler:
+        return _named(self.reconcilers, name, "reconciler")
+
+
+def _named(among: Mapping[str, T], name: str, what: str) -> T:
+    if not among:
+        raise InvalidOption(f"no {what} {name!r} is loaded; name its module with --import, or in imports")
+    reject_unknown([name], among, what)
+    return among[name]
+
+
+def _by_name(objects: Iterable[object], kind: type[Any]) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    for each in objects:
+        if issubclass(type(each), kind) and found.setdefault(vars(each)["name"], each) is not each:
+            raise InvalidOption(
+                f"the name {vars(each)['name']} is on more than one imported {kind.__name__}; give one another name="
+            )
+    return found
+
+
+def attributes(modules: Iterable[str]) -> list[object]:
+    found: list[object] = []
+    for name in modules:
+        # A console script does not look in the working folder, where `python -m` would.
+        if str(Path.cwd()) not in sys.path:
+            sys.path.append(str(Path.cwd()))
+        try:
+            found += vars(importlib.import_module(name)).values()
+        except Exception as error:
+            raise InvalidOption(
+                f"cannot import {name}: {type(error).__name__}: {error}; "
+                "give a dotted module name that is on PYTHONPATH or in this folder"
+            ) from error
+    return found
+
+
+def load(modules: Iterable[str]) -> Imported:
+    return Imported.of(attributes(modules))

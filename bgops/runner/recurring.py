@@ -1,0 +1,71 @@
+"""Queues a recurring entry's work when its time has come."""
+
+import logging
+from dataclasses import dataclass, replace
+
+from bgops.config import Database, Recurring
+from bgops.db.errors import skip_if_locked
+from bgops.db.session import BOOKKEEPING, Connection
+from bgops.errors import Refused
+from bgops.executor import statuses
+from bgops.log import Log
+from bgops.pacing.clock import next_tick
+from bgops.runner.imported import Imported
+from bgops.store import control
+from bgops.store.operations import Status
+
+_RETRY_IF_LOCKED = 2.0
+# The first tick loads the parser while its transaction is open.
+_SETTINGS = {**BOOKKEEPING, "idle_in_transaction_session_timeout": "15s"}
+
+
+@dataclass(frozen=True)
+class Ticker:
+    database: Database
+    imported: Imported
+    entry: Recurring
+
+    def __call__(self, connection: Connection, log: Log, now: float) -> float:
+        """Queues one run, however many ticks were missed. Returns the time of the next tick."""
+        entry = self.entry
+        with skip_if_locked(), connection.transaction(_SETTINGS):
+            last = control.lock_recurring(connection, entry)
+            due = next_tick(entry.cron, entry.zone, last.ticked_at)
+            if due > last.now:
+                return due
+            operation = error = None
+            if last.status is not None and (last.status.goes_on or last.status is Status.PAUSED):
+                reason = f"operation {last.operation_id} is {last.status}"
+                log.event("tick skipped", recurring=entry.name, reason=reason)
+            else:
+                try:
+                    operation = self._enqueue(connection)
+                except Refused as refusal:
+                    error = str(refusal)
+                    log.event("tick refused", logging.ERROR, recurring=entry.name, reason=error)
+            if operation:
+                if last.operation_id and last.status is Status.FAILED:
+                    statuses.steer(connection, last.operation_id, "cancel")
+                log.event("enqueued", operation=operation, recurring=entry.name)
+            control.record_tick(connection, entry, last.now, operation, error)
+            return next_tick(entry.cron, entry.zone, last.now)
+        return now + _RETRY_IF_LOCKED
+
+    def _enqueue(self, connection: Connection) -> int:
+        # The parser is slow to load, and most runners have no recurring entry.
+        from bgops.planning import queueing, requests, sweeps
+
+        entry = self.entry
+        options = replace(entry.options, name=entry.options.name or entry.name, unordered=True)
+        if entry.kind == "reconcile":
+            return sweeps.enqueue(
+                connection, self.imported.reconciler(entry.subject), options, self.database
+            ).id
+        request: requests.Request
+        if entry.kind == "sql":
+            request = requests.Statement(entry.subject)
+        elif entry.kind == "handler":
+            request = requests.Call(self.imported.handler(entry.subject), entry.arguments)
+        else:
+            request = requests.Marking(entry.kind, entry.subject)
+        return queueing.enqueue(connection, request, options, self.database, remember=False).id

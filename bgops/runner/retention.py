@@ -1,0 +1,25 @@
+"""Opens a new partition of bgops's own tables when it is time, and drops those that are past their retention."""
+
+from bgops.db.errors import skip_if_locked
+from bgops.db.session import Connection
+from bgops.log import Log
+from bgops.store import control
+
+_EVERY = 60.0
+
+
+def rotate_partitions(connection: Connection, log: Log, now: float) -> float:
+    shortest = _EVERY
+    with skip_if_locked():
+        with connection.transaction():
+            opened, shortest = control.open_partition(connection)
+        if opened:
+            log.event("partition opened", partition=opened)
+    with skip_if_locked():
+        while True:
+            with connection.transaction():
+                dropped = control.drop_partition(connection)
+            if not dropped:
+                break
+            log.event("partition dropped", partition=dropped)
+    return now + min(max(shortest / 2, 0.5), _EVERY)

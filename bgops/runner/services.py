@@ -1,0 +1,158 @@
+"""The threads in which a scheduler's registries and reconcilers run, each with a connection of its own."""
+
+import logging
+import math
+import threading
+import time
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from bgops.config import Database
+from bgops.db.errors import is_permanent, without_values
+from bgops.db.session import Session
+from bgops.errors import DatabaseError, Error
+from bgops.log import Log
+from bgops.options import Options
+from bgops.pacing.clock import backoff
+from bgops.registry.definition import spec_of
+from bgops.runner.connections import Connections
+from bgops.runner.imported import Imported
+
+if TYPE_CHECKING:
+    from bgops.work.service import Service
+
+# Items that end within moments of each other are recorded by one transaction.
+_GATHER = 0.001
+
+
+class ServiceThread(threading.Thread):
+    service: "Service"
+
+    def __init__(
+        self, label: dict[str, str], connections: Connections, log: Log, on_idle: Callable[[], None]
+    ) -> None:
+        super().__init__(name=f"bgops {label}", daemon=True)
+        self._label, self._connections, self._log, self._on_idle = label, connections, log, on_idle
+        self.wake = threading.Event()
+        self.idle_at = -math.inf  # when the last round began, if that looked everywhere and found nothing
+        self.busy_at = -math.inf  # when it last did something, which may have marked another's items
+        self.is_asked = False
+        self.is_stopping = False
+        self.error: Error | None = None
+
+    def run(self) -> None:
+        failures = 0
+        while True:
+            began = time.monotonic()
+            try:
+                self._serve()
+                return
+            except Exception as raised:
+                # A fault in bgops itself must not end the thread while the runner looks well.
+                error = raised if isinstance(raised, Error) else Error(f"unexpected {raised!r}")
+                failures = 1 if time.monotonic() - began > 10 else failures + 1
+                is_lasting = not isinstance(error, DatabaseError) or is_permanent(error)
+                if str(error) != str(self.error):
+                    reason = without_values(error) if isinstance(error, DatabaseError) else str(error)
+                    self._log.event(
+                        "stopped",
+                        logging.ERROR if is_lasting else logging.WARNING,
+                        reason=reason,
+                        **self._label,
+                    )
+                self.error = error
+                if is_lasting:
+                    self.idle_at = math.inf
+                    self._on_idle()
+            self.wake.clear()
+            if self.is_stopping:
+                return
+            self.wake.wait(backoff(failures, first=1.0 if is_lasting else 0.05, longest=5.0))
+
+    def _serve(self) -> None:
+        with self._connections.borrow() as connection:
+            self.service.begin(connection)
+            while True:
+                self.wake.clear()
+                began, thorough, self.is_asked = time.monotonic(), self.is_asked, False
+                stopping = self.is_stopping
+                done = self.service.round(connection, stopping=stopping, thorough=thorough)
+                self.error = None
+                was_idle = self.idle_at > -math.inf
+                if not done.is_idle:
+                    self.idle_at, self.busy_at = -math.inf, time.monotonic()
+                elif stopping:
+                    return
+                elif thorough or not was_idle:
+                    self.idle_at = began if thorough else 0.0
+                    self._on_idle()
+                if self.wake.wait(done.wait):
+                    time.sleep(_GATHER)
+
+
+class Services:
+    def __init__(
+        self,
+        database: Database,
+        imported: Imported,
+        connections: Connections,
+        log: Log,
+        wake: Callable[[], None],
+    ) -> None:
+        self._threads: list[ServiceThread] = []
+
+        def enqueue_source(session: Session, text: str, options: Options) -> None:
+            from bgops.planning import queueing, requests
+
+            queued = queueing.enqueue(session, requests.Statement(text), options, database, remember=False)
+            log.event("enqueued", operation=queued.id, reason="it registers a registry's existing items")
+
+        for name, registry in imported.registries.items():
+            from bgops.registry.dispatcher import Dispatcher
+
+            thread = ServiceThread({"registry": name}, connections, log, wake)
+            thread.service = Dispatcher(spec_of(registry), log, thread.wake.set, enqueue_source)
+            self._threads.append(thread)
+        for name, reconciler in imported.reconcilers.items():
+            from bgops.reconciler.refresher import Refresher
+
+            thread = ServiceThread({"reconciler": name}, connections, log, wake)
+            thread.service = Refresher(reconciler, log, wake)
+            self._threads.append(thread)
+
+    def start(self) -> None:
+        for thread in self._threads:
+            if thread.ident is None:
+                thread.start()
+
+    def stop(self) -> bool:
+        """Returns whether all have stopped."""
+        for thread in self._threads:
+            if not thread.is_stopping:
+                thread.is_stopping = True
+                thread.wake.set()
+        return not any(thread.is_alive() for thread in self._threads)
+
+    def idle_at(self) -> float:
+        """The time since which none has found anything to do."""
+        idle_at = min(
+            (thread.idle_at for thread in self._threads if thread.is_alive() or not thread.ident),
+            default=math.inf,
+        )
+        return idle_at if idle_at > self._busy_at() else -math.inf
+
+    def _busy_at(self) -> float:
+        return max((thread.busy_at for thread in self._threads), default=-math.inf)
+
+    def ask(self, since: float) -> None:
+        """Once all seem idle, has each look once more, unless it has done so since anything last happened."""
+        if any(thread.idle_at == -math.inf for thread in self._threads):
+            return
+        for thread in self._threads:
+            if thread.idle_at <= max(since, self._busy_at()):
+                thread.is_asked = True
+                thread.wake.set()
+
+    @property
+    def problem(self) -> Error | None:
+        return next(filter(None, (thread.error or thread.service.problem for thread in self._threads)), None)

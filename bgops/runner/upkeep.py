@@ -1,0 +1,49 @@
+"""Runs a scheduler's periodic tasks. Any runner may run them, and none is the leader."""
+
+import logging
+import math
+import threading
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
+
+from bgops.db.session import Connection
+from bgops.errors import Error
+from bgops.log import Log
+from bgops.runner.connections import Connections
+
+# A task is given the database's time, and returns the time at which it next has something to do.
+Task: TypeAlias = Callable[[Connection, Log, float], float]
+
+_RETRY_AFTER = 5.0
+
+
+class Upkeep:
+    """The tasks have their own thread, because waiting for a user's table must not let leases run out."""
+
+    def __init__(
+        self, tasks: Sequence[Task], connections: Connections, log: Log, on_end: Callable[[], None]
+    ) -> None:
+        self._tasks, self._connections, self._log, self._on_end = tasks, connections, log, on_end
+        self._due_at = 0.0 if tasks else math.inf
+        self.is_running = False
+
+    def due_in(self, now: float) -> float:
+        return math.inf if self.is_running else self._due_at - now
+
+    def start_if_due(self, now: float) -> bool:
+        if self.due_in(now) > 0:
+            return False
+        self.is_running = True
+        threading.Thread(target=self._run, args=[now], name="bgops upkeep", daemon=True).start()
+        return True
+
+    def _run(self, now: float) -> None:
+        self._due_at = now + _RETRY_AFTER
+        try:
+            with self._connections.borrow() as connection:
+                self._due_at = min(task(connection, self._log, now) for task in self._tasks)
+        except Error as error:
+            self._log.event("upkeep postponed", logging.WARNING, reason=str(error))
+        finally:
+            self.is_running = False
+            self._on_end()

@@ -1,0 +1,1 @@
+"""Installs and upgrades the bgops schema, and checks its version."""

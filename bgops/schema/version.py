@@ -1,0 +1,43 @@
+"""Whether a database has a schema that this program can use.
+
+Revisions only add, so a program also works on later ones. The table `bgops.alembic_version` holds the revision of
+the oldest program that may use the schema, because the first release demands exactly `0001` there.
+"""
+
+from bgops.db.session import Session
+from bgops.errors import NotInstalled
+
+REVISION = "0002"
+OLDEST_PROGRAM = "0001"
+
+
+def installed_revision(session: Session) -> str | None:
+    found = session.one("schema.installed")
+    if found["server_version"] < 140000:
+        raise NotInstalled("bgops needs PostgreSQL 14 or later; upgrade the server")
+    if found["usable"] is None:
+        return None
+    if not found["usable"]:
+        raise NotInstalled(
+            f"the role {found['role']} may not use the bgops schema; "
+            f"have its owner run: bgops install --grant {found['role']}"
+        )
+    row = session.one("schema.revisions" if found["has_version_view"] else "schema.first_revision")
+    if row["oldest_program"] is not None and row["oldest_program"] > REVISION:
+        raise NotInstalled(
+            f"the bgops schema needs a program that knows revision {row['oldest_program']}, and this one knows "
+            f"only {REVISION}; upgrade bgops"
+        )
+    revision: str | None = row["revision"]
+    return revision
+
+
+def require_schema(session: Session) -> None:
+    revision = installed_revision(session)
+    if revision is None:
+        database = session.one("schema.installed")["database"]
+        raise NotInstalled(f"bgops is not installed in the database {database}; run: bgops install")
+    if revision < REVISION:
+        raise NotInstalled(
+            f"the bgops schema is at revision {revision}, and this program needs {REVISION}; run: bgops install"
+        )

@@ -1,0 +1,45 @@
+"""Finds the table that a statement walks."""
+
+from dataclasses import dataclass
+
+from bgops.db.catalog import Table, find_table
+from bgops.db.session import Session
+from bgops.errors import InvalidStatement
+from bgops.statement import shape, tree
+from bgops.statement.shape import Shape
+from bgops.statement.tree import Node
+
+
+@dataclass(frozen=True)
+class Located:
+    """Enough to tell whether this statement has been queued before."""
+
+    text: str
+    shape: Shape
+    walked: Node
+    table: Table
+
+    @property
+    def fingerprint(self) -> str:
+        return self.shape.fingerprint(self.walked)
+
+
+def locate(session: Session, text: str, table: str | None) -> Located:
+    found = shape.read(text)
+    wanted = None if table is None else find_table(session, table)
+    mentions = {
+        mention: find_table(session, tree.sql_name(mention))
+        for mention in shape.candidates(found, named=wanted is not None)
+    }
+    matching = [mention for mention, candidate in mentions.items() if wanted in (None, candidate)]
+    if not matching:
+        raise InvalidStatement(
+            f"--table names {table}, which is not a table of the query that the range applies to; "
+            "write :batch in the WHERE of the query that reads it"
+        )
+    if len(matching) > 1 and matching[0] is not found.scope.relation:
+        raise InvalidStatement(
+            f"{table} is joined to itself, so :batch could mean either; "
+            "put the walked one in a subquery of its own, with :batch"
+        )
+    return Located(text, found, matching[0], mentions[matching[0]])

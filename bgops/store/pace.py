@@ -1,0 +1,72 @@
+"""The pacing state that all of an operation's slots share."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from bgops.db.session import Session
+from bgops.store.operations import Record
+from bgops.stored import from_fields
+
+
+@dataclass(frozen=True)
+class SlotState:
+    """What a slot reads before each batch. The defaults suit work that runs with no slot, such as `verify`."""
+
+    running: bool = True
+    is_probing: bool = False  # whether the operation is held, and this slot is finding out if it can go on
+    options: Mapping[str, str] = field(default_factory=dict)
+    bad_rows: int = 0
+    canary_passed: int | None = None
+    vacuumed_at_rows: int = 0
+    now: float = 0.0  # by the database's clock
+    paced_for: float = 0.0  # seconds until --rate and --sleep allow the next batch
+    deadlock_timeout: float = 1.0
+    sends_wal: bool = False
+    archives_wal: bool = False
+    time_slice: float = 0.0
+    slot_is_wanted: bool = False
+    slots: int = 1
+    older_slots: int = 0
+    over_capacity: bool = False
+
+
+def slot_state(session: Session, record: Record, slot: str) -> SlotState | None:
+    """None once the slot is gone."""
+    seen = session.value("operations.slot_state", slot=slot, **record.where)
+    return from_fields(SlotState, seen | {"is_probing": seen["on_trial"]}) if seen else None
+
+
+def save(session: Session, record: Record, batch_size: int, rate: float) -> None:
+    session.rows("operations.save_pace", batch_size=batch_size, rate=rate, **record.where)
+
+
+def sample(session: Session, record: Record) -> None:
+    """Records the totals so far, for the throughput chart. The operation's row must be locked."""
+    session.rows("operations.sample", **record.where)
+
+
+def charge(session: Session, record: Record, *, cost: float, credit: float, sleep: float) -> float:
+    """Returns the seconds until this slot's next batch."""
+    return float(
+        session.value("operations.charge", cost=cost, credit=credit, sleep=sleep, **record.where) or 0
+    )
+
+
+def meter_wal(session: Session, record: Record, rate: float) -> tuple[float, float]:
+    """Returns the bytes written since the last reading, and the seconds until all is paid for."""
+    row = session.one("operations.meter_wal", rate=rate, **record.where)
+    return row["bytes"], row["debt"]
+
+
+def pass_canary(session: Session, operation: int, canary: int) -> None:
+    session.rows("operations.pass_canary", id=operation, canary=canary)
+
+
+def begin_vacuum(session: Session, record: Record, slot: str, vacuumed_at_rows: int) -> bool:
+    return bool(
+        session.value("operations.begin_vacuum", slot=slot, vacuumed_at_rows=vacuumed_at_rows, **record.where)
+    )
+
+
+def end_vacuum(session: Session, record: Record, slot: str, rows: int) -> None:
+    session.rows("operations.end_vacuum", slot=slot, rows=rows, **record.where)

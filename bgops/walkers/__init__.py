@@ -1,0 +1,1 @@
+"""Walkers decide which rows come next."""

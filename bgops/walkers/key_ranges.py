@@ -1,0 +1,173 @@
+"""Finds ranges by walking the key's index, so that neither gaps nor rare matches make a batch long."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+from bgops.db.catalog import estimated_rows
+from bgops.db.errors import ErrorKind, classify
+from bgops.db.keys import Chunk, Key, KeyColumn, Range
+from bgops.db.queries import query
+from bgops.db.quoting import literal, set_local
+from bgops.db.session import Session
+from bgops.db.settings import EXACT_TEXT, INDEX_ORDER
+from bgops.errors import DatabaseError
+from bgops.stored import from_fields
+from bgops.walkers.protocol import Walker
+
+# Equal values of these types always have equal text. Not so 1.0 and 1.00, or 'a' and 'A' in citext.
+_ONE_SPELLING = ("int8", "uuid", "date", "timestamp")
+
+
+@dataclass(kw_only=True)
+class KeyWalker(Walker):
+    """A table as the statement names it, and the key along which it is walked."""
+
+    kind = "key"
+
+    table: str
+    only: bool
+    alias: str | None
+    columns: Sequence[KeyColumn]
+    index: str
+    unique: bool
+    signature: str
+    bounding: Sequence[str] = ()
+    skipping: Sequence[str] = ()  # terms of the filter that let it jump over the keys between listed values
+
+    @classmethod
+    def from_json(cls, stored: Mapping[str, Any]) -> Self:
+        return from_fields(cls, {**stored, "columns": [from_fields(KeyColumn, c) for c in stored["columns"]]})
+
+    @property
+    def names(self) -> list[str]:
+        return [column.name for column in self.columns]
+
+    @property
+    def qualifier(self) -> str:
+        return self.alias or self.table
+
+    @property
+    def source(self) -> str:
+        return ("ONLY " if self.only else "") + self.table + (f" AS {self.alias}" if self.alias else "")
+
+    def order(self, *, backward: bool = False) -> str:
+        return ", ".join(column.order(self.qualifier, backward=backward) for column in self.columns)
+
+    def conditions(self, session: Session, span: Range) -> list[str]:
+        shared = 0
+        for column, low, high in zip(self.columns[:-1], span.low, span.high, strict=False):
+            if low != high and (
+                column.type in _ONE_SPELLING
+                or not session.run(f"SELECT {column.same(low, high)} AS same").rows[0]["same"]
+            ):
+                break
+            shared += 1
+        return _conditions(self.columns, self.qualifier, span, shared)
+
+    def next_chunk(self, session: Session, span: Range, rows: int) -> Chunk:
+        """The first `rows` rows of the range, and all that tie with the last."""
+        passed = 0
+        for condition in self.conditions(session, span):
+            found = self._keys([condition, *self.skipping], offset=max(rows - passed, 1) - 1)
+            if end := session.run(f"SELECT {self._text('found')} AS key FROM ({found}) found").rows:
+                part = Range(span.low, tuple(end[0]["key"]), span.includes_low)
+                if not self.unique:
+                    rows = sum(self._count(session, piece) for piece in self.conditions(session, part))
+                return Chunk(part, rows, is_last=part.high == span.high)
+            passed += self._count(session, condition)
+        return Chunk(span, passed, is_last=True)
+
+    def bounds(self, session: Session) -> Range | None:
+        if self.bounding:
+            try:
+                return self._bounds(session, self.bounding, timeout="2s")
+            except DatabaseError as error:
+                # A term that the index cannot serve, such as `id < 5.5`, would scan the table here.
+                if classify(error) is not ErrorKind.DEADLINE:
+                    raise
+        return self._bounds(session, (), timeout="60s")
+
+    def _bounds(self, session: Session, terms: Sequence[str], timeout: str) -> Range | None:
+        # The terms are evaluated under the statement's settings; only then do those for printing change.
+        text = f"""
+            WITH first_key AS MATERIALIZED ({self._keys(terms)}),
+                 last_key AS MATERIALIZED ({self._keys(terms, backward=True)}),
+                 exact AS MATERIALIZED ({set_local(EXACT_TEXT)} FROM first_key, last_key)
+            SELECT (SELECT {self._text("first_key")} FROM first_key) AS low,
+                   (SELECT {self._text("last_key")} FROM last_key) AS high
+            FROM exact"""
+        with session.rolled_back():
+            session.run(set_local({**INDEX_ORDER, "statement_timeout": timeout}))
+            rows = session.run(text).rows
+        return Range(tuple(rows[0]["low"]), tuple(rows[0]["high"]), includes_low=True) if rows else None
+
+    def estimate(self, session: Session, span: Range, family: Sequence[int]) -> int:
+        rows = estimated_rows(session, f"SELECT FROM {self.source} WHERE {self._where(self.bounding)}")
+        # The planner goes by the table's pages, so it counts the dead rows of an earlier rewrite too.
+        counted = session.value("catalog.size", tables=family)
+        if rows / 4 <= counted <= rows:
+            rows = counted
+        is_serial = self.unique and [column.type for column in self.columns] == ["int8"]
+        return min(rows, int(span.high[0]) - int(span.low[0]) + 1) if is_serial else rows
+
+    def unreachable(self) -> str:
+        nulls = [f"{column.reference(self.qualifier)} IS NULL" for column in self.columns if column.nullable]
+        return " OR ".join(nulls) or "false"
+
+    def unfiltered(self) -> Self:
+        return replace(self, bounding=(), skipping=())
+
+    def unchanged(self, relation: int) -> str:
+        """The name must mean the same table, and the key must sort as it did."""
+        signature = query("catalog.key_signature", table=relation, names=self.names)
+        return f"to_regclass({literal(self.table)})::oid = {relation} AND ({signature}) = {literal(self.signature)}"
+
+    def _where(self, terms: Sequence[str]) -> str:
+        # IS NOT NULL would also leave out a row value that has a NULL field.
+        present = [f"{c.reference(self.qualifier)} IS DISTINCT FROM NULL" for c in self.columns if c.nullable]
+        return " AND ".join([*terms, *present]) or "true"
+
+    def _keys(self, terms: Sequence[str], *, offset: int = 0, backward: bool = False) -> str:
+        keys = ", ".join(f"{c.reference(self.qualifier)} AS k{n}" for n, c in enumerate(self.columns))
+        return (
+            f"SELECT {keys} FROM {self.source} WHERE {self._where(terms)} "
+            f"ORDER BY {self.order(backward=backward)} OFFSET {offset} LIMIT 1"
+        )
+
+    def _text(self, row: str) -> str:
+        # format() uses the type's output function, which its input function is sure to read.
+        texts = (f"format('%s', {row}.k{n}) COLLATE \"C\"" for n in range(len(self.columns)))
+        return f"ARRAY[{', '.join(texts)}]"
+
+    def _count(self, session: Session, condition: str) -> int:
+        where = self._where([condition, *self.skipping])
+        return int(session.run(f"SELECT count(*) FROM {self.source} WHERE {where}").rows[0]["count"])
+
+
+def _conditions(columns: Sequence[KeyColumn], qualifier: str, span: Range, shared: int) -> list[str]:
+    """Conditions that between them select the range, in key order and with no overlap.
+
+    `shared` is how many leading columns are equal at both ends. Each condition pins some columns and bounds
+    the next, so it is one tight index scan, and prunes partitions. A row comparison does neither: it reads
+    on to the end of its first column's value.
+    """
+    last = len(columns) - 1
+
+    def piece(pinned: Key, *bounds: tuple[str, str]) -> str:
+        terms = [
+            column.compare(qualifier, "=", value) for column, value in zip(columns, pinned, strict=False)
+        ]
+        return " AND ".join(terms + [columns[len(pinned)].compare(qualifier, *bound) for bound in bounds])
+
+    def above(at: int) -> tuple[str, str]:
+        return ">=" if at == last and span.includes_low else ">", span.low[at]
+
+    def below(at: int) -> tuple[str, str]:
+        return "<=" if at == last else "<", span.high[at]
+
+    return [
+        *(piece(span.low[:at], above(at)) for at in range(last, shared, -1)),
+        piece(span.low[:shared], above(shared), below(shared)),
+        *(piece(span.high[:at], below(at)) for at in range(shared + 1, last + 1)),
+    ]

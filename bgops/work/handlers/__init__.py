@@ -1,0 +1,1 @@
+"""Work that is a Python function."""

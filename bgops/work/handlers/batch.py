@@ -1,0 +1,62 @@
+"""`bgops.Batch`, which a handler is given."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import lru_cache
+from typing import TYPE_CHECKING, Any
+
+import psycopg
+from psycopg.rows import dict_row
+
+from bgops.errors import Refused
+from bgops.work.handlers.guard import Misuse
+
+if TYPE_CHECKING:
+    from sqlalchemy import orm
+
+
+class Batch:
+    """One key range of an operation, inside the transaction that also moves its cursor."""
+
+    def __init__(
+        self,
+        connection: psycopg.Connection[Any],
+        conditions: Sequence[str],
+        selects: Sequence[str],
+        open_session: Callable[[], "orm.Session"],
+    ) -> None:
+        self.connection = connection
+        self._conditions, self._selects, self._open_session = conditions, selects, open_session
+        self._session: orm.Session | None = None
+
+    def rows(self) -> list[dict[str, Any]]:
+        """The range's rows that match the handler's `where`, in key order, locked until the batch ends."""
+        with self.connection.cursor(row_factory=dict_row) as cursor:
+            return [row for select in self._selects for row in cursor.execute(select.encode())]
+
+    def execute(self, statement: str, params: Sequence[Any] | Mapping[str, Any] | None = None) -> int:
+        """Runs a statement on the range's matching rows without fetching them, and returns its row count.
+
+        `:batch` stands for those rows. Write it in the WHERE, and give the table no alias.
+        """
+        if params is not None:
+            statement = psycopg.ClientCursor(self.connection).mogrify(statement.encode(), params)
+        head, tail = _around_range(statement)
+        results = (self.connection.execute(f"{head}({where}){tail}".encode()) for where in self._conditions)
+        return sum(result.rowcount for result in results)
+
+    def session(self) -> "orm.Session":
+        """A SQLAlchemy session in the batch's transaction. It is flushed when the handler returns."""
+        self._session = self._session or self._open_session()
+        return self._session
+
+
+@lru_cache(maxsize=8)
+def _around_range(statement: str) -> tuple[str, str]:
+    from bgops.statement import shape
+
+    try:
+        if not list(shape.checked(statement).placeholders()):
+            raise Misuse("batch.execute() needs :batch in its WHERE; for other SQL use batch.connection")
+        return shape.split(shape.read(statement).source.trimmed())
+    except Refused as refusal:
+        raise Misuse(f"batch.execute(): {refusal}") from None

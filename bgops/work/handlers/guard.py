@@ -1,0 +1,167 @@
+"""Keeps a handler inside its batch's transaction, and its SQL inside the batch's deadline."""
+
+import math
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, NoReturn, Self
+
+import psycopg
+from psycopg.pq import TransactionStatus
+
+from bgops.db.deadline import DeadlineSession
+from bgops.db.errors import ErrorKind, classify, translate
+from bgops.errors import DatabaseError
+
+# The cursor has moved before the handler runs, so an early COMMIT would pass over the rest of its rows.
+# The server runs a held cursor's query at COMMIT, and this one fails, until the batch closes it.
+_LATCH = "bgops.a_handler_cannot_commit_its_batch"
+_CLOSE_LATCH = f"DECLARE bgops_latch NO SCROLL CURSOR WITH HOLD FOR SELECT current_setting('{_LATCH}')"
+_OPEN_LATCH = "CLOSE bgops_latch"
+
+
+class Guard:
+    """Time in Python does not count against the deadline, as nothing could enforce that."""
+
+    def __init__(self, transaction: DeadlineSession) -> None:
+        self._transaction = transaction
+        self._driver = transaction.connection.driver
+        self._limit = math.inf
+        self._idle_since = time.monotonic()
+        self._may_wait_until = self._idle_since + transaction.remaining()
+        self._last_error: DatabaseError | None = None
+        # What fails the batch even if the handler catches it, because its rows would be passed over.
+        self._spoiled: DatabaseError | None = None
+        self._last_raised: Exception | None = None
+        self._has_ended = self._session_rolled_back = False
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        """Turns whatever goes wrong inside into a DatabaseError."""
+        self._transaction.run(_CLOSE_LATCH)
+        driver = self._driver
+        replaced = dict.fromkeys(("commit", "rollback", "close"), self._refuse)
+        factories = driver.cursor_factory, driver.row_factory
+        vars(driver).update(replaced, cursor_factory=partial(_Cursor, guard=self))
+        try:
+            yield
+        except BaseException as error:
+            raise self._failure(error) from None
+        finally:
+            for name in replaced:
+                del vars(driver)[name]
+            driver.cursor_factory, driver.row_factory = factories
+        is_open = driver.info.transaction_status == TransactionStatus.INTRANS
+        if self._spoiled or self._has_ended or self._session_rolled_back or not is_open:
+            raise self._failure(None)
+        self._transaction.extend(time.monotonic() - self._idle_since)
+        try:
+            self._transaction.run(_OPEN_LATCH)
+        except DatabaseError as error:
+            # With no such cursor this is another transaction, as after ROLLBACK AND CHAIN.
+            raise (_ended() if error.sqlstate == "34000" else error) from None
+
+    @contextmanager
+    def statement(self, *, is_many: bool = False) -> Iterator[None]:
+        status = self._driver.info.transaction_status
+        if self._has_ended or status == TransactionStatus.IDLE:
+            self._refuse()
+        # A timeout covers one statement, and `executemany` sends any number.
+        timer = None
+        try:
+            self._transaction.extend(time.monotonic() - self._idle_since)
+            remaining = self._transaction.remaining()
+            if status == TransactionStatus.INTRANS:
+                self._tighten(remaining)
+            if is_many and remaining < math.inf:
+                timer = threading.Timer(remaining, self._transaction.connection.cancel)
+                timer.start()
+            yield
+        except (psycopg.Error, DatabaseError) as error:
+            self._note(error)
+            raise
+        finally:
+            if timer:
+                timer.cancel()
+                # A cancel that is already on its way must not hit a later statement.
+                timer.join()
+            # Remembered, as `connection.transaction()` would now begin a transaction that can commit.
+            self._has_ended |= self._driver.info.transaction_status == TransactionStatus.IDLE
+            self._idle_since = time.monotonic()
+
+    def session_rolled_back(self) -> None:
+        """SQLAlchemy does this whenever a flush fails, so an error that follows is the one to report."""
+        self._session_rolled_back = True
+
+    def _tighten(self, remaining: float) -> None:
+        """Only when it matters, as each change is a round trip."""
+        connection = self._transaction.connection
+        if remaining < 0.9 * self._limit:
+            self._limit = remaining
+            connection.run(self._transaction.limit())
+        # By now the application may have waited long enough to check for a deadlock, so it must find none.
+        if time.monotonic() > self._may_wait_until:
+            self._may_wait_until = math.inf
+            connection.run("SET LOCAL lock_timeout = 1")
+
+    def _note(self, error: Exception) -> None:
+        if isinstance(error, psycopg.Error) and not error.sqlstate and not self._driver.closed:
+            return
+        known = error if isinstance(error, DatabaseError) else translate(error)
+        if known.sqlstate != "25P02":
+            self._last_error, self._last_raised = known, error
+        if classify(known) in (ErrorKind.LOCKED, ErrorKind.DEADLINE, ErrorKind.TRANSIENT):
+            self._spoiled = self._spoiled or known
+
+    def _refuse(self) -> NoReturn:
+        self._spoiled = self._spoiled or self._last_error or _ended()
+        raise _ended()
+
+    def _failure(self, error: BaseException | None) -> DatabaseError:
+        status = self._driver.info.transaction_status
+        if self._has_ended or status == TransactionStatus.IDLE:
+            return _ended()
+        if status == TransactionStatus.UNKNOWN:
+            return DatabaseError("the connection was lost")
+        if self._spoiled:
+            return self._spoiled
+        cause, is_aborted = getattr(error, "orig", error), status == TransactionStatus.INERROR
+        if is_aborted and isinstance(cause, psycopg.Error) and cause.sqlstate not in (None, "25P02"):
+            return translate(cause)
+        # An error that has left a savepoint, and so a usable transaction, is still the server's.
+        if self._last_error and (is_aborted or error is None or cause is self._last_raised):
+            return self._last_error
+        if error is None:
+            caught = DatabaseError("the handler caught an error that had failed its transaction", "38000")
+            return caught if is_aborted else _ended()
+        if isinstance(error, Misuse):
+            return DatabaseError(str(error), "55000")
+        return DatabaseError(f"{type(error).__name__}: {error}".replace("\0", " ")[:1000], "38000")
+
+
+class Misuse(Exception):
+    """A mistake in the handler that no row is to blame for."""
+
+
+def _ended() -> DatabaseError:
+    return DatabaseError(
+        "a handler cannot commit, roll back or close its batch; return to commit, raise to roll back, "
+        "and use `with batch.connection.transaction():` for a savepoint",
+        "2D000",
+    )
+
+
+class _Cursor(psycopg.Cursor[Any]):
+    def __init__(self, connection: psycopg.Connection[Any], *, guard: Guard, **options: Any) -> None:
+        super().__init__(connection, **options)
+        self._guard = guard
+
+    def execute(self, *args: Any, **options: Any) -> Self:
+        with self._guard.statement():
+            return super().execute(*args, **options)
+
+    def executemany(self, *args: Any, **options: Any) -> None:
+        with self._guard.statement(is_many=True):
+            super().executemany(*args, **options)

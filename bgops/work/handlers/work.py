@@ -1,0 +1,92 @@
+"""Calls a handler for each batch."""
+
+import json
+import math
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+import psycopg
+
+from bgops.db.deadline import DeadlineSession
+from bgops.db.keys import Chunk
+from bgops.walkers.protocol import Walker
+from bgops.work.handlers.batch import Batch
+from bgops.work.handlers.definition import Handler, incompatibility
+from bgops.work.handlers.guard import Guard, Misuse
+from bgops.work.protocol import Code, Work, WorkContext
+
+if TYPE_CHECKING:
+    from sqlalchemy import orm
+
+    from bgops.adapters.alchemy import BorrowedConnection
+
+# A handler that has not returned after this long, or twice its deadline, is taken to be stuck.
+_STUCK_AFTER = 15.0
+
+
+@dataclass(kw_only=True)
+class HandlerWork(Work):
+    kind = "handler"
+    # Nothing limits its time in Python, so it starts small.
+    first_size = 10
+
+    requires: str
+    arguments: str  # JSON text, which keeps numbers exactly as they were given
+    filter: str
+
+    _function: Handler[...] = field(init=False)
+    _walker: Walker = field(init=False)
+    _borrowed: "BorrowedConnection | None" = field(init=False, default=None)
+
+    def incompatibility(self, code: Code) -> str | None:
+        return incompatibility(code[self.requires], json.loads(self.arguments))
+
+    def open(self, context: WorkContext) -> None:
+        self._function, self._walker = context.code[self.requires], context.walker
+
+    def stuck_after(self, deadline: float) -> float:
+        return max(_STUCK_AFTER, 2 * deadline)
+
+    def sql(self, walker: Walker, condition: str) -> str:
+        # FOR UPDATE would also block the application's inserts of rows that refer to these.
+        where = f"({condition}) AND {self.filter}"
+        return f"SELECT * FROM {walker.source} WHERE {where} ORDER BY {walker.order()} FOR NO KEY UPDATE"
+
+    def run(self, transaction: DeadlineSession, chunk: Chunk, conditions: Sequence[str]) -> int:
+        if not chunk.rows:
+            return 0
+        stuck_after = self.stuck_after(transaction.remaining())
+        idle_limit = 0 if stuck_after == math.inf else min(round(stuck_after * 1000) + 5000, 2**31 - 1)
+        # psycopg reads times and intervals only in these styles.
+        transaction.run(
+            f"SET LOCAL idle_in_transaction_session_timeout = {idle_limit}; "
+            "SET LOCAL datestyle = 'ISO'; SET LOCAL intervalstyle = 'postgres'"
+        )
+        guard, driver = Guard(transaction), transaction.connection.driver
+        with guard.watching(), ExitStack() as stack:
+            batch = Batch(
+                driver,
+                [f"({condition}) AND {self.filter}" for condition in conditions],
+                [self.sql(self._walker, condition) for condition in conditions],
+                lambda: self._open_session(driver, guard, stack),
+            )
+            changed = self._function(batch, **json.loads(self.arguments))
+            if changed is not None and (type(changed) is not int or not 0 <= changed < 2**40):
+                found = changed if type(changed) is int else type(changed).__name__
+                raise Misuse(f"a handler returns the number of rows that it changed, not {found}")
+        return changed or 0
+
+    def _open_session(self, driver: psycopg.Connection[Any], guard: Guard, stack: ExitStack) -> "orm.Session":
+        from bgops.adapters.alchemy import BatchSession, BorrowedConnection
+
+        borrowed = self._borrowed = self._borrowed or BorrowedConnection(driver)
+        bind = stack.enter_context(borrowed.engine.connect())
+        bind.begin()
+        # SQLAlchemy also rolls back when it connects and disconnects, which is not the handler's doing.
+        stack.callback(setattr, borrowed, "on_rollback", borrowed.on_rollback)
+        borrowed.on_rollback = guard.session_rolled_back
+        session = BatchSession(bind, join_transaction_mode="rollback_only")
+        stack.push(lambda failed, *_: None if failed else session.close())
+        return session

@@ -1,0 +1,79 @@
+-- This is a view so that a dump of the schema alone still has it.
+CREATE VIEW bgops.schema_version AS SELECT '0002'::text AS revision;
+
+-- Every operation as `bgops show` reports it. It calls none of bgops's functions, so SELECT is the only right it needs.
+CREATE OR REPLACE VIEW bgops.operations AS
+SELECT w.id, w.name, w.table_name AS "table", s.name AS status,
+       done.rows_examined, done.rows_changed, done.batches,
+       -- The total is the planner's estimate, so only a finished operation is shown as complete.
+       CASE WHEN w.status = 3 THEN 1
+            WHEN w.estimated_rows > 0 THEN least(done.rows_examined::float8 / w.estimated_rows, 0.99)
+       END AS progress,
+       pace.rows_per_second,
+       CASE WHEN w.estimated_rows > done.rows_examined
+            THEN (w.estimated_rows - done.rows_examined) / nullif(pace.rows_per_second, 0) END AS seconds_left,
+       wait.kind_and_text[2] AS waiting_for,
+       w.error,
+       coalesce((SELECT jsonb_agg(jsonb_build_object('key', last_key, 'sqlstate', sqlstate, 'error', error) ORDER BY id)
+                 FROM bgops.background_operation_jobs
+                 WHERE partition = w.partition AND operation_id = w.id AND status = 4), '[]') AS bad_rows,
+       w.definition ->> 'text' AS statement, w.options, w.created_at, w.started_at, w.finished_at,
+       wait.kind_and_text[1] AS waiting_kind
+FROM bgops.background_operation_workers w
+JOIN bgops.statuses s USING (status)
+CROSS JOIN bgops.control
+CROSS JOIN LATERAL (
+    SELECT coalesce(sum(rows_examined), 0)::bigint AS rows_examined,
+           coalesce(sum(rows_changed), 0)::bigint AS rows_changed,
+           coalesce(sum(batches), 0)::bigint AS batches,
+           min(ARRAY[CASE sqlstate WHEN '55P03' THEN 'row_lock' ELSE 'deadline' END, error])
+               FILTER (WHERE status = 2) AS waiting_key
+    FROM bgops.background_operation_jobs WHERE partition = w.partition AND operation_id = w.id
+) AS done
+CROSS JOIN LATERAL (
+    SELECT count(*) AS slots FROM bgops.slots WHERE operation_id = w.id AND expires_at > now()
+) AS busy
+CROSS JOIN LATERAL (
+    SELECT CASE WHEN w.status = 1 AND busy.slots > 0 THEN w.rows_per_second * busy.slots END AS rows_per_second
+) AS pace
+CROSS JOIN LATERAL (
+    SELECT CASE WHEN count(*) = 0 THEN 'There is no runner. Start bgops schedule'
+                    || coalesce(', importing ' || w.handler, '') || '.'
+                WHEN NOT bool_or(w.handler IS NULL OR w.handler = ANY (handlers))
+                THEN format('So far no runner has imported %s. Deploy it, and name its module in imports.', w.handler)
+           END AS lack
+    FROM bgops.runners WHERE expires_at > now() AND (operation_ids IS NULL OR w.id = ANY (operation_ids))
+) AS runner
+CROSS JOIN LATERAL (
+    SELECT CASE
+        WHEN w.finished_at IS NOT NULL THEN NULL
+        WHEN w.status = 4 THEN ARRAY['failed', format('It failed. Fix the cause, then run: bgops retry %s', w.id)]
+        WHEN w.paused_by = 'interrupt' THEN ARRAY['paused',
+            format('It was paused by Ctrl-C. Repeat the same bgops run, or run: bgops resume %s', w.id)]
+        WHEN w.status = 5 THEN ARRAY['paused',
+            format('It is paused%s. To continue, run: bgops resume %s', ' because ' || w.waiting_for, w.id)]
+        WHEN control.paused_at IS NOT NULL THEN ARRAY['paused',
+            'The whole database is paused. To continue, run: bgops resume --all']
+        WHEN w.blocked_by IS NOT NULL THEN ARRAY['predecessor', (
+            SELECT format('It is waiting for operation %s%s to finish. That one is %s.',
+                          w.blocked_by, ' (' || max(ahead.name) || ')', coalesce(max(statuses.name), 'gone'))
+            FROM bgops.background_operation_workers ahead JOIN bgops.statuses USING (status)
+            WHERE ahead.id = w.blocked_by)]
+        WHEN w.status = 2 THEN ARRAY[w.waiting_kind, concat_ws(' ', w.waiting_for, runner.lack)]
+        WHEN busy.slots > 0 THEN CASE
+            WHEN w.vacuum_slot_id IN (SELECT id FROM bgops.slots) THEN ARRAY['vacuum',
+                'It is waiting for its vacuum to finish (--vacuum-every).']
+            WHEN w.paced_until > now() + interval '1 second' THEN ARRAY['pacing',
+                'It is pausing before its next batch (--sleep or --rate).']
+            ELSE done.waiting_key END
+        -- A queued operation has a text of its own only when a runner has picked it and found that it cannot do it.
+        WHEN coalesce(runner.lack, w.waiting_for) IS NOT NULL THEN ARRAY['no_runner',
+            concat_ws(' ', runner.lack, w.waiting_for)]
+        WHEN (SELECT count(*) FROM bgops.slots WHERE pool = 'operations')
+             >= (SELECT capacity FROM bgops.pools WHERE name = 'operations') THEN ARRAY['slot',
+            'It is waiting for a free slot.']
+        ELSE ARRAY['slot', 'It is waiting for a runner to take it.']
+    END AS kind_and_text
+    -- OFFSET keeps this from being worked out twice.
+    OFFSET 0
+) AS wait;

@@ -1,0 +1,65 @@
+-- Installing the schema, and reading its version.
+
+-- name: installed
+SELECT current_database()::text AS database, current_user::text AS role,
+       current_setting('server_version_num')::int AS server_version,
+       has_schema_privilege(n.oid, 'USAGE') AND has_table_privilege(c.oid, 'SELECT') AS usable,
+       EXISTS (SELECT FROM pg_class WHERE relnamespace = n.oid AND relname = 'schema_version') AS has_version_view
+FROM (SELECT) AS one
+LEFT JOIN pg_namespace n ON n.nspname = 'bgops'
+LEFT JOIN pg_class c ON c.relnamespace = n.oid AND c.relname = 'alembic_version';
+
+-- name: revisions
+SELECT revision, (SELECT version_num::text FROM bgops.alembic_version) AS oldest_program FROM bgops.schema_version;
+
+-- name: first_revision
+SELECT max(version_num)::text AS revision, max(version_num)::text AS oldest_program FROM bgops.alembic_version;
+
+-- name: require_revision
+-- The start of a printed upgrade.
+DO $$
+DECLARE
+    installed text := '0001';
+BEGIN
+    IF to_regclass('bgops.schema_version') IS NOT NULL THEN
+        SELECT revision INTO installed FROM bgops.schema_version;
+    END IF;
+    IF installed <> %(revision)s THEN
+        RAISE 'this script upgrades bgops from revision %, but the database is at %', %(revision)s, installed;
+    END IF;
+END $$;
+
+-- name: create
+-- CREATE SCHEMA IF NOT EXISTS would need the right to create one even where it exists.
+DO $$ BEGIN
+    IF to_regnamespace('bgops') IS NULL THEN
+        CREATE SCHEMA bgops;
+    END IF;
+END $$;
+CREATE TABLE bgops.alembic_version (
+    version_num varchar(32) NOT NULL, CONSTRAINT alembic_version_pkc PRIMARY KEY (version_num));
+
+-- name: stamp
+DELETE FROM bgops.alembic_version WHERE version_num <> %(revision)s;
+INSERT INTO bgops.alembic_version VALUES (%(revision)s) ON CONFLICT DO NOTHING;
+
+-- name: publications
+SELECT DISTINCT pubname::text AS name FROM pg_publication_tables WHERE schemaname = 'bgops' ORDER BY 1;
+
+-- name: lock_install
+SELECT pg_advisory_xact_lock(hashtextextended('bgops.install', 0));
+
+-- name: owner
+SELECT relowner::regrole::text AS name, pg_has_role(relowner, 'USAGE') AS is_me
+FROM pg_class WHERE oid = 'bgops.control'::regclass;
+
+-- name: grant
+-- Partitions need no grants, as they are reached through their parents.
+GRANT USAGE ON SCHEMA bgops TO %(role)s;
+GRANT SELECT ON ALL TABLES IN SCHEMA bgops TO %(role)s;
+GRANT INSERT, UPDATE, DELETE ON
+    bgops.background_operation_workers, bgops.background_operation_jobs, bgops.events, bgops.identities,
+    bgops.control, bgops.pools, bgops.slots, bgops.runners, bgops.recurring, bgops.marks,
+    bgops.registries, bgops.followed, bgops.reconcilers, bgops.samples TO %(role)s;
+GRANT USAGE ON ALL SEQUENCES IN SCHEMA bgops TO %(role)s;
+GRANT EXECUTE ON ALL FUNCTIONS IN SCHEMA bgops TO %(role)s;
