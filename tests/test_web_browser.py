@@ -3,7 +3,7 @@
 import pytest
 from psycopg import sql
 
-from tests.support.browser import find_chromium, running_browser
+from tests.support.browser import find_chromium, new_tab, running_chromium
 from tests.support.dashboard import TABLE, enqueue, start_web
 from tests.support.fixtures.environment import missing
 
@@ -14,68 +14,66 @@ MARKUP = "</title></pre><b class=mine>bold</b><script>alert(1)</script>{{7*7}}"
 def chromium():
     if find_chromium() is None:
         missing("Chromium")
-    with running_browser() as browser:
+    with running_chromium() as browser:
         yield browser
 
 
 @pytest.fixture
-def browser(chromium, db):
+def tab(chromium, db):
     db.execute(TABLE)
-    chromium.problems.clear()
-    chromium.dialogs.clear()
-    yield chromium
-    chromium.open("about:blank")
+    with new_tab(chromium) as opened:
+        yield opened
 
 
-def test_the_page_follows_the_work_without_reloading_and_says_when_it_cannot(db, browser):
+def test_the_page_follows_the_work_without_reloading_and_says_when_it_cannot(db, tab):
     enqueue(db, "fill")
     process, address = start_web(db, token="s3cret")
-    browser.open(address.replace("//", "//me:s3cret@"))
-    assert browser.text("#operation-main-1 .badge") == "queued"
-    browser.evaluate("getSelection().selectAllChildren(document.querySelector('#operation-main-1 b'))")
+    tab.page.goto(address.replace("//", "//me:s3cret@"))
+    assert tab.page.inner_text("#operation-main-1 .badge") == "queued"
+    tab.page.evaluate("getSelection().selectAllChildren(document.querySelector('#operation-main-1 b'))")
     db.cli("finalize", "fill")
-    browser.wait_for_text("#operation-main-1 .badge", "finished")
-    assert browser.evaluate("document.querySelector('progress').value") == 1
-    assert browser.evaluate("getSelection().toString()") == "fill"
-    assert (browser.text("#pulse"), browser.problems) == ("live", [])
+    tab.wait_for_text("#operation-main-1 .badge", "finished")
+    assert tab.page.evaluate("document.querySelector('progress').value") == 1
+    assert tab.page.evaluate("getSelection().toString()") == "fill"
+    assert (tab.page.inner_text("#pulse"), tab.problems) == ("live", [])
     process.close()
-    browser.wait_for_text("#pulse", "no answer since")
+    tab.wait_for_text("#pulse", "no answer since")
 
 
-def test_the_buttons_steer_and_cancel_asks_first(db, browser):
+def test_the_buttons_steer_and_cancel_asks_first(db, tab):
     db.cli("run", "UPDATE t SET n = 1 / n")
-    browser.open(start_web(db, "--controls")[1])
+    tab.page.goto(start_web(db, "--controls")[1])
     for command, status in {"retry": "queued", "pause": "paused", "resume": "queued"}.items():
-        browser.click(f"button.{command}")
-        browser.wait_for_text("h1 + .badge", status)
+        tab.page.click(f"button.{command}")
+        tab.wait_for_text("h1 + .badge", status)
         assert db.show(1)["status"] == status
-    browser.says_yes = False
-    browser.click("button.cancel")
-    browser.click("button.pause")
-    browser.wait_for_text("h1 + .badge", "paused")
-    browser.says_yes = True
-    browser.click("button.cancel")
-    browser.wait_for_text("h1 + .badge", "cancelled")
+    tab.accepts_dialogs = False
+    tab.page.click("button.cancel")
+    tab.page.click("button.pause")
+    tab.wait_for_text("h1 + .badge", "paused")
+    tab.accepts_dialogs = True
+    tab.page.click("button.cancel")
+    tab.wait_for_text("h1 + .badge", "cancelled")
     assert db.show(1)["status"] == "cancelled"
-    assert [question[:23] for question in browser.dialogs] == ["Cancel main:1 for good?"] * 2
-    assert browser.problems == []
+    assert [question[:23] for question in tab.dialogs] == ["Cancel main:1 for good?"] * 2
+    assert tab.problems == []
 
 
-def test_users_text_stays_text_when_loaded_and_when_updated(db, browser):
+def test_users_text_stays_text_when_loaded_and_when_updated(db, tab):
     db.execute(sql.SQL('CREATE TABLE "<i class=mine>" AS SELECT {}::text AS k, 0 AS n').format(MARKUP))
     db.execute('ALTER TABLE "<i class=mine>" ADD PRIMARY KEY (k)')
     statement = f'UPDATE "<i class=mine>" SET /* {MARKUP} \u202e */ n = k::int'
     address = start_web(db, "--controls")[1]
-    browser.open(address)
+    tab.page.goto(address)
     assert db.cli("run", statement, "--name", MARKUP).returncode == 1
-    browser.wait_for_text("#operation-main-1 .why.failed", MARKUP)
-    assert browser.text("#operation-main-1 b") == MARKUP
-    assert browser.evaluate("document.querySelectorAll('.mine, body script').length") == 0
+    tab.wait_for_text("#operation-main-1 .why.failed", MARKUP)
+    assert tab.page.inner_text("#operation-main-1 b") == MARKUP
+    assert tab.page.evaluate("document.querySelectorAll('.mine, body script').length") == 0
 
-    browser.open(f"{address}databases/main/operations/1")
-    assert browser.evaluate("document.title") == f"{MARKUP} is failed · bgops"
-    assert browser.text("h1") == browser.text("#bad-keys td") == MARKUP
-    assert browser.text("pre") == statement.replace("\u202e", "\\u202e")
-    assert MARKUP in browser.text("#history")
-    assert browser.evaluate("document.querySelectorAll('.mine, body script').length") == 0
-    assert (browser.dialogs, browser.problems) == ([], [])
+    tab.page.goto(f"{address}databases/main/operations/1")
+    assert tab.page.evaluate("document.title") == f"{MARKUP} is failed · bgops"
+    assert tab.page.inner_text("h1") == tab.page.inner_text("#bad-keys td") == MARKUP
+    assert tab.page.inner_text("pre") == statement.replace("\u202e", "\\u202e")
+    assert MARKUP in tab.page.inner_text("#history")
+    assert tab.page.evaluate("document.querySelectorAll('.mine, body script').length") == 0
+    assert (tab.dialogs, tab.problems) == ([], [])
