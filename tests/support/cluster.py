@@ -3,7 +3,7 @@
 import secrets
 import tempfile
 from collections.abc import Mapping
-from contextlib import ExitStack, closing
+from contextlib import AbstractContextManager, ExitStack, closing
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -14,9 +14,15 @@ from psycopg import sql
 
 from bgops.embedded import SUPERUSER, Server
 from bgops.embedded.host import LOOPBACK
+from tests.support.connections import IdleConnections
 from tests.support.database import Database
+from tests.support.waiting import wait_until
 
 _BARE_TEMPLATE = "template_bare"
+_INSTALLED_TEMPLATE = "template_installed"
+
+_END_SESSIONS = "SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE datname = %s"
+_CATALOGS = "SELECT string_agg(tablename, ', ') FROM pg_tables WHERE schemaname = 'pg_catalog'"
 
 
 class Cluster:
@@ -27,6 +33,7 @@ class Cluster:
         self.port = address.port
         self._superuser_login = address.netloc.rpartition("@")[0]
         self._databases: dict[str, Database] = {}
+        self.idle_connections = IdleConnections()
 
     def url(self, database: str, role: str = "app", port: int | None = None) -> str:
         login = self._superuser_login if role == SUPERUSER else role
@@ -34,12 +41,15 @@ class Cluster:
 
     def execute(self, query: str | sql.Composable, database: str = "postgres") -> None:
         """Run a statement as the superuser."""
-        with psycopg.connect(self.url(database, SUPERUSER), autocommit=True) as connection:
+        # It may be a statement that needs a database to be unused.
+        for name in list(self._databases):
+            self.idle_connections.close(name)
+        with self._as_superuser(database) as connection:
             connection.execute(query)
 
     def value(self, query: str) -> Any:
         """Read one value as the superuser."""
-        with psycopg.connect(self.url("postgres", SUPERUSER), autocommit=True) as connection:
+        with self._as_superuser() as connection:
             return connection.execute(query).fetchone()[0]
 
     @cached_property
@@ -79,24 +89,43 @@ class Cluster:
         """End what the open databases have started. They are not dropped: the server is about to go."""
         databases, self._databases = self._databases, {}
         with ExitStack() as cleanup:
+            cleanup.callback(self.idle_connections.close)
             for database in databases.values():
                 cleanup.callback(database.close)
 
     @cached_property
     def _installed_template(self) -> str:
-        name = "template_installed"
         with self.database(installed=False) as database:
             database.ok("install")
-            self._copy(database.name, name)
-        return name
+            # Every new backend reads the catalogs, and does so faster once they are vacuumed.
+            self.execute(f"VACUUM (FREEZE, ANALYZE) {self.value(_CATALOGS)}", database.name)
+            self._copy(database.name, _INSTALLED_TEMPLATE)
+        # The first connection writes a cache of the catalogs, which each copy then inherits.
+        self.execute("SELECT", _INSTALLED_TEMPLATE)
+        return _INSTALLED_TEMPLATE
+
+    def _as_superuser(self, database: str = "postgres") -> AbstractContextManager[psycopg.Connection]:
+        return self.idle_connections.borrow(self.url(database, SUPERUSER))
 
     def _copy(self, template: str, name: str) -> None:
-        statement = sql.SQL("CREATE DATABASE {} OWNER app TEMPLATE {}")
-        self.execute(statement.format(sql.Identifier(name), sql.Identifier(template)))
+        statement = "CREATE DATABASE {} OWNER app TEMPLATE {}"
+        if template in (_BARE_TEMPLATE, _INSTALLED_TEMPLATE) and self.version >= 15:
+            # For a small database, copying files is cheaper than writing each page to the WAL.
+            statement += " STRATEGY FILE_COPY"
+        self.idle_connections.close(template)
+        with self._as_superuser() as connection:
+            connection.execute(sql.SQL(statement).format(sql.Identifier(name), sql.Identifier(template)))
 
     def _drop(self, name: str) -> None:
-        if self._databases.pop(name, None):
-            self.execute(sql.SQL("DROP DATABASE IF EXISTS {} WITH (FORCE)").format(sql.Identifier(name)))
+        if not self._databases.pop(name, None):
+            return
+        self.idle_connections.close(name)
+        with self._as_superuser() as connection:
+            # FORCE would end them too, but then sleeps for 100 ms before it looks again.
+            wait_until(lambda: not connection.execute(_END_SESSIONS, [name]).rowcount, "sessions to end")
+            connection.execute(
+                sql.SQL("DROP DATABASE IF EXISTS {} WITH (FORCE)").format(sql.Identifier(name))
+            )
 
 
 class LocalCluster(Cluster):

@@ -3,14 +3,14 @@
 import json
 import subprocess
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 import psycopg
 from psycopg.sql import Composable
 
-from tests.support import commands, in_process
+from tests.support import commands, connections, in_process
 from tests.support.commands import Environment, Process
 
 if TYPE_CHECKING:
@@ -54,18 +54,18 @@ class Database:
         return self._cleanup.enter_context(self.cluster.copy_of(self.name))
 
     def connect(self, role: str = "app", autocommit: bool = True) -> psycopg.Connection:
-        connection = self._connect(role, autocommit)
+        connection = connections.connect(self.url_for(role), autocommit)
         self._cleanup.callback(connection.close)
         return connection
 
-    # Each of the next three has a connection of its own, so they work across crashes and never block a clone.
+    # Each of the next three gets a clean session, works across crashes and never blocks a clone.
 
     def execute(self, sql: Query, params: Parameters = None, *, role: str = "app") -> None:
-        with self._connect(role) as connection:
+        with self._session(role) as connection:
             connection.execute(sql, params)
 
     def rows(self, sql: Query, params: Parameters = None, *, role: str = "app") -> list[tuple[Any, ...]]:
-        with self._connect(role) as connection:
+        with self._session(role) as connection:
             return connection.execute(sql, params).fetchall()
 
     def value(self, sql: Query, params: Parameters = None, *, role: str = "app") -> Any:
@@ -79,17 +79,21 @@ class Database:
         input: str | bytes | None = None,
         env: Environment | None = None,
         timeout: float = 60,
+        fork: bool = True,
     ) -> subprocess.CompletedProcess[str]:
-        """Run the real command to its end. In `env`, None removes a variable."""
-        return commands.run(args, self.folder, self._environment(env), input, timeout)
+        """Run the real command to its end. In `env`, None removes a variable.
+
+        With `fork=False` it starts in a new interpreter, and so must import for itself all that it uses.
+        """
+        return commands.run(args, self.folder, self._environment(env), input, timeout, fork=fork)
 
     def ok(self, *args: object, **options: Any) -> str:
         """Run the real command, require success, and return what it printed."""
         return _output_of(self.bgops(*args, **options))
 
-    def start(self, *args: object, env: Environment | None = None) -> Process:
+    def start(self, *args: object, env: Environment | None = None, fork: bool = True) -> Process:
         """Start the real command in the background."""
-        process = Process(args, self.folder, self._environment(env))
+        process = Process(args, self.folder, self._environment(env), fork=fork)
         self._cleanup.callback(process.close)
         return process
 
@@ -102,9 +106,11 @@ class Database:
     def show(self, operation: object) -> dict[str, Any]:
         return json.loads(_output_of(self.cli("show", operation, "--json")))
 
-    def _connect(self, role: str, autocommit: bool = True) -> psycopg.Connection:
-        # Prepared statements would fail through PgBouncer.
-        return psycopg.connect(self.url_for(role), autocommit=autocommit, prepare_threshold=None)
+    def _session(self, role: str) -> AbstractContextManager[psycopg.Connection]:
+        # A proxy or a pooler may send a new connection to another server than an old one.
+        if self.port != self.cluster.port:
+            return connections.connect(self.url_for(role))
+        return self.cluster.idle_connections.borrow(self.url_for(role))
 
     def _environment(self, changes: Environment | None) -> dict[str, str]:
         return commands.environment(
