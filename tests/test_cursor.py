@@ -1,8 +1,5 @@
 """The compare-and-set on a job's cursor, which is all that makes a batch run exactly once."""
 
-import os
-import signal
-
 import pytest
 
 from tests.support import counters, wait_until
@@ -46,7 +43,7 @@ def frozen_before_its_second_batch(db):
     enqueue(db, counters.create(db), "--batch-size", 100)
     (db.folder / "freezer.py").write_text(FREEZER)
     runner = db.start("schedule", "--import", "freezer")
-    wait_until(lambda: os.waitid(os.P_PID, runner.pid, os.WSTOPPED | os.WNOHANG), "the freeze")
+    runner.wait_until_frozen()
     assert counts(db) == {1: 100, 0: ROWS - 100}
     return runner
 
@@ -89,7 +86,7 @@ def test_a_runner_frozen_just_before_a_batch_repeats_nothing_after_a_takeover(db
         ok(db, "tune", 1, "--sleep", "20ms")
         successor = db.start("finalize", 1)
         wait_until(lambda: counts(db)[1] > 200, "the successor to pass the frozen runner's batch")
-        frozen.send_signal(signal.SIGCONT)
+        frozen.thaw()
         assert frozen.wait(30) == 0
     counters.hurry(db, 1)
 
@@ -102,7 +99,7 @@ def test_a_runner_whose_last_batch_was_lost_in_a_failover_skips_no_rows(db):
     frozen = frozen_before_its_second_batch(db)
     db.execute("UPDATE t SET n = 0; UPDATE bgops.background_operation_jobs SET cursor_key = NULL")
 
-    frozen.send_signal(signal.SIGCONT)
+    frozen.thaw()
 
     assert frozen.wait(30) == 0
     assert counts(db) == {1: ROWS}
@@ -115,7 +112,7 @@ def test_a_runner_does_not_pass_the_end_of_a_job_that_was_split_while_it_was_fro
         INSERT INTO bgops.background_operation_jobs (partition, operation_id, after_key, cursor_key, last_key)
         VALUES (1, 1, '{150}', '{150}', '{5000}')""")
 
-    frozen.send_signal(signal.SIGCONT)
+    frozen.thaw()
 
     assert frozen.wait(30) == 0
     assert counts(db) == {1: ROWS}

@@ -1,5 +1,3 @@
-import signal
-
 import psycopg
 import pytest
 
@@ -32,11 +30,11 @@ def test_a_runner_frozen_in_mid_batch_repeats_nothing_when_it_wakes_after_a_take
     with row_locked(db):
         frozen = db.start("schedule")
         await_blocked_batch(db)
-        frozen.send_signal(signal.SIGSTOP)
+        frozen.freeze()
     expire_leases(db)
     ok(db, "finalize", 1)
 
-    frozen.send_signal(signal.SIGCONT)
+    frozen.thaw()
 
     assert frozen.wait(30) == 0
     assert_done_once(db)
@@ -46,13 +44,13 @@ def test_a_runner_frozen_between_batches_gives_way_to_the_one_that_took_over(db)
     enqueue(db, counters.create(db), *SLOW)
     frozen = db.start("schedule")
     await_batch(db, 1)
-    frozen.send_signal(signal.SIGSTOP)
+    counters.freeze_between_transactions(db, frozen)
     expire_leases(db)
     successor = db.start("finalize", 1)
     wait_until(lambda: db.value("SELECT runner FROM bgops.slots WHERE expires_at > now()"), "the takeover")
     await_batch(db, 1)
 
-    frozen.send_signal(signal.SIGCONT)
+    frozen.thaw()
 
     assert frozen.wait(30) == 0
     hurry(db, 1)
@@ -65,13 +63,13 @@ def test_a_frozen_runner_lets_go_of_the_applications_rows_with_no_takeover(db):
     with row_locked(db):
         frozen = db.start("schedule")
         await_blocked_batch(db)
-        frozen.send_signal(signal.SIGSTOP)
+        frozen.freeze()
 
     application = db.connect()
     application.execute("SET lock_timeout = '20s'")
     assert application.execute("SELECT n FROM t WHERE id = 2001 FOR UPDATE").fetchone() == (0,)
 
-    frozen.send_signal(signal.SIGCONT)
+    frozen.thaw()
     assert_done_once(db)
 
 

@@ -1,10 +1,9 @@
 """Each hold names its reason, gives up its slot, keeps no transaction open and ends by itself."""
 
 import json
-import os
-import signal
 from contextlib import contextmanager
 
+import psutil
 import pytest
 
 from tests.support import local_cluster, wait_until
@@ -89,14 +88,15 @@ def test_a_standby_with_replay_paused_holds(replicated, standby):
 
 
 def test_a_standby_with_its_receiver_frozen_holds(replicated, standby):
-    receiver = standby.value("SELECT pid FROM pg_stat_wal_receiver")
-    os.kill(receiver, signal.SIGSTOP)
+    receiver = psutil.Process(standby.value("SELECT pid FROM pg_stat_wal_receiver"))
+    receiver.suspend()
     try:
+        wait_until(lambda: receiver.status() == psutil.STATUS_STOPPED, "the receiver to stop")
         fall_behind(replicated)
         with held(replicated, "--max-lag", "200ms", reason="the standby reports to catch up"):
-            os.kill(receiver, signal.SIGCONT)
+            receiver.resume()
     finally:
-        os.kill(receiver, signal.SIGCONT)
+        receiver.resume()
 
 
 @pytest.mark.parametrize(("ignored", "status"), [("reports", "finished"), ("another", "held")])

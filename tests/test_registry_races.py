@@ -1,12 +1,12 @@
 """What can happen while an item is being worked, and several runners at once."""
 
-import signal
 from collections.abc import Callable
 
 import pytest
 
 from bgops.registry import dispatcher
 from tests.support import Database, Proxy, wait_until
+from tests.support.counters import freeze_between_transactions
 from tests.support.registries import Files
 
 # Each item notes its runner and waits for the file `go`.
@@ -171,16 +171,12 @@ def test_a_frozen_runners_late_result_is_discarded(db: Database) -> None:
     files.mark(1)
     runner = db.start("schedule", "--import", "copier")
     wait_until(lambda: log(db), "the item to start")
-    runner.send_signal(signal.SIGSTOP)
-    db.execute(
-        "SELECT pg_terminate_backend(pid, 5000) FROM pg_stat_activity "
-        "WHERE datname = current_database() AND state = 'idle in transaction'"
-    )
+    freeze_between_transactions(db, runner)
     db.execute("UPDATE bgops.slots SET expires_at = now()")
     files.schedule()
     db.execute("UPDATE items SET retry_at = now() + interval '1 hour'")
     (db.folder / "go").touch()
-    runner.send_signal(signal.SIGCONT)
+    runner.thaw()
     assert runner.wait(30) == 0
     assert db.rows("SELECT state, last_sync_failure FROM items") == [(3, "the sync function returned False")]
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from tests.support.commands import Process
 from tests.support.database import Database
 from tests.support.waiting import wait_until
 
@@ -37,6 +38,17 @@ _MOST_AT_ONCE = """
 SELECT coalesce(max(open), 0) FROM (
     SELECT sum(step) OVER (ORDER BY moment, step) AS open
     FROM batches, LATERAL (VALUES (began, 1), (ended, -1)) AS edges (moment, step)) AS counted"""
+
+# A batch may also wait briefly for another of bgops's transactions, before it has changed anything.
+_BLOCKED_BATCH = """
+SELECT batch.pid FROM pg_stat_activity batch, pg_stat_activity blocker
+WHERE batch.datname = current_database() AND batch.application_name LIKE 'bgops operation%'
+  AND batch.wait_event = 'transactionid'
+  AND blocker.pid = ANY (pg_blocking_pids(batch.pid)) AND blocker.application_name NOT LIKE 'bgops%'"""
+
+_OPEN_TRANSACTIONS = """
+SELECT count(*) FROM pg_stat_activity
+WHERE datname = current_database() AND application_name LIKE 'bgops%' AND state <> 'idle'"""
 
 
 def create(db: Database, table: str = "t", rows: int = ROWS, key: str = "bigint") -> str:
@@ -120,13 +132,19 @@ def row_locked(db: Database, table: str = "t", key: int = 2500) -> Iterator[None
 
 def await_blocked_batch(db: Database) -> int:
     """Returns the backend of a batch that has changed some rows and waits for a locked one."""
-    return wait_until(
-        lambda: db.value(
-            "SELECT pid FROM pg_stat_activity WHERE datname = current_database()"
-            " AND application_name LIKE 'bgops operation%' AND wait_event = 'transactionid'"
-        ),
-        "a batch to reach the locked row",
-    )
+    return wait_until(lambda: db.value(_BLOCKED_BATCH), "a batch to reach the locked row")
+
+
+def freeze_between_transactions(db: Database, runner: Process) -> None:
+    """Freezes the only runner at a moment when it has no transaction open, and so holds no lock."""
+
+    def froze_at_rest() -> bool:
+        runner.freeze()
+        if is_busy := db.value(_OPEN_TRANSACTIONS):
+            runner.thaw()
+        return not is_busy
+
+    wait_until(froze_at_rest, "the runner to be between transactions")
 
 
 def configure(db: Database, text: str = "", **stored: object) -> None:

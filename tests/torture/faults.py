@@ -54,10 +54,11 @@ class Faults:
         if not (working := self._site.working()):
             return False
         runner = self._chance.choice(working)
-        runner.process.send_signal(number)
         if thaw_after is None:
+            runner.process.send_signal(number)
             runner.is_leaving = True
         else:
+            runner.process.freeze()
             runner.frozen_until = time.monotonic() + thaw_after
         # With no other runner at work, the next fault would have to wait out this one's leases.
         if len(working) == 1 and (number == signal.SIGKILL or (thaw_after or 0) > LEASE_SECONDS):

@@ -49,7 +49,7 @@ class Site:
         """Wakes the frozen whose time has come, and replaces those that have ended."""
         for runner in self.runners:
             if runner.frozen_until is not None and time.monotonic() > runner.frozen_until:
-                runner.process.send_signal(signal.SIGCONT)
+                runner.process.thaw()
                 runner.frozen_until = None
             if (code := runner.process.poll()) is not None:
                 if not runner.is_leaving or code not in (0, -signal.SIGKILL):
