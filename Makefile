@@ -9,7 +9,7 @@ BIN := .venv/bin
 # Tests start the command hundreds of times, and it would be compiled anew for each.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup demo test lint torture bench
+.PHONY: setup demo test lint schema torture bench
 
 setup: .venv/.installed
 
@@ -35,6 +35,9 @@ lint: setup
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+schema: setup
+	$(BIN)/python -m tests.support.schema_file
 
 # The peers that bgops is measured against.
 .venv/.peers: .venv/.installed

@@ -184,7 +184,7 @@ def test_a_failure_stops_the_deploy_with_its_cause(db):
 
 
 def test_a_deploy_does_not_wait_for_ever_on_a_hold(db, monkeypatch):
-    monkeypatch.setattr("bgops.engine.gate._STALL", 0.5)
+    monkeypatch.setattr("bgops.api.gate._STALL", 0.5)
     with pytest.raises(bgops.NotFinished, match="bgops finalize fill"):
         backfill(db, work=f"{FILL}, hold_while='SELECT true'")("upgrade", "head")
     assert state(db) == ("r2", 0)

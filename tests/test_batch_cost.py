@@ -4,7 +4,7 @@ import statistics
 
 import pytest
 
-from bgops.engine.carving import batches_in_job
+from bgops.executor.splitting import batches_in_job
 from tests.support import counters
 from tests.support.counters import counts, enqueue, ok
 

@@ -61,14 +61,15 @@ def test_a_cron_run_that_finds_every_slot_taken_exits_and_takes_nothing(db):
     ok(db, "schedule")
 
     assert statuses(db) == ["active", "queued"]
-    assert db.show(2)["waiting_for"] == "a free slot"
+    assert db.show(2)["waiting_for"] == "It is waiting for a free slot."
+    assert db.show(2)["waiting_kind"] == "slot"
     hurry(db, 1)
     assert first.wait(30) == 0
     assert (counts(db), counts(db, "second")) == ({1: ROWS}, {1: 10})
 
 
 def test_a_freed_slot_is_refilled_without_waiting_for_a_tick(db, monkeypatch):
-    monkeypatch.setattr("bgops.engine.scheduler._POLL", 3600)
+    monkeypatch.setattr("bgops.runner.scheduler._POLL", 3600)
     configure(db, capacity=1)
     for number in range(8):
         enqueue(db, counters.create(db, f"t{number}", 10))

@@ -17,7 +17,7 @@ from sqlalchemy import orm
 from sqlalchemy.ext.asyncio import AsyncSession, create_async_engine
 
 import bgops
-from bgops.engine.calls import EnqueueOptions
+from bgops.api.enqueue import EnqueueOptions
 from bgops.options import PACING, WHAT
 
 BUMP = "UPDATE t SET n = n + 1 WHERE note LIKE '%:x?%'"

@@ -161,7 +161,7 @@ def test_killed_and_frozen_handlers_are_taken_over_with_every_row_at_one(db):
 
 
 def test_a_handler_that_does_not_return_is_rolled_back_and_cannot_commit_later(db, monkeypatch):
-    monkeypatch.setattr("bgops.work.batch._STUCK_AFTER", 1.0)
+    monkeypatch.setattr("bgops.work.handlers.work._STUCK_AFTER", 1.0)
     (db.folder / "work.py").write_text(
         "import bgops, threading\n"
         "stuck, successor = [], threading.Event()\n"

@@ -82,7 +82,7 @@ def pause_replay(db, standby):
 def test_a_standby_with_replay_paused_holds(replicated, standby):
     pause_replay(replicated, standby)
     with held(replicated, "--max-lag", "200ms", reason="the standby reports to catch up") as runner:
-        wait_until(lambda: "waiting for: the standby reports" in runner.stderr_text, "run to say why")
+        wait_until(lambda: "replica lag: the standby reports" in runner.stderr_text, "run to say why")
         assert counts(replicated) == {0: 300}
         standby.execute("SELECT pg_wal_replay_resume()")
 

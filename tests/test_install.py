@@ -4,7 +4,7 @@ import pytest
 from alembic.script import ScriptDirectory
 
 from bgops.db.queries import shipped
-from bgops.store.schema import REVISION
+from bgops.schema.version import REVISION
 from tests.support import wait_until
 
 TABLE = (
@@ -92,7 +92,8 @@ def test_the_users_own_version_table_is_untouched(bare_db):
     bare_db.execute("CREATE TABLE alembic_version AS SELECT 'c0ffee' AS version_num")
     assert bare_db.cli("install").returncode == 0
     assert bare_db.rows("TABLE public.alembic_version") == [("c0ffee",)]
-    assert bare_db.rows("TABLE bgops.alembic_version") == [(REVISION,)]
+    assert bare_db.rows("TABLE bgops.alembic_version") == [("0001",)]
+    assert bare_db.rows("TABLE bgops.schema_version") == [(REVISION,)]
     in_public = "SELECT relname FROM pg_class WHERE relnamespace = 'public'::regnamespace"
     assert bare_db.rows(in_public) == [("alembic_version",)]
 
@@ -132,7 +133,7 @@ def test_a_missing_schema_is_refused_with_the_command_to_run(bare_db):
         assert "run: bgops install" in refusal(bare_db.cli(*command))
 
 
-def test_a_newer_schema_is_refused_and_left_alone(db):
+def test_a_schema_that_needs_a_newer_program_is_refused_and_left_alone(db):
     db.execute("UPDATE bgops.alembic_version SET version_num = '9999'")
     for command in ("install", "list", "schedule"):
         assert "upgrade bgops" in refusal(db.cli(command))

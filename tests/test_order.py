@@ -29,7 +29,7 @@ def test_operations_on_one_table_run_in_the_order_they_were_queued(db):
     enqueue(db, counters.create(db, rows=200), "--batch-size", 10, "--sleep", "5ms")
     enqueue(db, DOUBLE, "--parallel", 2)
     enqueue(db, "UPDATE t SET n = n + 5")
-    assert db.show(3)["waiting_for"] == "operation 2 to finish; it is queued"
+    assert db.show(3)["waiting_for"] == "It is waiting for operation 2 to finish. That one is queued."
 
     ok(db, "schedule")
 
@@ -51,7 +51,7 @@ def test_after_orders_across_tables(db):
     enqueue(db, counters.create(db, "first", 200), "--name", "fill", "--batch-size", 10, "--sleep", "5ms")
     counters.create(db, rows=200)
     enqueue(db, "UPDATE t SET n = first.n FROM first WHERE first.id = t.id", "--after", "fill")
-    assert db.show(2)["waiting_for"] == "operation 1 (fill) to finish; it is queued"
+    assert db.show(2)["waiting_for"] == "It is waiting for operation 1 (fill) to finish. That one is queued."
 
     ok(db, "schedule")
 
@@ -105,7 +105,9 @@ def test_run_is_refused_behind_an_operation_that_needs_a_person(db, status, way_
     assert way_out in result.stderr
     follower = enqueue(db, DOUBLE)
     ok(db, "schedule")
-    assert db.show(follower)["waiting_for"] == f"operation 1 to finish; it is {status}"
+    assert (
+        db.show(follower)["waiting_for"] == f"It is waiting for operation 1 to finish. That one is {status}."
+    )
 
 
 def test_run_works_the_operations_ahead_of_it_and_no_others(db):
@@ -156,7 +158,9 @@ def test_an_enqueue_that_commits_late_waits_for_one_that_has_started(db):
 
     ok(db, "schedule")
 
-    assert db.show(late)["waiting_for"] == f"operation {early} to finish; it is active"
+    assert (
+        db.show(late)["waiting_for"] == f"It is waiting for operation {early} to finish. That one is active."
+    )
     hurry(db, early)
     assert runner.wait(30) == 0
     assert counts(db) == {2: ROWS + 1}

@@ -155,7 +155,7 @@ def test_a_revocation_of_any_size_goes_before_what_a_sweep_has_found(db, rows):
     conn.execute("SELECT pg_advisory_lock(hashtextextended('bgops.reconciler:access', 0))")
     db.execute("UPDATE members SET level = 40")
     held = sweep(db, "--batch-size", 5)
-    assert held["waiting_for"].startswith("the refreshes of what it found")
+    assert held["waiting_kind"] == "refreshes"
     conn.execute(f"SELECT pg_advisory_unlock_all(); INSERT INTO access SELECT -generate_series(1, {rows}), 7")
     access.mark(conn, {"project_id": 7})
     *revocation, found = refreshes(schedule(db))

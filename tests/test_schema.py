@@ -1,41 +1,13 @@
-"""The readable definition of the tables, and the rules that the schema itself keeps."""
+"""The readable definition of the schema, and the rules that the schema itself keeps."""
 
 import psycopg
 import pytest
-import sqlalchemy as sa
 
-from bgops.store.tables import metadata
-
-DESCRIBE = """
-    WITH own AS (
-        SELECT oid, relname FROM pg_class
-        WHERE relnamespace = 'bgops'::regnamespace AND relkind IN ('r', 'p') AND NOT relispartition
-          AND relname <> 'alembic_version')
-    SELECT relname, concat_ws(' ', attname, format_type(atttypid, atttypmod), attnotnull, pg_get_expr(adbin, adrelid))
-    FROM own JOIN pg_attribute ON attrelid = own.oid AND attnum > 0
-    LEFT JOIN pg_attrdef ON (adrelid, adnum) = (attrelid, attnum)
-    UNION ALL
-    SELECT relname, conname || ' ' || pg_get_constraintdef(c.oid) FROM own JOIN pg_constraint c ON conrelid = own.oid
-    UNION ALL
-    SELECT relname, pg_get_indexdef(indexrelid) FROM own JOIN pg_index ON indrelid = own.oid
-    UNION ALL
-    SELECT relname, pg_get_partkeydef(oid) FROM own
-"""
+from tests.support import schema_file
 
 
-def test_the_migrations_make_exactly_the_tables_that_the_metadata_describes(db, bare_db):
-    bare_db.execute("CREATE SCHEMA bgops")
-    for (name,) in db.rows("SELECT sequencename FROM pg_sequences WHERE schemaname = 'bgops'"):
-        bare_db.execute(f"CREATE SEQUENCE bgops.{name}")
-    engine = sa.create_engine(
-        bare_db.url.replace("postgresql:", "postgresql+psycopg:"), poolclass=sa.NullPool
-    )
-    metadata.create_all(engine)
-
-    migrated = set(db.rows(DESCRIBE))
-    assert migrated == set(bare_db.rows(DESCRIBE))
-    assert ("background_operation_workers", "LIST (partition)") in migrated
-    assert ("background_operation_jobs", "LIST (partition)") in migrated
+def test_the_schema_file_is_what_the_migrations_make():
+    assert schema_file.PATH.read_text() == schema_file.generate(), "run: make schema"
 
 
 @pytest.mark.parametrize(

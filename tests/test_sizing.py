@@ -8,8 +8,9 @@ import pytest
 
 from bgops.options import Pacing
 from bgops.pacing import clock
-from bgops.pacing.health import Standby, archive_backlog, lag
-from bgops.pacing.sizing import Batch, Sizing
+from bgops.pacing.checks.replica_lag import Standby, lag
+from bgops.pacing.checks.wal_archive import archive_backlog
+from bgops.pacing.sizing import BatchStats, Sizing
 
 TARGET, DEADLINE = 0.05, 0.5
 MB = 1024**2
@@ -23,10 +24,10 @@ def simulate(batches, *, per_change, overhead=0.002, dense_from=0, noise=0.0, se
         changed = min(max(position + rows - dense_from, 0), rows)
         seconds = (overhead + rows * 2e-7 + changed * per_change) * chance.uniform(1 - noise, 1 + noise)
         if seconds > DEADLINE:
-            attempts.append(Batch(rows, 0, seconds))
+            attempts.append(BatchStats(rows, 0, seconds))
             sizing = sizing.narrowed(rows, too_slow=True)
         else:
-            attempts.append(Batch(rows, changed, seconds))
+            attempts.append(BatchStats(rows, changed, seconds))
             sizing = sizing.after(attempts[-1], batch_time=TARGET, deadline=DEADLINE)
             position += rows
     return attempts
@@ -48,7 +49,7 @@ def test_commit_counts_toward_the_batch_time_but_a_slow_one_does_not_starve_batc
     sizing = Sizing()
     for _ in range(20):
         rows = sizing.next_size()
-        batch = Batch(rows, rows, rows * 1e-5, committing)
+        batch = BatchStats(rows, rows, rows * 1e-5, committing)
         sizing = sizing.after(batch, batch_time=TARGET, deadline=DEADLINE)
     assert batch.seconds == pytest.approx(working, rel=0.01)
 
@@ -91,7 +92,7 @@ def test_a_budget_of_changes_allows_more_rows_where_few_match():
     sizing = Sizing(size=10_000)
     assert sizing.next_size(most_changed=50) == 50
     for _ in range(3):
-        sizing = sizing.after(Batch(1000, 100, 0.005), batch_time=TARGET, deadline=DEADLINE)
+        sizing = sizing.after(BatchStats(1000, 100, 0.005), batch_time=TARGET, deadline=DEADLINE)
     assert sizing.next_size(most_changed=50) == 500
 
 
@@ -166,7 +167,7 @@ def test_a_right_hint_finds_a_bad_row_at_once_and_a_wrong_one_costs_little(hint_
         rows = sizing.next_size()
         if done + rows < bad:
             done += rows
-            sizing = sizing.after(Batch(rows, rows, 0.01), batch_time=0.05, deadline=0.5)
+            sizing = sizing.after(BatchStats(rows, rows, 0.01), batch_time=0.05, deadline=0.5)
         elif rows > 1:
             sizing = sizing.narrowed(rows, hint=hint_of(bad - done, rows) if sizing.wants_hint else 0)
         else:

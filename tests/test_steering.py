@@ -41,7 +41,7 @@ def test_pause_stops_a_live_runner_within_a_batch_and_resume_continues(db, runne
     ok(db, "pause", "bump")
 
     assert_stands_still(db)
-    assert db.show(1)["waiting_for"] == "bgops resume 1 (paused)"
+    assert db.show(1)["waiting_for"] == "It is paused. To continue, run: bgops resume 1"
     hurry(db, 1)
     ok(db, "resume", "main:1")
     ok(db, "wait", 1)

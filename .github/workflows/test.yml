@@ -33,6 +33,9 @@ jobs:
       BGOPS_POSTGRES_IMAGE: postgres:${{ matrix.postgres }}
     steps:
       - uses: actions/checkout@v4
+        with:
+          # The upgrade tests take the first release from the history.
+          fetch-depth: 0
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"

@@ -11,9 +11,9 @@ from typing import Any
 
 import bgops
 from bgops import config
-from bgops.engine.imported import Imported
-from bgops.engine.runner import Runner
-from bgops.engine.scheduler import Goal
+from bgops.runner.imported import Imported
+from bgops.runner.modes import Loop
+from bgops.runner.process import Runner
 from tests.support.database import Database
 from tests.support.waiting import wait_until
 
@@ -99,7 +99,7 @@ class Files:
     def running(self, db: Database | None = None) -> Iterator[Runner]:
         """What `bgops schedule --loop` runs, on a thread."""
         database = config.Database(url=(db or self.db).url)
-        runner, errors = Runner([database], Goal(loop=True), Imported.of([self.registry])), {}
+        runner, errors = Runner([Loop(database, Imported.of([self.registry]))]), {}
         thread = threading.Thread(target=lambda: errors.update(runner.run()), daemon=True)
         thread.start()
         try:

@@ -8,11 +8,11 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from bgops.embedded import SUPERUSER
-from bgops.store.slots import LEASE_SECONDS
 from tests.support import wait_until
 from tests.torture.site import Site
 from tests.torture.workload import Workload
 
+LEASE_SECONDS = 10
 _END_LEASES = """
 UPDATE bgops.slots SET expires_at = now()
 WHERE id IN (SELECT id FROM bgops.slots WHERE runner LIKE %s FOR UPDATE SKIP LOCKED)"""

@@ -1,0 +1,836 @@
+-- The bgops schema, without its partitions. `make schema` generates this file from the migrations.
+
+CREATE SCHEMA bgops;
+
+CREATE FUNCTION bgops.advance(part integer, operation bigint, job bigint, slot uuid, old_cursor text[], old_last text[], new_cursor text[], new_status integer, examined bigint) RETURNS boolean
+    LANGUAGE plpgsql
+    SET plan_cache_mode TO 'force_generic_plan'
+    SET enable_seqscan TO 'off'
+    SET jit TO 'off'
+    AS $$
+BEGIN
+    UPDATE bgops.background_operation_jobs
+    SET cursor_key = new_cursor, status = new_status, retry_at = NULL, sqlstate = NULL, error = NULL,
+        rows_examined = rows_examined + examined, batches = batches + 1
+    WHERE partition = part AND operation_id = operation AND id = job AND slot_id = slot
+      AND status IN (0, 2) AND cursor_key IS NOT DISTINCT FROM old_cursor AND last_key = old_last
+      AND EXISTS (SELECT FROM bgops.slots WHERE id = slot)
+      AND EXISTS (SELECT FROM bgops.background_operation_workers w, bgops.control
+                  WHERE w.id = operation AND w.partition = part
+                    AND w.status IN (1, 2) AND w.due_at IS NULL AND control.paused_at IS NULL);
+    RETURN FOUND;
+END $$;
+
+CREATE TABLE bgops.background_operation_workers (
+    id bigint NOT NULL,
+    partition integer NOT NULL,
+    status smallint DEFAULT 0 NOT NULL,
+    created_at timestamp with time zone DEFAULT clock_timestamp() NOT NULL,
+    due_at timestamp with time zone,
+    on_hold_until timestamp with time zone,
+    started_at timestamp with time zone,
+    finished_at timestamp with time zone,
+    name text,
+    table_name text NOT NULL,
+    relation regclass NOT NULL,
+    family regclass[] NOT NULL,
+    handler text,
+    definition jsonb NOT NULL,
+    walk jsonb NOT NULL,
+    settings jsonb NOT NULL,
+    options jsonb DEFAULT '{}'::jsonb NOT NULL,
+    defaults jsonb DEFAULT '{}'::jsonb NOT NULL,
+    ordered boolean DEFAULT true NOT NULL,
+    after_ids bigint[] DEFAULT '{}'::bigint[] NOT NULL,
+    blocked_by bigint,
+    bounded boolean DEFAULT false NOT NULL,
+    first_key text[],
+    estimated_rows bigint,
+    bad_rows bigint DEFAULT 0 NOT NULL,
+    paused_by text,
+    waiting_for text,
+    error text,
+    batch_size integer,
+    rows_per_second double precision,
+    paced_until timestamp with time zone,
+    wal_position pg_lsn,
+    wal_paid_until timestamp with time zone,
+    canary_passed bigint,
+    vacuumed_at_rows bigint DEFAULT 0 NOT NULL,
+    vacuum_slot_id uuid,
+    waiting_kind text,
+    CONSTRAINT operation_ended_has_a_time CHECK (((status = ANY (ARRAY[3, 6])) = (finished_at IS NOT NULL))),
+    CONSTRAINT operation_failed_has_an_error CHECK (((status <> 4) OR (error IS NOT NULL))),
+    CONSTRAINT operation_held_has_an_end CHECK (((status = 2) = (on_hold_until IS NOT NULL))),
+    CONSTRAINT operation_is_due_only_if_queued_or_held CHECK (((due_at IS NULL) OR (status = ANY (ARRAY[0, 2])))),
+    CONSTRAINT operation_paused_has_a_cause CHECK (((status = 5) = (paused_by IS NOT NULL))),
+    CONSTRAINT operation_queued_is_due_or_blocked CHECK (((status <> 0) OR ((due_at IS NULL) = (blocked_by IS NOT NULL)))),
+    CONSTRAINT operation_status_is_known CHECK (((status >= 0) AND (status <= 6)))
+)
+PARTITION BY LIST (partition);
+
+COMMENT ON TABLE bgops.background_operation_workers IS 'Operations. No foreign key joins the partitioned tables, because dropping a partition would then take more locks. All rows of one operation have the same partition instead, and are dropped together.';
+
+COMMENT ON COLUMN bgops.background_operation_workers.due_at IS 'What the pick orders by. It is NULL while the operation has a slot, is behind another, or needs a person.';
+
+COMMENT ON COLUMN bgops.background_operation_workers.handler IS 'What a runner must have imported to pick it.';
+
+COMMENT ON COLUMN bgops.background_operation_workers.defaults IS 'Pacing from the config that it was queued under.';
+
+COMMENT ON COLUMN bgops.background_operation_workers.bounded IS 'Whether its range has been fixed. Its jobs hold the range.';
+
+COMMENT ON COLUMN bgops.background_operation_workers.paused_by IS 'person, interrupt, canary or predecessor.';
+
+COMMENT ON COLUMN bgops.background_operation_workers.waiting_kind IS 'The kind of wait, while the operation is held.';
+
+CREATE FUNCTION bgops.ahead_of(operation bgops.background_operation_workers) RETURNS SETOF bigint
+    LANGUAGE plpgsql STABLE
+    AS $$
+BEGIN
+    IF operation.started_at IS NULL THEN
+        RETURN QUERY
+        SELECT id FROM bgops.background_operation_workers
+        WHERE id = ANY (operation.after_ids) AND finished_at IS NULL
+        UNION
+        SELECT id FROM bgops.background_operation_workers
+        WHERE operation.ordered AND ordered AND finished_at IS NULL AND family && operation.family
+          AND (id < operation.id OR started_at IS NOT NULL);
+    END IF;
+END $$;
+
+CREATE FUNCTION bgops.cancel(id bigint) RETURNS text
+    LANGUAGE sql
+    AS $$ SELECT bgops.steer(id, 'cancel') $$;
+
+CREATE FUNCTION bgops.count_changed(part integer, operation bigint, job bigint, changed bigint) RETURNS void
+    LANGUAGE plpgsql
+    SET plan_cache_mode TO 'force_generic_plan'
+    SET enable_seqscan TO 'off'
+    SET jit TO 'off'
+    AS $$
+BEGIN
+    UPDATE bgops.background_operation_jobs SET rows_changed = rows_changed + changed
+    WHERE partition = part AND operation_id = operation AND id = job;
+END $$;
+
+CREATE FUNCTION bgops.drop_partition() RETURNS integer
+    LANGUAGE plpgsql SECURITY DEFINER
+    SET search_path TO 'pg_catalog', 'pg_temp'
+    SET lock_timeout TO '100ms'
+    AS $_$
+DECLARE
+    expired bgops.partitions;
+    done record;
+BEGIN
+    IF NOT pg_try_advisory_xact_lock(hashtextextended('bgops.partitions', 0)) THEN
+        RETURN NULL;
+    END IF;
+    SELECT * INTO expired FROM bgops.partitions part WHERE bgops.is_expired(part) ORDER BY number LIMIT 1;
+    IF NOT FOUND THEN
+        RETURN NULL;
+    END IF;
+    UPDATE bgops.identities i
+    SET outcome = (SELECT to_jsonb(o) FROM bgops.operations o WHERE o.id = w.id), operation = to_jsonb(w)
+    FROM bgops.background_operation_workers w
+    WHERE w.partition = expired.number AND i.operation_id = w.id;
+    SELECT coalesce(sum(batches), 0) AS batches, coalesce(sum(rows_examined), 0) AS rows_examined,
+           coalesce(sum(rows_changed), 0) AS rows_changed
+    INTO done FROM bgops.background_operation_jobs WHERE partition = expired.number;
+    LOCK TABLE ONLY bgops.background_operation_workers, ONLY bgops.background_operation_jobs, ONLY bgops.events,
+               ONLY bgops.samples;
+    -- An enqueue may have committed since the first look. Under the lock, none is in flight.
+    IF NOT bgops.is_expired(expired) THEN
+        RETURN NULL;
+    END IF;
+    EXECUTE format('DROP TABLE bgops.background_operation_workers_%1$s, bgops.background_operation_jobs_%1$s, '
+                   'bgops.events_%1$s, bgops.samples_%1$s', expired.number);
+    UPDATE bgops.dropped_totals
+    SET batches = batches + done.batches, rows_examined = rows_examined + done.rows_examined,
+        rows_changed = rows_changed + done.rows_changed;
+    DELETE FROM bgops.partitions WHERE number = expired.number;
+    RETURN expired.number;
+END $_$;
+
+CREATE FUNCTION bgops.first_release_wait_kind(why text) RETURNS text
+    LANGUAGE sql IMMUTABLE
+    AS $$
+    SELECT coalesce(min(kind), 'other')
+    FROM (VALUES
+        ('its window', 'window'), ('the standby', 'replica_lag'), ('the lag of the standby', 'replica_lag'),
+        ('the server''s WAL rate', 'wal_rate'), ('WAL archiving', 'wal_archive'), ('the --hold-while query', 'hold_while'),
+        ('a row lock', 'row_lock'), ('a table lock', 'table_lock'), ('a faster', 'deadline'), ('missing rights', 'rights'),
+        ('its replica', 'replica'), ('the refreshes', 'refreshes'), ('an error to pass', 'error')
+    ) AS known (opening, kind)
+    WHERE starts_with(why, opening)
+$$;
+
+CREATE FUNCTION bgops.glance(part integer, operation bigint, slot uuid) RETURNS jsonb
+    LANGUAGE plpgsql
+    SET plan_cache_mode TO 'force_generic_plan'
+    SET enable_seqscan TO 'off'
+    SET jit TO 'off'
+    AS $$
+BEGIN
+    RETURN (SELECT jsonb_build_object(
+        'running', w.status IN (1, 2) AND w.due_at IS NULL AND control.paused_at IS NULL,
+        'on_trial', w.status = 2,
+        'options', w.options,
+        'bad_rows', w.bad_rows,
+        'canary_passed', w.canary_passed,
+        'vacuumed_at_rows', w.vacuumed_at_rows,
+        'now', extract(epoch FROM clock_timestamp()),
+        'paced_for', coalesce(extract(epoch FROM w.paced_until - clock_timestamp()), 0),
+        'deadlock_timeout', extract(epoch FROM current_setting('deadlock_timeout')::interval),
+        'sends_wal', EXISTS (SELECT FROM pg_stat_get_wal_senders()),
+        'archives_wal', current_setting('archive_mode') <> 'off',
+        'time_slice', extract(epoch FROM control.time_slice),
+        'slot_is_wanted', coalesce(pool.wanted_at > now() - interval '2 seconds', false),
+        'slots', others.slots,
+        'older_slots', others.older_slots,
+        'over_capacity', others.older_in_pool >= pool.capacity)
+    FROM bgops.background_operation_workers w, bgops.control, bgops.slots mine
+    JOIN bgops.pools pool ON pool.name = mine.pool, LATERAL (
+        SELECT count(*) FILTER (WHERE operation_id = operation) AS slots,
+               count(*) FILTER (WHERE operation_id = operation AND taken_at < mine.taken_at) AS older_slots,
+               count(*) FILTER (WHERE taken_at < mine.taken_at) AS older_in_pool
+        FROM bgops.slots WHERE slots.pool = mine.pool
+    ) AS others
+    WHERE w.id = operation AND w.partition = part AND mine.id = slot);
+END $$;
+
+CREATE TABLE bgops.partitions (
+    number integer NOT NULL,
+    opened_at timestamp with time zone DEFAULT now() NOT NULL,
+    closed_at timestamp with time zone
+);
+
+COMMENT ON TABLE bgops.partitions IS 'New operations go to the partition with the highest number.';
+
+CREATE FUNCTION bgops.is_expired(part bgops.partitions) RETURNS boolean
+    LANGUAGE sql
+    AS $$
+    SELECT CASE WHEN part.closed_at + retention <= now() THEN NOT EXISTS (
+        SELECT FROM bgops.background_operation_workers
+        WHERE partition = part.number AND (finished_at IS NULL OR finished_at + retention > now())
+    ) ELSE false END
+    FROM bgops.control
+$$;
+
+CREATE FUNCTION bgops.line_up(operation bigint) RETURNS boolean
+    LANGUAGE plpgsql
+    AS $$
+DECLARE
+    queued bgops.background_operation_workers;
+    blocker bigint;
+BEGIN
+    SELECT * INTO queued FROM bgops.background_operation_workers WHERE id = operation FOR UPDATE;
+    SELECT max(ahead) INTO blocker FROM bgops.ahead_of(queued) AS ahead;
+    IF queued.status = 0 AND blocker IS DISTINCT FROM queued.blocked_by THEN
+        UPDATE bgops.background_operation_workers
+        SET blocked_by = blocker, due_at = CASE WHEN blocker IS NULL THEN created_at END
+        WHERE id = operation AND partition = queued.partition;
+        -- Its enqueue could not see this predecessor, so its range was fixed too early.
+        IF blocker IS NOT NULL AND queued.bounded THEN
+            UPDATE bgops.background_operation_workers SET bounded = false
+            WHERE id = operation AND partition = queued.partition;
+            DELETE FROM bgops.background_operation_jobs WHERE operation_id = operation AND partition = queued.partition;
+        END IF;
+    END IF;
+    RETURN blocker IS NULL;
+END $$;
+
+CREATE FUNCTION bgops.note(operation bigint, what text, why text, client text, is_routine boolean DEFAULT false) RETURNS void
+    LANGUAGE plpgsql
+    AS $$
+BEGIN
+    INSERT INTO bgops.events (partition, operation_id, actor, event, detail, routine)
+    SELECT partition, id, session_user || coalesce(' (' || client || ')', ''), what, why, is_routine
+    FROM bgops.background_operation_workers WHERE id = operation;
+    IF is_routine THEN
+        DELETE FROM bgops.events
+        WHERE operation_id = operation AND routine AND id <= (
+            SELECT id FROM bgops.events WHERE operation_id = operation AND routine ORDER BY id DESC OFFSET 50 LIMIT 1);
+    END IF;
+END $$;
+
+CREATE FUNCTION bgops.open_partition() RETURNS integer
+    LANGUAGE plpgsql SECURITY DEFINER
+    SET search_path TO 'pg_catalog', 'pg_temp'
+    SET lock_timeout TO '200ms'
+    AS $_$
+DECLARE
+    parents constant text[] := '{background_operation_workers, background_operation_jobs, events, samples}';
+    newest bgops.partitions;
+    opened integer;
+    parent text;
+BEGIN
+    IF NOT pg_try_advisory_xact_lock(hashtextextended('bgops.partitions', 0)) THEN
+        RETURN NULL;
+    END IF;
+    SELECT * INTO newest FROM bgops.partitions ORDER BY number DESC LIMIT 1;
+    IF FOUND AND NOT EXISTS (
+        SELECT FROM bgops.control
+        WHERE EXISTS (SELECT FROM bgops.background_operation_workers WHERE partition = newest.number)
+          AND (newest.opened_at + partition_age <= now() OR partition_size <= (
+              SELECT sum(pg_total_relation_size(format('bgops.%s_%s', name, newest.number)::regclass))
+              FROM unnest(parents) AS name))
+    ) THEN
+        RETURN NULL;
+    END IF;
+    opened := coalesce(newest.number, 0) + 1;
+    FOREACH parent IN ARRAY parents LOOP
+        EXECUTE format('CREATE TABLE bgops.%1$s_%2$s (LIKE bgops.%1$s INCLUDING ALL)', parent, opened);
+        EXECUTE format('ALTER TABLE bgops.%1$s ATTACH PARTITION bgops.%1$s_%2$s FOR VALUES IN (%2$s)', parent, opened);
+    END LOOP;
+    UPDATE bgops.partitions SET closed_at = now() WHERE number = newest.number;
+    INSERT INTO bgops.partitions (number) VALUES (opened);
+    RETURN opened;
+END $_$;
+
+CREATE FUNCTION bgops.pause(id bigint) RETURNS text
+    LANGUAGE sql
+    AS $$ SELECT bgops.steer(id, 'pause') $$;
+
+CREATE FUNCTION bgops.release_followers(operation bigint, client text) RETURNS void
+    LANGUAGE plpgsql
+    AS $$
+DECLARE
+    ended bgops.background_operation_workers;
+    follower bigint;
+BEGIN
+    SELECT * INTO ended FROM bgops.background_operation_workers WHERE id = operation;
+    IF ended.status = 6 THEN
+        FOR follower IN
+            SELECT id FROM bgops.background_operation_workers
+            WHERE status = 0 AND started_at IS NULL AND (
+                blocked_by = operation OR operation = ANY (after_ids)
+                OR ended.ordered AND ordered AND family && ended.family AND id > operation)
+            ORDER BY id
+        LOOP
+            PERFORM bgops.transition(follower, 5, format('operation %s, ahead of it, was cancelled', operation),
+                                     client, pauser => 'predecessor');
+        END LOOP;
+    ELSE
+        PERFORM bgops.line_up(id)
+        FROM (SELECT id FROM bgops.background_operation_workers WHERE blocked_by = operation ORDER BY id) AS behind;
+    END IF;
+END $$;
+
+CREATE FUNCTION bgops.resume(id bigint) RETURNS text
+    LANGUAGE sql
+    AS $$ SELECT bgops.steer(id, 'resume') $$;
+
+CREATE FUNCTION bgops.sample(operation bigint, part integer) RETURNS void
+    LANGUAGE plpgsql
+    AS $$
+BEGIN
+    INSERT INTO bgops.samples (partition, operation_id, batches, rows_examined, rows_changed)
+    SELECT part, operation, sum(batches), sum(rows_examined), sum(rows_changed)
+    FROM bgops.background_operation_jobs WHERE partition = part AND operation_id = operation
+    HAVING sum(batches) > 0
+    ON CONFLICT DO NOTHING;
+    IF FOUND THEN
+        DELETE FROM bgops.samples
+        WHERE partition = part AND operation_id = operation AND batches = (
+            SELECT batches FROM bgops.samples WHERE partition = part AND operation_id = operation
+            WINDOW around AS (ORDER BY batches)
+            ORDER BY lead(taken_at) OVER around - lag(taken_at) OVER around DESC NULLS FIRST OFFSET 120 LIMIT 1);
+    END IF;
+END $$;
+
+CREATE FUNCTION bgops.set_status(operation bigint, target integer, why text, kind text, client text, hold interval, pauser text) RETURNS boolean
+    LANGUAGE plpgsql
+    AS $$
+DECLARE
+    was bgops.background_operation_workers;
+    moment timestamptz := clock_timestamp();
+BEGIN
+    SELECT * INTO was FROM bgops.background_operation_workers WHERE id = operation FOR UPDATE;
+    IF NOT EXISTS (SELECT FROM bgops.transitions WHERE from_status = was.status AND to_status = target) THEN
+        RETURN false;
+    END IF;
+    UPDATE bgops.background_operation_workers SET
+        status = target,
+        due_at = CASE target WHEN 0 THEN CASE WHEN started_at IS NULL THEN created_at ELSE moment END
+                             WHEN 2 THEN moment + hold END,
+        on_hold_until = CASE target WHEN 2 THEN moment + hold END,
+        started_at = coalesce(started_at, CASE target WHEN 1 THEN moment END),
+        finished_at = CASE WHEN target IN (3, 6) THEN moment END,
+        blocked_by = NULL,
+        paused_by = CASE target WHEN 5 THEN pauser END,
+        waiting_for = CASE WHEN target IN (2, 5) THEN why END,
+        waiting_kind = CASE target WHEN 2 THEN kind END,
+        error = CASE target WHEN 4 THEN why WHEN 6 THEN error END
+    WHERE id = operation AND partition = was.partition;
+    IF (was.status, target) <> (2, 2) OR why IS DISTINCT FROM was.waiting_for THEN
+        PERFORM bgops.note(
+            operation,
+            CASE WHEN (was.status, target) = (5, 0) THEN 'resumed' WHEN (was.status, target) = (4, 0) THEN 'retried'
+                 ELSE name END,
+            why, client, was.status <= 2 AND target <= 2)
+        FROM bgops.statuses WHERE status = target;
+    END IF;
+    IF target = 0 THEN
+        PERFORM bgops.line_up(operation);
+    ELSIF target IN (3, 6) THEN
+        PERFORM bgops.release_followers(operation, client);
+    END IF;
+    RETURN true;
+END $$;
+
+CREATE FUNCTION bgops.steer(operation bigint, command text, client text DEFAULT NULL::text) RETURNS text
+    LANGUAGE plpgsql
+    AS $$
+DECLARE
+    was record;
+BEGIN
+    SELECT w.status, w.partition, w.paused_by, s.name INTO was
+    FROM bgops.background_operation_workers w JOIN bgops.statuses s USING (status)
+    WHERE id = operation FOR UPDATE OF w;
+    IF NOT FOUND THEN
+        SELECT (i.operation ->> 'status')::smallint AS status, i.outcome ->> 'status' AS name INTO was
+        FROM bgops.identities i WHERE i.operation_id = steer.operation AND i.outcome IS NOT NULL;
+    END IF;
+    IF NOT FOUND THEN
+        RAISE 'there is no operation %', operation USING HINT = 'bgops.operations lists them.';
+    END IF;
+    IF (command, was.name) = ('pause', 'paused') THEN
+        IF was.paused_by = 'interrupt' THEN
+            UPDATE bgops.background_operation_workers SET paused_by = 'person', waiting_for = NULL
+            WHERE id = operation;
+            PERFORM bgops.note(operation, 'paused', NULL, client);
+        END IF;
+    ELSIF command = 'pause' AND was.status <= 2 THEN
+        PERFORM bgops.transition(operation, 5, NULL, client);
+    ELSIF command = 'cancel' AND was.name <> 'finished' THEN
+        PERFORM bgops.transition(operation, 6, NULL, client);
+    ELSIF command IN ('resume', 'retry') AND was.status <= 2 THEN
+        UPDATE bgops.background_operation_workers SET due_at = now(), on_hold_until = now()
+        WHERE id = operation AND status = 2 AND due_at > now();
+    ELSIF (command, was.name) = ('resume', 'paused') THEN
+        PERFORM bgops.transition(operation, 0, NULL, client);
+    ELSIF (command, was.name) = ('retry', 'failed') THEN
+        UPDATE bgops.background_operation_workers SET bad_rows = 0 WHERE id = operation;
+        UPDATE bgops.background_operation_jobs SET status = 0, sqlstate = NULL, error = NULL
+        WHERE operation_id = operation AND partition = was.partition AND status = 4;
+        PERFORM bgops.transition(operation, 0, NULL, client);
+    ELSE
+        RAISE 'cannot % operation %: it is %', command, operation, was.name USING HINT = CASE was.name
+            WHEN 'failed' THEN format('bgops retry %s continues it', operation)
+            WHEN 'paused' THEN format('bgops resume %s continues it', operation)
+            ELSE 'to do its work once more, queue it with --again' END;
+    END IF;
+    RETURN coalesce((SELECT s.name FROM bgops.background_operation_workers JOIN bgops.statuses s USING (status)
+                     WHERE id = operation), was.name);
+END $$;
+
+CREATE FUNCTION bgops.transition(operation bigint, target integer, why text DEFAULT NULL::text, client text DEFAULT NULL::text, hold interval DEFAULT NULL::interval, pauser text DEFAULT 'person'::text) RETURNS boolean
+    LANGUAGE plpgsql
+    AS $$
+BEGIN
+    RETURN bgops.set_status(operation, target, why, bgops.first_release_wait_kind(why), client, hold, pauser);
+END $$;
+
+CREATE TABLE bgops.alembic_version (
+    version_num character varying(32) NOT NULL
+);
+
+COMMENT ON TABLE bgops.alembic_version IS 'The revision of the oldest program that may use this schema. The view schema_version has the real revision.';
+
+CREATE TABLE bgops.background_operation_jobs (
+    id bigint NOT NULL,
+    partition integer NOT NULL,
+    operation_id bigint NOT NULL,
+    status smallint DEFAULT 0 NOT NULL,
+    after_key text[],
+    cursor_key text[],
+    last_key text[] NOT NULL,
+    slot_id uuid,
+    retry_at timestamp with time zone,
+    rows_examined bigint DEFAULT 0 NOT NULL,
+    rows_changed bigint DEFAULT 0 NOT NULL,
+    batches bigint DEFAULT 0 NOT NULL,
+    sqlstate text,
+    error text,
+    CONSTRAINT job_in_trouble_has_an_error CHECK (((status = ANY (ARRAY[2, 4])) = (error IS NOT NULL))),
+    CONSTRAINT job_status_is_known CHECK ((status = ANY (ARRAY[0, 2, 3, 4]))),
+    CONSTRAINT job_succeeded_is_at_its_end CHECK (((status <> 3) OR (NOT (cursor_key IS DISTINCT FROM last_key)))),
+    CONSTRAINT job_waiting_has_an_end CHECK (((status = 2) = (retry_at IS NOT NULL)))
+)
+PARTITION BY LIST (partition);
+
+COMMENT ON TABLE bgops.background_operation_jobs IS 'A job covers the keys above after_key, up to and including last_key, and is done up to cursor_key.';
+
+COMMENT ON COLUMN bgops.background_operation_jobs.status IS '0 pending, 2 waiting, 3 succeeded, 4 failed.';
+
+CREATE TABLE bgops.control (
+    is_only_row boolean DEFAULT true NOT NULL,
+    paused_at timestamp with time zone,
+    paused_by text,
+    runner_seen_at timestamp with time zone,
+    time_slice interval DEFAULT '00:00:05'::interval NOT NULL,
+    partition_age interval DEFAULT '14 days'::interval NOT NULL,
+    partition_size bigint DEFAULT 104857600 NOT NULL,
+    retention interval DEFAULT '14 days'::interval NOT NULL,
+    lease interval DEFAULT '00:00:10'::interval NOT NULL,
+    CONSTRAINT control_has_one_row CHECK (is_only_row),
+    CONSTRAINT control_lease_is_positive CHECK ((lease > '00:00:00'::interval))
+);
+
+COMMENT ON TABLE bgops.control IS 'One row, with the switch of pause --all and the settings that a config stores.';
+
+COMMENT ON COLUMN bgops.control.lease IS 'How long a slot stays with a runner that has stopped renewing it.';
+
+CREATE TABLE bgops.dropped_totals (
+    is_only_row boolean DEFAULT true NOT NULL,
+    batches bigint DEFAULT 0 NOT NULL,
+    rows_examined bigint DEFAULT 0 NOT NULL,
+    rows_changed bigint DEFAULT 0 NOT NULL,
+    CONSTRAINT dropped_totals_has_one_row CHECK (is_only_row)
+);
+
+COMMENT ON TABLE bgops.dropped_totals IS 'One row, with what the jobs of dropped partitions had done, so that the counters in the metrics never go down.';
+
+CREATE TABLE bgops.events (
+    id bigint NOT NULL,
+    partition integer NOT NULL,
+    operation_id bigint NOT NULL,
+    happened_at timestamp with time zone DEFAULT clock_timestamp() NOT NULL,
+    actor text NOT NULL,
+    event text NOT NULL,
+    detail text,
+    routine boolean DEFAULT false NOT NULL
+)
+PARTITION BY LIST (partition);
+
+COMMENT ON TABLE bgops.events IS 'Who did what. Of the routine events, which runners cause, only the latest are kept.';
+
+CREATE SEQUENCE bgops.event_ids
+    START WITH 1
+    INCREMENT BY 1
+    NO MINVALUE
+    NO MAXVALUE
+    CACHE 1;
+
+ALTER SEQUENCE bgops.event_ids OWNED BY bgops.events.id;
+
+CREATE TABLE bgops.followed (
+    registry text NOT NULL,
+    events text NOT NULL,
+    relation regclass NOT NULL,
+    "position" bigint,
+    gaps jsonb DEFAULT '[]'::jsonb NOT NULL
+);
+
+COMMENT ON TABLE bgops.followed IS 'A cursor over an event table, and the ids below it that may still commit.';
+
+CREATE TABLE bgops.identities (
+    identity text NOT NULL,
+    fingerprint text NOT NULL,
+    operation_id bigint NOT NULL,
+    verified_at timestamp with time zone,
+    outcome jsonb,
+    operation jsonb
+);
+
+COMMENT ON TABLE bgops.identities IS 'What has been queued before, kept for good. outcome and operation are filled in when the partition is dropped.';
+
+CREATE SEQUENCE bgops.job_ids
+    START WITH 1
+    INCREMENT BY 1
+    NO MINVALUE
+    NO MAXVALUE
+    CACHE 1;
+
+ALTER SEQUENCE bgops.job_ids OWNED BY bgops.background_operation_jobs.id;
+
+CREATE TABLE bgops.marks (
+    target text NOT NULL,
+    is_background boolean DEFAULT false NOT NULL,
+    id bigint NOT NULL,
+    key text NOT NULL,
+    is_removal boolean DEFAULT false NOT NULL,
+    scope jsonb,
+    operation_id bigint,
+    created_at timestamp with time zone DEFAULT now() NOT NULL,
+    attempts integer DEFAULT 0 NOT NULL,
+    retry_at timestamp with time zone,
+    error text
+);
+
+COMMENT ON COLUMN bgops.marks.key IS 'A registry item''s key, or a hash of a reconciler''s scope.';
+
+COMMENT ON COLUMN bgops.marks.operation_id IS 'The sweep that made the mark.';
+
+CREATE SEQUENCE bgops.mark_ids
+    START WITH 1
+    INCREMENT BY 1
+    NO MINVALUE
+    NO MAXVALUE
+    CACHE 1;
+
+ALTER SEQUENCE bgops.mark_ids OWNED BY bgops.marks.id;
+
+CREATE SEQUENCE bgops.operation_ids
+    START WITH 1
+    INCREMENT BY 1
+    NO MINVALUE
+    NO MAXVALUE
+    CACHE 1;
+
+ALTER SEQUENCE bgops.operation_ids OWNED BY bgops.background_operation_workers.id;
+
+CREATE TABLE bgops.pools (
+    name text NOT NULL,
+    capacity integer NOT NULL,
+    wanted_at timestamp with time zone,
+    CONSTRAINT pool_has_room CHECK ((capacity > 0))
+);
+
+COMMENT ON COLUMN bgops.pools.wanted_at IS 'When a runner last had due work and found no free slot.';
+
+CREATE TABLE bgops.runners (
+    id uuid NOT NULL,
+    name text NOT NULL,
+    operation_ids bigint[],
+    handlers text[] NOT NULL,
+    expires_at timestamp with time zone NOT NULL
+);
+
+COMMENT ON TABLE bgops.runners IS 'Live runners, so that an operation can say when none of them could work it.';
+
+COMMENT ON COLUMN bgops.runners.operation_ids IS 'The only operations that it works, or NULL for any.';
+
+CREATE TABLE bgops.slots (
+    id uuid NOT NULL,
+    pool text NOT NULL,
+    runner text NOT NULL,
+    operation_id bigint,
+    taken_at timestamp with time zone DEFAULT clock_timestamp() NOT NULL,
+    expires_at timestamp with time zone NOT NULL
+);
+
+COMMENT ON TABLE bgops.slots IS 'A slot counts until its row is deleted, either by its holder or, once it has expired, by any runner.';
+
+CREATE TABLE bgops.statuses (
+    status smallint NOT NULL,
+    name text NOT NULL
+);
+
+CREATE VIEW bgops.operations AS
+ SELECT w.id,
+    w.name,
+    w.table_name AS "table",
+    s.name AS status,
+    done.rows_examined,
+    done.rows_changed,
+    done.batches,
+        CASE
+            WHEN (w.status = 3) THEN (1)::double precision
+            WHEN (w.estimated_rows > 0) THEN LEAST(((done.rows_examined)::double precision / (w.estimated_rows)::double precision), (0.99)::double precision)
+            ELSE NULL::double precision
+        END AS progress,
+    pace.rows_per_second,
+        CASE
+            WHEN (w.estimated_rows > done.rows_examined) THEN (((w.estimated_rows - done.rows_examined))::double precision / NULLIF(pace.rows_per_second, (0)::double precision))
+            ELSE NULL::double precision
+        END AS seconds_left,
+    wait.kind_and_text[2] AS waiting_for,
+    w.error,
+    COALESCE(( SELECT jsonb_agg(jsonb_build_object('key', background_operation_jobs.last_key, 'sqlstate', background_operation_jobs.sqlstate, 'error', background_operation_jobs.error) ORDER BY background_operation_jobs.id) AS jsonb_agg
+           FROM bgops.background_operation_jobs
+          WHERE ((background_operation_jobs.partition = w.partition) AND (background_operation_jobs.operation_id = w.id) AND (background_operation_jobs.status = 4))), '[]'::jsonb) AS bad_rows,
+    (w.definition ->> 'text'::text) AS statement,
+    w.options,
+    w.created_at,
+    w.started_at,
+    w.finished_at,
+    wait.kind_and_text[1] AS waiting_kind
+   FROM (((((((bgops.background_operation_workers w
+     JOIN bgops.statuses s USING (status))
+     CROSS JOIN bgops.control)
+     CROSS JOIN LATERAL ( SELECT (COALESCE(sum(background_operation_jobs.rows_examined), (0)::numeric))::bigint AS rows_examined,
+            (COALESCE(sum(background_operation_jobs.rows_changed), (0)::numeric))::bigint AS rows_changed,
+            (COALESCE(sum(background_operation_jobs.batches), (0)::numeric))::bigint AS batches,
+            min(ARRAY[
+                CASE background_operation_jobs.sqlstate
+                    WHEN '55P03'::text THEN 'row_lock'::text
+                    ELSE 'deadline'::text
+                END, background_operation_jobs.error]) FILTER (WHERE (background_operation_jobs.status = 2)) AS waiting_key
+           FROM bgops.background_operation_jobs
+          WHERE ((background_operation_jobs.partition = w.partition) AND (background_operation_jobs.operation_id = w.id))) done)
+     CROSS JOIN LATERAL ( SELECT count(*) AS slots
+           FROM bgops.slots
+          WHERE ((slots.operation_id = w.id) AND (slots.expires_at > now()))) busy)
+     CROSS JOIN LATERAL ( SELECT
+                CASE
+                    WHEN ((w.status = 1) AND (busy.slots > 0)) THEN (w.rows_per_second * (busy.slots)::double precision)
+                    ELSE NULL::double precision
+                END AS rows_per_second) pace)
+     CROSS JOIN LATERAL ( SELECT
+                CASE
+                    WHEN (count(*) = 0) THEN (('There is no runner. Start bgops schedule'::text || COALESCE((', importing '::text || w.handler), ''::text)) || '.'::text)
+                    WHEN (NOT bool_or(((w.handler IS NULL) OR (w.handler = ANY (runners.handlers))))) THEN format('So far no runner has imported %s. Deploy it, and name its module in imports.'::text, w.handler)
+                    ELSE NULL::text
+                END AS lack
+           FROM bgops.runners
+          WHERE ((runners.expires_at > now()) AND ((runners.operation_ids IS NULL) OR (w.id = ANY (runners.operation_ids))))) runner)
+     CROSS JOIN LATERAL ( SELECT
+                CASE
+                    WHEN (w.finished_at IS NOT NULL) THEN NULL::text[]
+                    WHEN (w.status = 4) THEN ARRAY['failed'::text, format('It failed. Fix the cause, then run: bgops retry %s'::text, w.id)]
+                    WHEN (w.paused_by = 'interrupt'::text) THEN ARRAY['paused'::text, format('It was paused by Ctrl-C. Repeat the same bgops run, or run: bgops resume %s'::text, w.id)]
+                    WHEN (w.status = 5) THEN ARRAY['paused'::text, format('It is paused%s. To continue, run: bgops resume %s'::text, (' because '::text || w.waiting_for), w.id)]
+                    WHEN (control.paused_at IS NOT NULL) THEN ARRAY['paused'::text, 'The whole database is paused. To continue, run: bgops resume --all'::text]
+                    WHEN (w.blocked_by IS NOT NULL) THEN ARRAY['predecessor'::text, ( SELECT format('It is waiting for operation %s%s to finish. That one is %s.'::text, w.blocked_by, ((' ('::text || max(ahead.name)) || ')'::text), COALESCE(max(statuses.name), 'gone'::text)) AS format
+                       FROM (bgops.background_operation_workers ahead
+                         JOIN bgops.statuses USING (status))
+                      WHERE (ahead.id = w.blocked_by))]
+                    WHEN (w.status = 2) THEN ARRAY[w.waiting_kind, concat_ws(' '::text, w.waiting_for, runner.lack)]
+                    WHEN (busy.slots > 0) THEN
+                    CASE
+                        WHEN (w.vacuum_slot_id IN ( SELECT slots.id
+                           FROM bgops.slots)) THEN ARRAY['vacuum'::text, 'It is waiting for its vacuum to finish (--vacuum-every).'::text]
+                        WHEN (w.paced_until > (now() + '00:00:01'::interval)) THEN ARRAY['pacing'::text, 'It is pausing before its next batch (--sleep or --rate).'::text]
+                        ELSE done.waiting_key
+                    END
+                    WHEN (COALESCE(runner.lack, w.waiting_for) IS NOT NULL) THEN ARRAY['no_runner'::text, concat_ws(' '::text, runner.lack, w.waiting_for)]
+                    WHEN (( SELECT count(*) AS count
+                       FROM bgops.slots
+                      WHERE (slots.pool = 'operations'::text)) >= ( SELECT pools.capacity
+                       FROM bgops.pools
+                      WHERE (pools.name = 'operations'::text))) THEN ARRAY['slot'::text, 'It is waiting for a free slot.'::text]
+                    ELSE ARRAY['slot'::text, 'It is waiting for a runner to take it.'::text]
+                END AS kind_and_text
+         OFFSET 0) wait);
+
+CREATE TABLE bgops.reconcilers (
+    name text NOT NULL,
+    refreshes bigint NOT NULL,
+    rows_written bigint NOT NULL
+);
+
+CREATE TABLE bgops.recurring (
+    name text NOT NULL,
+    cron text NOT NULL,
+    timezone text NOT NULL,
+    ticked_at timestamp with time zone NOT NULL,
+    operation_id bigint,
+    error text
+);
+
+CREATE TABLE bgops.registries (
+    name text NOT NULL,
+    relation regclass NOT NULL,
+    source text
+);
+
+COMMENT ON COLUMN bgops.registries.source IS 'The source whose existing items have been queued for registering.';
+
+CREATE TABLE bgops.samples (
+    partition integer NOT NULL,
+    operation_id bigint NOT NULL,
+    batches bigint NOT NULL,
+    rows_examined bigint NOT NULL,
+    rows_changed bigint NOT NULL,
+    taken_at timestamp with time zone DEFAULT clock_timestamp() NOT NULL
+)
+PARTITION BY LIST (partition);
+
+COMMENT ON TABLE bgops.samples IS 'An operation''s totals over time. The latest says when it last made progress.';
+
+CREATE VIEW bgops.schema_version AS
+ SELECT '0002'::text AS revision;
+
+CREATE TABLE bgops.transitions (
+    from_status smallint NOT NULL,
+    to_status smallint NOT NULL,
+    reason text NOT NULL
+);
+
+COMMENT ON TABLE bgops.transitions IS 'Every change of status that is allowed, and why it happens.';
+
+ALTER TABLE ONLY bgops.background_operation_jobs ALTER COLUMN id SET DEFAULT nextval('bgops.job_ids'::regclass);
+
+ALTER TABLE ONLY bgops.background_operation_workers ALTER COLUMN id SET DEFAULT nextval('bgops.operation_ids'::regclass);
+
+ALTER TABLE ONLY bgops.events ALTER COLUMN id SET DEFAULT nextval('bgops.event_ids'::regclass);
+
+ALTER TABLE ONLY bgops.marks ALTER COLUMN id SET DEFAULT nextval('bgops.mark_ids'::regclass);
+
+ALTER TABLE ONLY bgops.alembic_version
+    ADD CONSTRAINT alembic_version_pkc PRIMARY KEY (version_num);
+
+ALTER TABLE ONLY bgops.background_operation_jobs
+    ADD CONSTRAINT background_operation_jobs_pkey PRIMARY KEY (operation_id, id, partition);
+
+ALTER TABLE ONLY bgops.background_operation_workers
+    ADD CONSTRAINT background_operation_workers_pkey PRIMARY KEY (id, partition);
+
+ALTER TABLE ONLY bgops.control
+    ADD CONSTRAINT control_pkey PRIMARY KEY (is_only_row);
+
+ALTER TABLE ONLY bgops.dropped_totals
+    ADD CONSTRAINT dropped_totals_pkey PRIMARY KEY (is_only_row);
+
+ALTER TABLE ONLY bgops.events
+    ADD CONSTRAINT events_pkey PRIMARY KEY (operation_id, id, partition);
+
+ALTER TABLE ONLY bgops.followed
+    ADD CONSTRAINT followed_pkey PRIMARY KEY (registry, events);
+
+ALTER TABLE ONLY bgops.identities
+    ADD CONSTRAINT identities_pkey PRIMARY KEY (identity);
+
+ALTER TABLE ONLY bgops.marks
+    ADD CONSTRAINT marks_pkey PRIMARY KEY (target, is_background, id);
+
+ALTER TABLE ONLY bgops.partitions
+    ADD CONSTRAINT partitions_pkey PRIMARY KEY (number);
+
+ALTER TABLE ONLY bgops.pools
+    ADD CONSTRAINT pools_pkey PRIMARY KEY (name);
+
+ALTER TABLE ONLY bgops.reconcilers
+    ADD CONSTRAINT reconcilers_pkey PRIMARY KEY (name);
+
+ALTER TABLE ONLY bgops.recurring
+    ADD CONSTRAINT recurring_pkey PRIMARY KEY (name);
+
+ALTER TABLE ONLY bgops.registries
+    ADD CONSTRAINT registries_pkey PRIMARY KEY (name);
+
+ALTER TABLE ONLY bgops.runners
+    ADD CONSTRAINT runners_pkey PRIMARY KEY (id);
+
+ALTER TABLE ONLY bgops.samples
+    ADD CONSTRAINT samples_pkey PRIMARY KEY (operation_id, batches, partition);
+
+ALTER TABLE ONLY bgops.slots
+    ADD CONSTRAINT slots_pkey PRIMARY KEY (id);
+
+ALTER TABLE ONLY bgops.statuses
+    ADD CONSTRAINT statuses_pkey PRIMARY KEY (status);
+
+ALTER TABLE ONLY bgops.transitions
+    ADD CONSTRAINT transitions_pkey PRIMARY KEY (from_status, to_status);
+
+CREATE INDEX identities_by_operation ON bgops.identities USING btree (operation_id);
+
+CREATE INDEX jobs_left ON ONLY bgops.background_operation_jobs USING btree (operation_id, status) WHERE (status <> 3);
+
+CREATE INDEX marks_by_key ON bgops.marks USING btree (target, key);
+
+CREATE INDEX marks_by_operation ON bgops.marks USING btree (operation_id) WHERE (operation_id IS NOT NULL);
+
+CREATE INDEX operations_blocked ON ONLY bgops.background_operation_workers USING btree (blocked_by) WHERE (blocked_by IS NOT NULL);
+
+CREATE INDEX operations_by_status ON ONLY bgops.background_operation_workers USING btree (status, id);
+
+CREATE INDEX operations_due ON ONLY bgops.background_operation_workers USING btree (due_at) INCLUDE (id, partition, handler) WHERE (due_at IS NOT NULL);
+
+CREATE INDEX operations_in_line ON ONLY bgops.background_operation_workers USING gin (family) WITH (fastupdate=off) WHERE (ordered AND (finished_at IS NULL));
+
+CREATE INDEX operations_running ON ONLY bgops.background_operation_workers USING btree (id) WHERE ((status = ANY (ARRAY[1, 2])) AND (due_at IS NULL));
+
+CREATE INDEX operations_swept ON ONLY bgops.background_operation_workers USING btree (handler, id) WHERE ((status = 3) AND (handler ~~ 'reconciler:%'::text));
