@@ -24,7 +24,7 @@ from bgops.work.handlers.definition import Handler
 
 __all__ = ["enqueue", "ensure_finished", "forget", "install"]
 
-# Handlers that this process has queued, for a later revision of the same upgrade to run.
+# The handlers that this process has queued, so that a later revision of the same upgrade can run them.
 _queued_handlers: dict[str, Handler[...]] = {}
 
 
@@ -106,14 +106,15 @@ def ensure_finished(name: str, *, verify: bool = False, inline_rows: int = 100_0
     gate.finish(database, found.id, name, inline_rows, _handlers)
     if verify:
         gate.confirm(database, found.id, name, inline_rows)
-    # The rest of the migration may rely on a SET LOCAL, as of its search_path or lock_timeout.
+    # The rest of the migration may rely on a SET LOCAL, such as of search_path, so restore what the commit
+    # reset.
     now = _settings(session)
     if lost := {setting: value for setting, value in settings.items() if now.get(setting) != value}:
         session.run(set_local(lost))
 
 
 def _settings(session: Session) -> dict[str, str]:
-    """The role comes last, as it may lack the right to set the others."""
+    """Returns the session's settings. The role is last, because it may lack the right to set the others."""
     rows = session.run(
         "SELECT name, setting FROM pg_settings WHERE source = 'session' "
         "AND name NOT IN ('transaction_isolation', 'transaction_read_only', 'transaction_deferrable') "
@@ -123,7 +124,7 @@ def _settings(session: Session) -> dict[str, str]:
 
 
 def _handlers() -> imported.Imported:
-    """Those that the config's `imports` or the revisions have, and those queued in this process."""
+    """Returns the handlers in the config's `imports`, in the revisions, and queued by this process."""
     scripts = op.get_context().script
     objects = imported.attributes(config.load().imports)
     objects += [
@@ -131,6 +132,6 @@ def _handlers() -> imported.Imported:
         for script in (scripts.walk_revisions() if scripts else ())
         for each in vars(script.module).values()
     ]
-    # `isinstance` would wake a module's lazy proxies, such as Flask's `current_app`.
+    # `isinstance` would evaluate a module's lazy proxies, such as Flask's `current_app`.
     found = {vars(each)["name"]: each for each in objects if type(each) is Handler}
     return imported.Imported(found | _queued_handlers)

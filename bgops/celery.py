@@ -9,7 +9,7 @@ from bgops.runner import celery_tasks, imported
 
 __all__ = ["register"]
 
-# A pick that has waited this long has been sent again since, so a backlog of them is dropped.
+# A task that has waited this long has been sent again by now, so a backlog of old tasks is dropped.
 _STALE_AFTER = 6 * celery_tasks.PICK_EVERY
 
 
@@ -23,7 +23,7 @@ def register(
 
     @cache
     def load() -> tuple[dict[str, configs.Database], imported.Imported]:
-        """Only workers need this, and a module that it imports may itself import the app."""
+        """Loads lazily: only workers need the result, and an imported module may itself import the app."""
         loaded = configs.load(config)
         modules = [*loaded.imports, *([imports] if isinstance(imports, str) else imports)]
         return {database.name: database for database in loaded.select(url=url)}, imported.load(modules)
@@ -38,7 +38,8 @@ def register(
     def orchestrate(database: str, operation: int) -> None:
         databases, code = load()
         if celery_tasks.work_slice(databases[database], code, int(operation)):
-            # The freed slot is refilled now, not at the next beat. One pick for one keeps the queue short.
+            # Refill the freed slot now instead of at the next beat. Sending only one task keeps the queue
+            # short.
             celery_tasks.pick([databases[database]], code, send, most=1)
 
     for task in (schedule, orchestrate):

@@ -18,7 +18,7 @@ from bgops.text import decode
 
 DEFAULT_DATABASE = "main"
 
-# These live in the database, so that a runner with no config cannot undo them.
+# These settings are stored in the database, so that a runner with no config cannot undo them.
 STORED: dict[str, Callable[[str], float]] = {
     "capacity": above_zero(units.parse_count),
     "time_slice": above_zero(units.parse_duration),
@@ -58,12 +58,12 @@ class Database:
     pacing: Mapping[str, str] = field(default_factory=dict)
     ignore_replicas: tuple[str, ...] = ()
     recurring: tuple[Recurring, ...] = ()
-    is_named: bool = False  # whether a person gave it its name
-    is_default: bool = True  # `main`, or else the first: the home of what names no database
+    is_named: bool = False  # whether the user named it
+    is_default: bool = True  # `main`, or else the first: used by whatever names no database
 
     @property
     def defaults(self) -> dict[str, Any]:
-        """What an operation falls back on where it was given no option of its own."""
+        """The options that apply to an operation that does not set its own."""
         return {**self.pacing, **({"ignore_replicas": self.ignore_replicas} if self.ignore_replicas else {})}
 
 
@@ -73,12 +73,12 @@ class Config:
     imports: tuple[str, ...] = ()
 
     def select(self, name: str | None = None, url: str | None = None) -> list[Database]:
-        """The databases that `--database` and `--url` leave, each with its URL filled in."""
+        """Returns the databases that `--database` and `--url` select, each with its URL filled in."""
         chosen = [database for database in self.databases if name in (None, database.name)]
         if url is not None:
             if not url.strip():
                 raise InvalidOption("--url is empty; give a connection string, or leave the option out")
-            # Another database's settings and recurring work must not follow a stray --url.
+            # A configured database's settings and recurring work must not be applied to an unrelated --url.
             if not chosen or (name is None and (len(chosen) > 1 or chosen[0].url not in (None, url))):
                 return [Database(name or DEFAULT_DATABASE, url, is_named=bool(name))]
             return [replace(chosen[0], url=url)]

@@ -22,7 +22,7 @@ class NotInstalled(Refused):
 
 
 class Conflict(Refused):
-    """An earlier operation, or the operation's own status, stands in the way."""
+    """The request conflicts with an earlier operation, or with the operation's own status."""
 
 
 class UnknownOperation(Refused):
@@ -30,7 +30,7 @@ class UnknownOperation(Refused):
 
 
 class NotFinished(Error):
-    """An operation that had to be finished is not."""
+    """An operation that was required to be finished has not finished."""
 
 
 class DatabaseError(Error):

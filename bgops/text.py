@@ -1,4 +1,4 @@
-"""Text that crosses the program's edge: files as people save them, and output that is safe to print."""
+"""Text input and output: decoding users' files, and making text safe to print."""
 
 import json
 import re
@@ -22,7 +22,7 @@ def decode(data: bytes, source: str) -> str:
 
 
 def printable(text: str) -> str:
-    """Spells out control characters, so that stored text cannot steer a terminal."""
+    """Escapes control characters, so that stored text cannot control a terminal."""
     return _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 

@@ -1,4 +1,4 @@
-"""Numbers, durations and sizes as people type them. The readers raise ValueError, saying what they take."""
+"""Parses and formats numbers, durations and sizes. A parser's ValueError says what it accepts."""
 
 import re
 from decimal import Decimal

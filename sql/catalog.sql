@@ -103,12 +103,12 @@ GROUP BY i.indexrelid, i.indisprimary, i.indisunique, i.indnkeyatts
 ORDER BY 1;
 
 -- name: has_heirs
--- Whether a table has inheritance children, across which no index is unique.
+-- Whether a table has inheritance children. No index is unique across them.
 SELECT EXISTS (SELECT FROM pg_inherits JOIN pg_class c ON c.oid = inhparent
                WHERE inhparent = %(table)s AND c.relkind = 'r');
 
 -- name: key_signature
--- What decides the order of the key's values. A cursor is worthless once this has changed.
+-- The types and collations that decide the key's order. If they change, a stored cursor is invalid.
 SELECT string_agg(
     CASE WHEN atttypid IN ('int2'::regtype, 'int4'::regtype) THEN 'bigint' ELSE format_type(atttypid, NULL) END
         || ' ' || attcollation::regcollation::text,
@@ -116,7 +116,8 @@ SELECT string_agg(
 FROM pg_attribute WHERE attrelid = %(table)s AND attname = ANY (%(names)s::name[]);
 
 -- name: functions
--- Looked up by name alone: one aggregate or volatile function of that name is enough for caution.
+-- Functions are looked up by name alone. If any overload is an aggregate or volatile, the name is treated as
+-- such.
 SELECT proname::text AS name, bool_or(prokind IN ('a', 'w')) AS aggregate, bool_or(provolatile = 'v') AS volatile,
        bool_and(provolatile = 'i') AS immutable,
        bool_and(pronamespace = 'pg_catalog'::regnamespace) AS built_in
@@ -139,7 +140,7 @@ WHERE a.attrelid = %(table)s AND a.attgenerated <> '' AND source.attnum <> a.att
 GROUP BY a.attname;
 
 -- name: references
--- The foreign keys that point at any of these tables. A partition's copy of one goes by its root's name.
+-- The foreign keys that refer to any of these tables. A partition's copy of a key has its root's name.
 SELECT c.conname::text AS name, c.conrelid::bigint AS child, c.conrelid::regclass::text AS child_label,
        c.conparentid <> 0 AS inherited, c.confdeltype::text AS on_delete, c.confupdtype::text AS on_update,
        ARRAY(SELECT attname::text FROM pg_attribute
@@ -201,13 +202,13 @@ FROM pg_class WHERE oid = format('%I.%I', %(schema)s::text, %(name)s::text)::reg
 SELECT %(table)s::oid::regclass::text;
 
 -- name: may_vacuum
--- VACUUM by anyone else does nothing, and says so only in a warning.
+-- Whether this role may vacuum the table. Without the right, VACUUM does nothing and only gives a warning.
 SELECT pg_has_role(c.relowner, 'USAGE') OR pg_has_role(d.datdba, 'USAGE')
        OR CASE WHEN current_setting('server_version_num')::int >= 170000
                THEN has_table_privilege(c.oid, 'MAINTAIN') ELSE false END
 FROM pg_class c, pg_database d WHERE c.oid = %(table)s AND d.datname = current_database();
 
 -- name: name_connection
--- Only where the server itself answered. Behind a pooler the name would pass on to the next client.
+-- Sets the name only on a direct connection. Behind a pooler, the next client would inherit it.
 SELECT set_config('application_name', 'bgops', false)
 WHERE pg_backend_pid() = %(pid)s AND current_setting('application_name') = '';

@@ -1,7 +1,7 @@
--- What concerns a whole database: its settings, partitions and recurring entries.
+-- Database-wide state: settings, partitions and recurring entries.
 
 -- name: configure
--- Only what is given changes.
+-- Changes only the settings that are given.
 UPDATE bgops.pools SET capacity = %(capacity)s::int WHERE name = 'operations' AND capacity <> %(capacity)s::int;
 UPDATE bgops.control SET
     time_slice = coalesce(make_interval(secs => %(time_slice)s::float8), time_slice),
@@ -29,7 +29,8 @@ FROM bgops.control;
 SELECT bgops.drop_partition();
 
 -- name: lock_recurring
--- A new or changed entry first runs at its next scheduled time. Runners take turns on the row, so none has to lead.
+-- A new or changed entry first runs at its next scheduled time. The row lock serializes runners, so no leader
+-- is needed.
 INSERT INTO bgops.recurring AS r (name, cron, timezone, ticked_at)
 VALUES (%(name)s, %(cron)s, %(timezone)s, date_trunc('minute', now()) - interval '1 second')
 ON CONFLICT (name) DO UPDATE

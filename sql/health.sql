@@ -31,7 +31,8 @@ SELECT extract(epoch FROM current_setting('deadlock_timeout')::interval)::float8
 SELECT pg_snapshot_xmax(pg_current_snapshot())::xid::text;
 
 -- name: oldest_snapshot
--- Who has kept every row version since `xid`. Of those with the same horizon, the writer is its cause.
+-- Finds what has kept vacuum from removing row versions since `xid`. Among holders with the same horizon, the
+-- writer is the cause.
 SELECT holder FROM (
     SELECT format('backend %s (%s)', pid, concat_ws(', ', usename, nullif(application_name, ''))) AS holder,
            greatest(age(backend_xmin), age(backend_xid)) AS horizon, age(backend_xid) AS own

@@ -6,7 +6,8 @@ INSERT INTO bgops.background_operation_jobs (partition, operation_id, after_key,
 VALUES (%(partition)s, %(operation)s, %(after)s::text[], %(after)s::text[], %(last)s::text[]);
 
 -- name: take
--- Jobs that have waited go first, the longest overdue first, and then the others in the order they were made.
+-- Takes jobs that are due for a retry first, the most overdue first, and then the others in order of
+-- creation.
 UPDATE bgops.background_operation_jobs SET slot_id = %(slot)s
 WHERE partition = %(partition)s AND operation_id = %(operation)s AND id = (
     SELECT id FROM bgops.background_operation_jobs job
@@ -18,8 +19,8 @@ WHERE partition = %(partition)s AND operation_id = %(operation)s AND id = (
 RETURNING id, cursor_key, last_key, status = 2 AS was_waiting;
 
 -- name: owned
--- The compare of every compare-and-set on a job, here and in bgops.advance. The last key is part of it because
--- a failover can undo a split and leave the cursor as it was.
+-- The condition of every compare-and-set on a job, here and in bgops.advance. It includes the last key,
+-- because a failover can undo a split and leave the cursor unchanged.
 partition = %(partition)s AND operation_id = %(operation)s AND id = %(job)s AND slot_id = %(slot)s
 AND status IN (0, 2) AND cursor_key IS NOT DISTINCT FROM %(cursor)s::text[] AND last_key = %(last)s::text[];
 
@@ -28,7 +29,7 @@ SELECT bgops.advance(%(partition)s, %(operation)s, %(job)s, %(slot)s, %(cursor)s
                      %(new_cursor)s, %(status)s, %(rows)s) AS has_moved, %(also)s AS also;
 
 -- name: count_changed
--- `seconds` is how long the server has been at the message that this comes in.
+-- `seconds` is the time that the server has spent so far on the message that contains this statement.
 SELECT extract(epoch FROM clock_timestamp() - statement_timestamp())::float8 AS seconds,
        CASE WHEN %(rows)s <> 0 THEN bgops.count_changed(%(partition)s, %(operation)s, %(job)s, %(rows)s) END;
 
@@ -85,7 +86,7 @@ SELECT cursor_key, last_key FROM bgops.background_operation_jobs
 WHERE partition = %(partition)s AND operation_id = %(operation)s AND status <> 3;
 
 -- name: last_key
--- The end of the operation's range: the one job's end that no other begins at.
+-- The end of the operation's range, which is the only job end at which no other job begins.
 SELECT last_key FROM bgops.background_operation_jobs WHERE partition = %(partition)s AND operation_id = %(operation)s
 EXCEPT
 SELECT after_key FROM bgops.background_operation_jobs WHERE partition = %(partition)s AND operation_id = %(operation)s;

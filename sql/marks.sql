@@ -1,5 +1,5 @@
--- Marks, and what bgops keeps about registries and reconcilers. A mark is only ever appended by the
--- application, so it cannot block there, and is consumed by deleting it, so a late commit is never missed.
+-- Marks, and what bgops stores about registries and reconcilers. The application only ever inserts marks, so
+-- it never blocks on them. A mark is consumed by deleting it, so one that commits late is never missed.
 
 -- name: add_keys
 INSERT INTO bgops.marks (target, key, is_removal)
@@ -20,8 +20,8 @@ SELECT ARRAY(SELECT DISTINCT key FROM (
     ORDER BY is_background, id LIMIT %(limit)s) AS oldest);
 
 -- name: take_keys
--- Every mark of these keys, of which the last decides. An item that is being worked keeps its marks while
--- one of them is a removal: its row carries the lease.
+-- Takes every mark of these keys; the latest mark of each key wins. A running item keeps its marks if one of
+-- them is a removal, because its row holds the lease.
 WITH taken AS (
     DELETE FROM bgops.marks m
     WHERE target = %(target)s AND key = ANY (%(keys)s::text[]) AND key NOT IN (
@@ -31,11 +31,11 @@ WITH taken AS (
 SELECT DISTINCT ON (key) key, is_removal FROM taken ORDER BY key, id DESC;
 
 -- name: any
--- An idle reconciler asks this many times a second, so it is kept cheap.
+-- An idle reconciler runs this query many times a second, so it must stay cheap.
 SELECT EXISTS (SELECT FROM bgops.marks WHERE target = %(target)s);
 
 -- name: due_scopes
--- The application's marks come first, then the parts of its very large scopes, and a sweep's last.
+-- The application's marks come first, then the parts of its oversized scopes, and a sweep's marks last.
 SELECT key, scope, operation_id, attempts, extract(epoch FROM now() - created_at)::float8 AS age,
        EXISTS (SELECT FROM bgops.slots WHERE slots.operation_id = marks.operation_id) AS is_being_swept
 FROM bgops.marks, bgops.control
@@ -59,7 +59,8 @@ WHERE target = %(target)s AND key = ANY (%(keys)s::text[]);
 SELECT count(*) AS marks, min(error) AS error FROM bgops.marks WHERE operation_id = %(operation)s;
 
 -- name: wake_operations
--- A sweep that only waits for its refreshes. The lock orders this against its slot's last look at the marks.
+-- Wakes sweeps that were waiting only for their refreshes. The row lock serializes this with the last check
+-- of the marks by the sweep's slot.
 WITH locked AS MATERIALIZED (
     SELECT id, status, due_at FROM bgops.background_operation_workers
     WHERE id = ANY (%(operations)s::bigint[]) ORDER BY id FOR UPDATE
@@ -78,7 +79,7 @@ SELECT count(*) FROM bgops.marks WHERE target IN (
     SELECT 'registry:' || name FROM bgops.registries WHERE relation = %(table)s::oid UNION SELECT %(target)s);
 
 -- name: lock_registry
--- A table that was dropped and made again starts afresh. Returns the source that has been registered.
+-- If the table was dropped and recreated, its state is reset. Returns the source that has been registered.
 DELETE FROM bgops.followed WHERE registry = %(name)s
     AND EXISTS (SELECT FROM bgops.registries WHERE name = %(name)s AND relation <> %(table)s::oid);
 INSERT INTO bgops.registries AS r (name, relation) VALUES (%(name)s, %(table)s::oid)

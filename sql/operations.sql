@@ -3,7 +3,7 @@
 -- its status until a batch succeeds again.
 
 -- name: insert
--- The partition is read by the statement that locks the table, so upkeep cannot drop it in between.
+-- The statement that locks the table also reads the partition number, so retention cannot drop it in between.
 INSERT INTO bgops.background_operation_workers (
     partition, due_at, name, table_name, relation, family, handler, definition, walk, settings, options, defaults,
     ordered, after_ids)
@@ -52,7 +52,7 @@ SELECT bgops.steer(%(id)s, %(command)s, %(client)s);
 SELECT bgops.note(%(id)s, %(event)s, %(detail)s, %(client)s, %(routine)s);
 
 -- name: tune
--- Whatever the old options made it wait for is looked at again at once.
+-- Any wait that the old options caused is re-evaluated immediately.
 UPDATE bgops.background_operation_workers
 SET options = options || %(options)s::jsonb, paced_until = NULL, wal_position = NULL, wal_paid_until = NULL,
     due_at = CASE WHEN status = 2 AND due_at > now() THEN now() ELSE due_at END,
@@ -85,7 +85,8 @@ FROM line JOIN bgops.background_operation_workers USING (id) ORDER BY id;
 SELECT bgops.glance(%(partition)s, %(id)s, %(slot)s);
 
 -- name: save_pace
--- What the next slot starts from, and what `show` reports. It never waits for the row.
+-- Saves the batch size for the next slot, and the rate that `show` reports. It skips the row if that is
+-- locked.
 UPDATE bgops.background_operation_workers SET batch_size = %(batch_size)s, rows_per_second = %(rate)s::float8
 WHERE (id, partition) = (
     SELECT id, partition FROM bgops.background_operation_workers
@@ -96,8 +97,8 @@ RETURNING bgops.sample(id, partition);
 SELECT bgops.sample(%(id)s, %(partition)s);
 
 -- name: charge
--- Moves the time of the next batch by what this one cost. It is kept in the row so that --rate and --sleep
--- hold across slots. Time that went unused more than `credit` ago is lost, so idling earns no burst.
+-- Delays the next batch by this batch's cost. The time is stored in the row, so that --rate and --sleep apply
+-- across slots. Unused time older than `credit` is discarded, so an idle period does not allow a burst.
 UPDATE bgops.background_operation_workers
 SET paced_until = greatest(
     greatest(paced_until, clock_timestamp() - make_interval(secs => %(credit)s::float8))
@@ -108,7 +109,8 @@ WHERE id = %(id)s AND partition = %(partition)s
 RETURNING extract(epoch FROM paced_until - clock_timestamp())::float8;
 
 -- name: meter_wal
--- Charges all WAL since the last reading. The debt is capped, so that a hold ends soon after a flood does.
+-- Charges all WAL written since the last reading. The debt is capped, so that a hold ends soon after a spike
+-- does.
 WITH reading AS MATERIALIZED (
     SELECT pg_current_wal_insert_lsn() AS position, wal_position AS previous
     FROM bgops.background_operation_workers WHERE id = %(id)s AND partition = %(partition)s FOR UPDATE
@@ -128,7 +130,7 @@ RETURNING bytes, extract(epoch FROM wal_paid_until - clock_timestamp())::float8 
 UPDATE bgops.background_operation_workers SET canary_passed = %(canary)s WHERE id = %(id)s;
 
 -- name: begin_vacuum
--- One slot vacuums, unless another has done so since this one looked.
+-- Lets one slot vacuum, unless another has vacuumed since this one checked.
 UPDATE bgops.background_operation_workers SET vacuum_slot_id = %(slot)s
 WHERE id = %(id)s AND partition = %(partition)s AND vacuumed_at_rows = %(vacuumed_at_rows)s
   AND NOT EXISTS (SELECT FROM bgops.slots WHERE slots.id = vacuum_slot_id)
@@ -139,7 +141,7 @@ UPDATE bgops.background_operation_workers SET vacuum_slot_id = NULL, vacuumed_at
 WHERE id = %(id)s AND partition = %(partition)s AND vacuum_slot_id = %(slot)s;
 
 -- name: identity
--- An operation whose partition was dropped had ended, and its outcome says how.
+-- If an operation's partition was dropped, the operation had ended, and its archived row gives the status.
 SELECT i.fingerprint, i.operation_id AS id, i.verified_at IS NOT NULL AS verified,
        coalesce(w.status, (i.operation ->> 'status')::int) AS status
 FROM bgops.identities i LEFT JOIN bgops.background_operation_workers w ON w.id = i.operation_id
@@ -172,7 +174,7 @@ BEGIN
 END;
 
 -- name: set_incompatibility
--- Why a runner that picked the operation still leaves it queued.
+-- Records why a runner that picked the operation left it queued.
 UPDATE bgops.background_operation_workers SET waiting_for = %(why)s
 WHERE id = %(id)s AND status = 0 AND waiting_for IS DISTINCT FROM %(why)s;
 

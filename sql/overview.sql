@@ -29,7 +29,7 @@ FROM bgops.statuses s;
  ORDER BY status DESC, id DESC LIMIT %(limit)s);
 
 -- name: page
--- The LIMIT in the last subquery has the view worked out for this page's operations alone.
+-- The LIMIT in the last subquery makes the server evaluate the view only for this page's operations.
 SELECT o.*
 FROM (SELECT * FROM (%(statuses)s) AS listed ORDER BY place, position LIMIT %(limit)s) AS page, LATERAL (
     SELECT id, name, "table", status, rows_changed, progress, rows_per_second, seconds_left, waiting_for,
@@ -39,7 +39,7 @@ FROM (SELECT * FROM (%(statuses)s) AS listed ORDER BY place, position LIMIT %(li
 ORDER BY place, position;
 
 -- name: samples
--- Each operation's totals over time, from nothing at its start.
+-- Each operation's totals over time, starting from zero.
 SELECT id, extract(epoch FROM taken_at)::float8 AS at, rows_examined, rows_changed
 FROM (
     SELECT id, started_at AS taken_at, 0 AS batches, 0 AS rows_examined, 0 AS rows_changed
@@ -57,8 +57,8 @@ SELECT name, cron, timezone, extract(epoch FROM ticked_at)::float8 AS ticked_at,
 FROM bgops.recurring ORDER BY name;
 
 -- name: targets
--- Every registry and reconciler that a runner has met or an application has marked. The recursion steps from
--- one target to the next in the index, so it reads no backlog through.
+-- Every registry and reconciler that a runner has loaded or an application has marked. The recursion skips
+-- from one target to the next in the index, so it does not scan a backlog.
 WITH RECURSIVE marked (target) AS (
     SELECT min(target) FROM bgops.marks
     UNION ALL
@@ -89,8 +89,9 @@ LEFT JOIN bgops.reconcilers ON target = 'reconciler:' || reconcilers.name
 ORDER BY target;
 
 -- name: totals
--- One statement, so that a partition is counted either in its jobs or as dropped. An operation has stood still
--- since its last sample, or since a person last did something to it. Waiting for a window is as planned.
+-- This is one statement, so that a partition is counted either in its jobs or as dropped. `progress_age`
+-- counts from an operation's last sample, or from the last manual action on it. Waiting for a window does not
+-- count.
 SELECT (dropped.batches + live.batches)::bigint AS batches,
        (dropped.rows_examined + live.rows_examined)::bigint AS rows_examined,
        (dropped.rows_changed + live.rows_changed)::bigint AS rows_changed,
@@ -122,7 +123,8 @@ FROM pg_class c, LATERAL (
 WHERE c.oid = %(table)s GROUP BY c.oid;
 
 -- name: sample_items
--- The items on every `step`th page. Items in one state lie together, so TABLESAMPLE's random pages do worse.
+-- Counts the items on every `step`th page. Items in one state are clustered, so TABLESAMPLE's random pages
+-- would be less accurate.
 SELECT state::int, verification_state::int, count(*)
 FROM generate_series(0, %(longest)s - 1, %(step)s) AS page, LATERAL (
     SELECT state, verification_state FROM %(table)s

@@ -5,7 +5,7 @@ INSERT INTO bgops.pools AS p (name, capacity) VALUES (%(pool)s, %(capacity)s)
 ON CONFLICT (name) DO UPDATE SET capacity = excluded.capacity WHERE p.capacity <> excluded.capacity;
 
 -- name: room
--- How many slots others leave, and which of a runner's own still exist.
+-- How many slots other runners leave for this one, and which of its own slots still exist.
 SELECT paused_at IS NOT NULL AS paused,
        capacity - (SELECT count(*) FROM bgops.slots WHERE pool = name AND id <> ALL (%(slots)s::uuid[])) AS room,
        ARRAY(SELECT id::text FROM bgops.slots WHERE id = ANY (%(slots)s::uuid[])) AS held

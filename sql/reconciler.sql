@@ -1,8 +1,8 @@
 -- Comparing a derived table with its query. bgops/reconciler/comparison.py supplies the column lists.
 
 -- name: columns
--- A value is compared as the column would store it, or a rounded number would be rewritten for ever. A cast
--- to a length would cut text short in silence, so there the write is left to object.
+-- A value is compared as the column would store it, or a rounded number would be rewritten forever. Text is
+-- not cast to its length, which would silently truncate it; the write fails instead.
 SELECT attname::text AS name, 'c' || attnum AS alias, format_type(base.oid, -1) AS bare_type,
        format_type(base.oid, CASE WHEN coalesce(element.typcategory, base.typcategory) IN ('S', 'V') THEN -1
                                   ELSE greatest(atttypmod, t.typtypmod) END) AS stored_type,
@@ -48,8 +48,8 @@ SELECT (SELECT found FROM bgops_unsound) AS unsound, (SELECT count(*) FROM bgops
 UPDATE %(table)s t SET %(changes)s FROM bgops_writes d WHERE d.is_expected AND d.is_present AND %(same_row)s RETURNING 1;
 
 -- name: refresh
--- It writes all of the difference or nothing. One that is too large is cut into parts by one column; a
--- value that straddles a cut becomes a part by itself, so there are always at least two.
+-- Writes either all of the difference or nothing. A difference that is too large is split into parts by one
+-- column. A value that spans a split becomes its own part, so there are always at least two parts.
 WITH %(difference)s, bgops_size AS MATERIALIZED (
     SELECT count(*) AS rows FROM bgops_difference
 ), bgops_writes AS MATERIALIZED (

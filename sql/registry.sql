@@ -15,8 +15,8 @@ WHERE %(lane)s AND lease_id IS NULL AND %(key)s <> ALL (%(busy)s)
 ORDER BY %(order)s LIMIT %(limit)s FOR NO KEY UPDATE SKIP LOCKED;
 
 -- name: pick_periodic
--- An item falls due between 81 and 100 percent of the period after its last run, by its `spread`. One short
--- index scan for each value of that finds the due ones, however many are nearly due.
+-- An item becomes due at 81 to 100 percent of the period after its last run, depending on its `spread`. One
+-- short index scan for each value of `spread` finds the due items, however many are nearly due.
 SELECT %(key)s::text AS key FROM %(table)s
 WHERE %(lane)s AND lease_id IS NULL
   AND now() - %(last)s >= make_interval(secs => %(every)s::float8 * (1 - spread / 80.0))
@@ -34,7 +34,7 @@ UPDATE %(table)s item SET lease_id = (%(slots)s::uuid[])[array_position(%(keys)s
 WHERE item.%(key)s = ANY (%(keys)s);
 
 -- name: settle
--- Ends the leases that still stand, where `condition` holds. `result.error` is the item's message.
+-- Ends the leases that are still held, where `condition` is true. `result.error` is the item's error message.
 WITH result AS MATERIALIZED (
     SELECT item.%(key)s AS key, (%(errors)s::text[])[array_position(%(keys)s, item.%(key)s)] AS error
     FROM %(table)s item
@@ -52,7 +52,8 @@ SELECT %(key)s::text AS key, lease_id::text AS slot, state = 1 AS is_sync,
 FROM %(table)s WHERE lease_id IS NOT NULL;
 
 -- name: backoff
--- Five seconds, doubling up to an hour, less up to a quarter so that failures do not stay in step.
+-- Starts at five seconds and doubles up to an hour. Jitter takes off up to a quarter, to spread out the
+-- retries.
 make_interval(secs => least(5 * 2 ^ least(%(failures)s, 20), 3600) * (1 - random() / 4));
 
 -- name: synced
@@ -63,7 +64,7 @@ verification_state = 0, spread = floor(random() * 16);
 state = 3, retry_count = retry_count + 1, retry_at = now() + %(sync_backoff)s, last_sync_failure = result.error;
 
 -- name: sync_orphaned
--- Its runner died. That is seldom the item's fault, so the first retry is at once.
+-- The item's runner died. That is rarely the item's fault, so the first retry is immediate.
 state = 3, retry_count = retry_count + 1, last_sync_failure = result.error,
 retry_at = now() + sign(retry_count) * %(sync_backoff)s;
 
@@ -80,7 +81,8 @@ verification_state = 3, verification_retry_count = verification_retry_count + 1,
 verification_retry_at = now() + sign(verification_retry_count) * %(verification_backoff)s;
 
 -- name: mismatch
--- The first is synced again at once. One that syncing does not cure backs off as a failed sync.
+-- After the first mismatch, the item is synced again immediately. After later ones, it backs off like a
+-- failed sync.
 verification_state = 3, verification_retry_count = verification_retry_count + 1, verification_failure = result.error,
 state = CASE WHEN verification_retry_count = 0 THEN 0 ELSE 3 END, priority = 0, queued_at = now(),
 retry_at = CASE WHEN verification_retry_count > 0 THEN now() + %(verification_backoff)s END,
@@ -99,7 +101,7 @@ SELECT ARRAY(SELECT key::text FROM locked WHERE lease_id IS NOT NULL) AS leased,
              WHERE %(key)s = ANY (%(keys)s) AND %(key)s NOT IN (SELECT key FROM locked)) AS busy;
 
 -- name: mark_changed
--- An item that is waiting as changed keeps its place.
+-- An item that is already pending as changed keeps its place in the queue.
 INSERT INTO %(table)s AS item (%(key)s, priority) SELECT unnest(%(keys)s), 0
 ON CONFLICT (%(key)s) DO UPDATE
 SET state = 0, verification_state = 0, priority = 0, queued_at = now(), retry_at = NULL
@@ -121,8 +123,8 @@ UNION ALL
  LIMIT %(limit)s);
 
 -- name: event_source
--- The relations that a transaction keeps locked from the moment that it draws an event's id: the sequence,
--- and the table with its partitions.
+-- The relations that a transaction keeps locked once it has allocated an event's id: the sequence, and the
+-- table with its partitions.
 WITH sequence AS (
     SELECT s.seqrelid AS oid, s.seqcache > 1 OR s.seqincrement < 0 AS is_out_of_order
     FROM pg_sequence s
@@ -137,7 +139,8 @@ SELECT ARRAY(SELECT oid::bigint FROM sequence) AS sequences,
        (SELECT min(oid::regclass::text) FROM sequence WHERE is_out_of_order) AS out_of_order;
 
 -- name: writers
--- The transactions that may yet commit an event. A prepared one has no name that it had before.
+-- The transactions that may still commit an event. A prepared transaction cannot be matched to its earlier
+-- id.
 SELECT ARRAY(
     SELECT DISTINCT CASE WHEN pid IS NULL THEN 'prepared' ELSE virtualtransaction END
     FROM pg_locks

@@ -1,7 +1,7 @@
 -- The scheduler's view of a database: what is due, who holds which slot, and which runners are alive.
 
 -- name: survey
--- The one query of a pass in which there is no lease to recover.
+-- This is the only query of a pass that has no lease to recover.
 SELECT extract(epoch FROM clock_timestamp())::float8 AS now, paused_at IS NOT NULL AS paused,
        ARRAY(SELECT number FROM bgops.partitions ORDER BY number) AS partitions,
        capacity, (SELECT count(*) FROM bgops.slots WHERE pool = name) AS used_slots,
@@ -9,7 +9,7 @@ SELECT extract(epoch FROM clock_timestamp())::float8 AS now, paused_at IS NOT NU
 FROM bgops.control, bgops.pools WHERE name = 'operations';
 
 -- name: pick_from_partition
--- It reads the parent, as naming a partition would fail once that is dropped.
+-- This reads the parent table, because naming a partition would fail once that partition is dropped.
 (SELECT id, due_at FROM bgops.background_operation_workers
  WHERE partition = %(partition)s AND due_at <= now() AND (handler IS NULL OR handler = ANY (%(handlers)s::text[]))
  ORDER BY due_at LIMIT %(limit)s);
@@ -23,7 +23,7 @@ SELECT id, handler FROM bgops.background_operation_workers
 WHERE due_at <= now() AND handler <> ALL (%(handlers)s::text[]) AND handler IS NOT NULL ORDER BY due_at LIMIT 20;
 
 -- name: could_use_more
--- Running operations with a job that nobody works, those with the fewest slots first.
+-- Running operations that have an unclaimed job, those with the fewest slots first.
 SELECT w.id, w.options, w.defaults, w.canary_passed, busy.slots
 FROM (SELECT operation_id, count(*) AS slots FROM bgops.slots GROUP BY operation_id) AS busy
 JOIN bgops.background_operation_workers w ON w.id = busy.operation_id
@@ -34,13 +34,15 @@ WHERE w.status = 1 AND (w.handler IS NULL OR w.handler = ANY (%(handlers)s::text
 ORDER BY busy.slots, w.id;
 
 -- name: lock_pool
--- Claims take turns on the pool's row, and count its slots in a later statement, with a later snapshot.
+-- The pool's row lock serializes claims. Slots are counted in a second statement, which gets a newer
+-- snapshot.
 SELECT FROM bgops.pools WHERE name = %(pool)s FOR UPDATE;
 SELECT capacity > (SELECT count(*) FROM bgops.slots WHERE pool = name) AND paused_at IS NULL
 FROM bgops.pools, bgops.control WHERE name = %(pool)s;
 
 -- name: lock_claimable
--- With `most_slots` of 1, a due operation that has no slot; with more, a running one that has fewer.
+-- If `most_slots` is 1, locks a due operation that has no slot. Otherwise, locks a running one with fewer
+-- slots than that.
 SELECT status, partition, started_at IS NULL AS is_new
 FROM bgops.background_operation_workers w
 WHERE id = %(id)s AND CASE WHEN %(most_slots)s = 1 THEN due_at <= now() ELSE status = 1 END
@@ -60,7 +62,7 @@ SELECT EXISTS (SELECT FROM gone) AS was_held,
        (SELECT count(*) FROM bgops.slots WHERE operation_id = %(operation)s AND id <> %(slot)s) AS others;
 
 -- name: renew
--- A slot that has expired but was not yet taken away is still its holder's.
+-- An expired slot still belongs to its holder until it is deleted.
 WITH renewed AS (
     UPDATE bgops.slots SET expires_at = clock_timestamp() + (SELECT lease FROM bgops.control)
     WHERE id IN (SELECT id FROM bgops.slots WHERE id = ANY (%(slots)s::uuid[]) FOR UPDATE SKIP LOCKED)
@@ -87,7 +89,7 @@ DELETE FROM bgops.slots WHERE id IN (SELECT id FROM bgops.slots WHERE expires_at
 RETURNING id::text, operation_id, runner;
 
 -- name: terminate
--- The name is set for one transaction at a time, so this finds only a backend that is inside that slot's.
+-- The name is set per transaction, so this finds only a backend that is inside a transaction of that slot.
 SELECT pg_terminate_backend(pid) FROM pg_stat_activity
 WHERE application_name = %(tag)s AND datname = current_database() AND pid <> pg_backend_pid();
 
@@ -101,7 +103,7 @@ FOR UPDATE SKIP LOCKED;
 SELECT EXISTS (SELECT FROM bgops.slots WHERE operation_id = %(id)s);
 
 -- name: release_late_followers
--- An operation that ended could not see a follower whose enqueue was still uncommitted.
+-- Releases followers whose enqueue had not yet committed when the operation ahead of them ended.
 SELECT bgops.release_followers(blocked_by, %(client)s)
 FROM (SELECT DISTINCT blocked_by FROM bgops.background_operation_workers WHERE blocked_by IS NOT NULL) AS behind
 WHERE NOT EXISTS (SELECT FROM bgops.background_operation_workers WHERE id = behind.blocked_by AND finished_at IS NULL);

@@ -1,4 +1,4 @@
-"""SQLAlchemy on top of a transaction that is someone else's, and its statements as plain SQL."""
+"""Runs SQLAlchemy inside a transaction that it does not own, and renders its statements as plain SQL."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -48,7 +48,7 @@ class BorrowedConnection:
 
 
 class BatchSession(orm.Session):
-    """Leaving its `with` block keeps its changes, as only the batch decides what commits."""
+    """A session that flushes its changes when it closes, because only the batch decides what commits."""
 
     def close(self) -> None:
         if self.is_active:
@@ -59,7 +59,8 @@ class BatchSession(orm.Session):
 @dataclass(frozen=True)
 class Rendered:
     text: str
-    # Less the values that `onupdate` computes anew each time, which would make a repeat look like other work.
+    # The text without the values that `onupdate` computes. They differ on every call, so a repeated enqueue
+    # would look like different work.
     lasting: str
 
 
@@ -113,7 +114,10 @@ def render(connection: Any, statement: Any) -> Rendered:
 
 
 def _constant(driver: Any, name: str, value: Any) -> str:
-    """With the type that the driver would give it. psycopg2 itself sends values as text in the statement."""
+    """Renders a value as SQL, with the type that the driver would give it.
+
+    psycopg2 already sends values as text in the statement, so its own rendering is used.
+    """
     try:
         if not hasattr(driver, "adapters"):
             from psycopg2.extensions import encodings  # type: ignore[import-untyped]
@@ -122,7 +126,7 @@ def _constant(driver: Any, name: str, value: Any) -> str:
                 return str(cursor.mogrify("%s", [value]).decode(encodings[driver.encoding]))
         # Bare digits would be read as another type, and `n / Decimal(2)` would drop its remainder.
         cast = "::float8" if isinstance(value, float) else "::numeric" if isinstance(value, Decimal) else ""
-        # In brackets, so that a following cast applies to a minus sign too.
+        # The brackets make a following cast apply to a minus sign too.
         return f"({sql.Literal(value).as_string(driver)}){cast}"
     except Exception as error:
         raise InvalidStatement(f"the value of {name} cannot be written as SQL: {error}") from None

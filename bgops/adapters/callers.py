@@ -33,7 +33,7 @@ class Caller(Session):
 
     @contextmanager
     def joined(self) -> Iterator[None]:
-        """The caller's transaction, or one of its own where the caller is in autocommit and has none."""
+        """Joins the caller's transaction, or opens one if the caller is in autocommit and has none."""
         status = self.driver.info.transaction_status
         if status == TransactionStatus.INERROR:
             raise DatabaseError(
@@ -54,7 +54,7 @@ class Caller(Session):
         self.run("COMMIT")
 
     def conninfo(self) -> str:
-        """How to open another connection like this one."""
+        """Returns a connection string that opens another connection like this one."""
         info = self.driver.info
         given = info.get_parameters() if hasattr(info, "get_parameters") else dict(info.dsn_parameters)
         # psycopg2 may bring another libpq, with parameters that this one lacks.
@@ -121,7 +121,7 @@ def is_session(connection: object) -> bool:
 
 
 def bound(connection: Any, statement: Any = None) -> Any:
-    """For a Session, the Connection that the statement would go to, once pending changes are flushed."""
+    """Flushes a Session and returns its Connection for the statement. Returns anything else unchanged."""
     if not is_session(connection):
         return connection
     from sqlalchemy.exc import UnboundExecutionError

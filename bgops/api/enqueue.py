@@ -95,7 +95,10 @@ def _predecessors(options: Mapping[str, Any]) -> Sequence[object]:
 
 
 def _require_here(session: Session, predecessors: Sequence[object]) -> None:
-    """Each database numbers its own operations, and a connection does not say which one it leads to."""
+    """Refuses a predecessor that belongs to another database.
+
+    Ids are unique only within a database, and a connection does not say which configured database it is for.
+    """
     for given in predecessors:
         if isinstance(given, Operation):
             require_schema(session)

@@ -1,4 +1,4 @@
-"""The deploy gate: sees an operation finished and verified, doing a small remainder on the spot."""
+"""The deploy gate: checks that an operation is finished and verified, and runs a small remainder inline."""
 
 import time
 from collections.abc import Callable
@@ -18,9 +18,9 @@ from bgops.store.operations import Status
 from bgops.text import plural
 from bgops.walkers.protocol import WALKING
 
-# A deploy does not wait longer than this for an operation that is held, or has no slot.
+# A deploy waits at most this many seconds for an operation that is held or has no slot.
 _STALL = 20.0
-# What must come before `bgops finalize`, which overrules neither a failure nor a pause.
+# The command to run before `bgops finalize`, which does not override a failure or a pause.
 _FIRST = {str(Status.FAILED): "retry", str(Status.PAUSED): "resume"}
 
 
@@ -56,7 +56,7 @@ def finish(
 
 
 def _rows_left(connection: Connection, operation: int, enough: int) -> int:
-    """Counted along the index, as far as `enough`. Statistics may say anything of a new table."""
+    """Counts the remaining rows along the index, up to `enough`. A new table's statistics are unreliable."""
     record = operations.load(connection, operation)
     walker = load_step(record).walker
     with connection.transaction(read_only.settings(record), read_only=True):
@@ -91,7 +91,7 @@ def confirm(database: Database, operation: int, name: str, most_rows: int) -> No
         try:
             verdict = verify(connection, database, operation, most_rows=most_rows)
         except InvalidStatement as error:
-            # An empty table, as in CI, is clean whatever the --where would be.
+            # An empty table, as in CI, passes verification whatever the --where would be.
             if verify(connection, database, operation, "true", most_rows=0) == Verdict(
                 examined=0, matching=0
             ):

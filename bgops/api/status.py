@@ -17,7 +17,7 @@ from bgops.store import overview
 
 T = TypeVar("T")
 
-# Half of Prometheus's default time for a scrape.
+# This is half of Prometheus's default scrape timeout.
 _TIMEOUT = 5
 _SETTINGS = {**BOOKKEEPING, "statement_timeout": f"{_TIMEOUT}s", "TimeZone": "UTC"}
 
@@ -55,10 +55,10 @@ class Watcher:
     def read(
         self, databases: Sequence[Database], read: Callable[[Session, Database], T]
     ) -> dict[str, T | Error]:
-        """Each database's answer, or why there is none. One that is still silent is not waited for again."""
-        silence = DatabaseError(f"it did not answer within {_TIMEOUT} seconds")
-        answers: dict[str, T | Error] = {database.name: silence for database in databases}
-        readings = {d.name: _Reading(d, read) for d in databases if not self._is_silent(d.name)}
+        """Returns each database's answer or error. It skips a database whose earlier read still hangs."""
+        timed_out = DatabaseError(f"it did not answer within {_TIMEOUT} seconds")
+        answers: dict[str, T | Error] = {database.name: timed_out for database in databases}
+        readings = {d.name: _Reading(d, read) for d in databases if not self._is_hanging(d.name)}
         deadline = time.monotonic() + _TIMEOUT
         for name, reading in readings.items():
             try:
@@ -70,7 +70,7 @@ class Watcher:
                 self._overdue[name] = reading
         return answers
 
-    def _is_silent(self, name: str) -> bool:
+    def _is_hanging(self, name: str) -> bool:
         return name in self._overdue and self._overdue[name].is_alive()
 
 

@@ -33,7 +33,7 @@ class Index:
 
 
 def find_table(session: Session, name: str) -> Table:
-    """`name` is SQL, so unquoted letters are folded to lower case."""
+    """Looks up a table. `name` is SQL, so unquoted letters are folded to lower case."""
     try:
         row = session.row("catalog.table", name=name)
     except DatabaseError as error:
@@ -59,7 +59,7 @@ def require_walkable(table: Table) -> None:
 
 
 def indexes(session: Session, table: Table, *, only: bool) -> list[Index]:
-    """The B-tree indexes that cover every row, each as far as its columns are plain."""
+    """Returns the B-tree indexes that cover every row, each cut off at its first expression column."""
     found = []
     for row in session.rows("catalog.indexes", table=table.oid, only=only):
         columns = [KeyColumn(**column) for column in row.pop("columns")]

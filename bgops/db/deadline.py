@@ -8,7 +8,7 @@ from bgops.errors import DatabaseError
 
 
 class DeadlineSession(Session):
-    """`statement_timeout` restarts with each statement, so each one is given the time that remains."""
+    """Gives each statement the time that remains, because `statement_timeout` restarts with each one."""
 
     def __init__(self, connection: Connection, deadline: float) -> None:
         self.connection = connection

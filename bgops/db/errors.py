@@ -1,4 +1,4 @@
-"""Sorts the server's errors by what can be done about them."""
+"""Classifies the server's errors by how they should be handled."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -16,7 +16,7 @@ class ErrorKind(Enum):
     FATAL = auto()
 
 
-# By SQLSTATE, or else by its class.
+# An error is looked up by its full SQLSTATE first, and then by its two-character class.
 _KINDS = {
     "21": ErrorKind.BAD_ROW,  # a subquery gave several rows
     "22": ErrorKind.BAD_ROW,
@@ -43,7 +43,7 @@ def classify(error: DatabaseError) -> ErrorKind:
 
 
 def is_permanent(error: DatabaseError) -> bool:
-    """Whether the fault lies in what was sent, so that sending it again later cannot help."""
+    """Returns whether the error is caused by what was sent, so that a retry cannot help."""
     return classify(error) in (ErrorKind.BAD_ROW, ErrorKind.DENIED, ErrorKind.FATAL)
 
 
@@ -54,7 +54,7 @@ def is_lock_conflict(error: DatabaseError) -> bool:
 
 @contextmanager
 def skip_if_locked() -> Iterator[None]:
-    """For work that a later pass does again: losing a lock to someone else is no error."""
+    """Ignores a lock timeout or deadlock. Use it for work that a later pass retries."""
     try:
         yield
     except DatabaseError as error:
@@ -63,12 +63,12 @@ def skip_if_locked() -> Iterator[None]:
 
 
 def without_values(error: DatabaseError) -> str:
-    """The error as a log may have it. Messages about rows quote their values."""
+    """Returns text that is safe to log: only the SQLSTATE for errors about rows, which quote values."""
     return f"SQLSTATE {error.sqlstate}" if classify(error) is ErrorKind.BAD_ROW else str(error)
 
 
 def translate(error: BaseException) -> DatabaseError:
-    """The same error from psycopg or psycopg2, less its DETAIL, which repeats whole rows."""
+    """Converts a psycopg or psycopg2 error. The DETAIL is dropped, because it can contain whole rows."""
     diagnostics = getattr(error, "diag", None)
     if diagnostics is not None and diagnostics.sqlstate:
         return DatabaseError(

@@ -38,7 +38,7 @@ class KeyColumn:
         return f"{literal(value)}::{self.type}"
 
     def compare(self, qualifier: str, sign: str, value: str) -> str:
-        """`sign` is meant in the order of the walk."""
+        """Returns a SQL comparison. `sign` is in walk order, so it is flipped for a descending column."""
         operator = self.operators[_STRATEGIES.index(_MIRROR[sign] if self.descending else sign)]
         return f"{self.reference(qualifier)} {operator} {self.constant(value)}"
 

@@ -27,14 +27,16 @@ Row = dict[str, Any]
 
 BEGIN = "BEGIN ISOLATION LEVEL READ COMMITTED"
 
-# For transactions on bgops's own tables. The idle limit frees their locks when a runner freezes.
+# The settings for transactions on bgops's own tables. The idle timeout releases their locks if a runner
+# freezes.
 BOOKKEEPING: Mapping[str, object] = {
     "idle_in_transaction_session_timeout": "5s",
     "lock_timeout": "2s",
     "statement_timeout": "10s",
 }
 
-# For writes that a crash may lose, because any later batch's commit flushes them first.
+# The settings for writes that may be lost in a crash. That is safe, because the commit of any later batch
+# flushes them first.
 FAST_BOOKKEEPING: Mapping[str, object] = {**BOOKKEEPING, "synchronous_commit": "off"}
 
 
@@ -64,7 +66,7 @@ class Session(ABC):
         return next(iter((self.row(name, **values) or {}).values()), None)
 
     def atomic(self) -> AbstractContextManager[None]:
-        """All or nothing, inside the open transaction, which an error leaves usable."""
+        """Runs the block in a savepoint, so that an error undoes it and leaves the transaction usable."""
         return self._savepoint(keep=True)
 
     def rolled_back(self) -> AbstractContextManager[None]:
@@ -165,7 +167,7 @@ class Connection(Session):
 
     @contextmanager
     def transaction(self, *settings: Mapping[str, object], read_only: bool = False) -> Iterator[None]:
-        """READ COMMITTED whatever the server's default. The body may send the COMMIT itself."""
+        """Opens a READ COMMITTED transaction, whatever the server's default. The body may send COMMIT."""
         begin = f"{BEGIN} READ ONLY" if read_only else BEGIN
         try:
             self.run("; ".join([begin, *map(set_local, settings or [BOOKKEEPING])]))
@@ -179,7 +181,10 @@ class Connection(Session):
 
     @contextmanager
     def interruptible(self) -> Iterator[None]:
-        """For a statement that may take hours, and that loses nothing if a stopping runner cancels it."""
+        """Disables the reply timeout for a statement that may take hours.
+
+        A stopping runner may cancel the statement, so cancelling it must lose nothing.
+        """
         reply_timeout, self.reply_timeout, self.is_interruptible = self.reply_timeout, math.inf, True
         try:
             yield
@@ -187,7 +192,7 @@ class Connection(Session):
             self.reply_timeout, self.is_interruptible = reply_timeout, False
 
     def abort(self) -> None:
-        """From another thread: ends the wait for a reply that may never come."""
+        """Shuts down the socket to end a wait for a reply that may never come. Call from another thread."""
         with suppress(OSError, psycopg.Error), socket.socket(fileno=os.dup(self.driver.fileno())) as line:
             line.shutdown(socket.SHUT_RDWR)
 
@@ -196,6 +201,6 @@ class Connection(Session):
             self.abort()
 
     def cancel(self) -> None:
-        """From another thread: asks the server to stop the running statement."""
+        """Asks the server to cancel the running statement. Call it from another thread."""
         with suppress(psycopg.Error):
             self.driver.cancel_safe(timeout=2)

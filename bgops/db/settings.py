@@ -1,4 +1,4 @@
-"""The settings that give a statement its meaning: recorded at enqueue, and applied to each batch."""
+"""The settings that affect what a statement does. They are recorded at enqueue and applied to each batch."""
 
 from collections.abc import Iterable
 
@@ -42,7 +42,7 @@ _RESERVED = {
 
 def record(session: Session, given: Iterable[tuple[str, str]]) -> dict[str, str]:
     """Applies `--set` to the open savepoint, and returns every setting that a batch must have."""
-    # Compiling a plan costs more than a whole batch should.
+    # JIT compilation can take longer than a whole batch should.
     settings = {"jit": "off", "standard_conforming_strings": "on"}
     session.run(set_local(settings))
     for name, value in given:

@@ -1,4 +1,4 @@
-"""Turns the connection strings that people have into libpq parameters. No message here repeats one."""
+"""Turns connection strings into libpq parameters. Error messages here never include the string."""
 
 import os
 import re

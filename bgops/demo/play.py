@@ -15,7 +15,7 @@ Say = Callable[[str], None]
 
 
 def play(say: Say, *, keep: bool, scenes: Sequence[Scene] = SCENES) -> None:
-    """Raises if the outcome is wrong. Only a demo that went well is kept."""
+    """Runs the demo, and raises if the outcome is wrong. `keep` applies only if the demo succeeds."""
     binaries, databases = bundled_binaries(), dict.fromkeys(scene.database for scene in scenes)
     say(f"# Starting a throwaway PostgreSQL with the databases {', '.join(databases)}.")
     with _without_libpq_variables(), _ending_as_on_ctrl_c(), Server(binaries, {"fsync": "off"}) as server:
@@ -50,12 +50,15 @@ def _check(stage: Stage, scenes: Sequence[Scene], say: Say) -> None:
     for claim, is_true in verdicts:
         say(f"{'ok' if is_true else 'WRONG'}  {claim}")
     if not all(is_true for _, is_true in verdicts):
-        raise Error("the demo's outcome is wrong, which is a fault in bgops and worth reporting")
+        raise Error("the demo's outcome is wrong, which is a fault in bgops; please report it")
 
 
 @contextmanager
 def _without_libpq_variables() -> Iterator[None]:
-    """They describe the user's real server, and some, such as PGHOSTADDR, would win over a URL's host."""
+    """Hides the PG* variables, which describe the user's real server.
+
+    Some of them, such as PGHOSTADDR, would override the host in a URL.
+    """
     hidden = {name: os.environ.pop(name) for name in list(os.environ) if name.startswith("PG")}
     try:
         yield
@@ -65,7 +68,10 @@ def _without_libpq_variables() -> Iterator[None]:
 
 @contextmanager
 def _ending_as_on_ctrl_c() -> Iterator[None]:
-    """The server is no child of this process, and would outlive a kill or a closed terminal."""
+    """Treats SIGTERM and SIGHUP like Ctrl-C, so that the server is stopped.
+
+    The server is not a child of this process, so it would survive a kill or a closed terminal.
+    """
     numbers = [number for number in signal.Signals if number.name in ("SIGTERM", "SIGHUP")]
     earlier = {number: signal.signal(number, signal.default_int_handler) for number in numbers}
     try:

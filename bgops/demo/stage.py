@@ -16,7 +16,7 @@ _ROLE = "demo"
 
 
 class Stage:
-    """Only making the role and its databases takes the superuser."""
+    """The demo's environment. The superuser is used only to create the role and its databases."""
 
     def __init__(self, server: Server, databases: Iterable[str], say: Callable[[str], None]) -> None:
         self._server, self.say = server, say

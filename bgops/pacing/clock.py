@@ -29,7 +29,7 @@ def until_open(window: Window, now: float) -> float:
 def next_tick(cron: str, zone: ZoneInfo, after: float) -> float:
     from cronsim import CronSim
 
-    # Inside the hour that autumn repeats, cronsim can give a time that has passed.
+    # During the hour that repeats when daylight saving ends, cronsim can return a time in the past.
     ticks = (tick.timestamp() for tick in CronSim(cron, datetime.fromtimestamp(after, zone)))
     return next((tick for tick in ticks if tick > after), float("inf"))
 

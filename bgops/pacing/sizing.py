@@ -7,22 +7,24 @@ FIRST_SIZE = 100
 _GROWTH = 4
 _LARGEST = 1_000_000
 
-# A stretch with no matches says nothing about the next one, which may be all matches. So a batch examines
-# no more than this, or than a few times the rows that it is known to be able to change in its time.
-_BLIND_SIZE = 20_000
-_CLIFF = 4
+# A range with no matching rows says nothing about the next one, where every row may match. So the batch size
+# is capped at the larger of _SAFE_SIZE and _HEADROOM times the rows that a batch is known to change in its
+# time.
+_SAFE_SIZE = 20_000
+_HEADROOM = 4
 
-# Rows stay locked until COMMIT ends, so it counts toward the batch time, but for no more than this share of it:
-# a slow disk or standby would shrink batches, and make none of them shorter.
+# Rows stay locked until COMMIT ends, so it counts toward the batch time, but only up to this share. Otherwise
+# a slow disk or standby would shrink batches without making any of them shorter.
 _COMMIT_SHARE = 0.2
 
-# A batch of no more rows than this that takes half its time may be mostly overhead, as over a slow network.
-_FEW = 1000
+# If a batch of at most this many rows takes half the batch time, that may be mostly overhead, such as a slow
+# network.
+_SMALL_BATCH = 1000
 
-# ErrorKind is searched for in this many parts, not in halves: the parts before it are useful work, and each
-# failed attempt is wasted time, or a wait for a lock.
+# To find the row that failed, the range is split into this many parts instead of halves. The parts before the
+# row are useful work, while each failed attempt wastes time or waits for a lock.
 _PARTS = 8
-# A hint says at which row a batch failed. It is wrong where the plan does not go in key order.
+# A hint says at which row a batch failed. It is wrong if the query plan does not read rows in key order.
 _MOST_WRONG_HINTS = 2
 
 
@@ -41,14 +43,14 @@ class Sizing:
     density: float = 1.0  # rows changed for each row examined; it rises at once and falls slowly
     overhead: float | None = None  # what a batch costs whatever its size, once that has been measured
     seems_slow: bool = False
-    suspect: int = 0  # this many rows ahead hold the trouble that stopped a batch
+    suspect: int = 0  # the row that failed a batch is within this many rows ahead
     part: int = 0
     has_met_trouble: bool = False
     follows_hint: bool = False
     wrong_hints: int = 0
 
     def under(self, fixed: int | None) -> "Sizing":
-        """Follows a change of --batch-size."""
+        """Applies a change of --batch-size."""
         return self if fixed == self.fixed else replace(self, fixed=fixed, size=fixed or self.size)
 
     def next_size(self, *, most_changed: float = math.inf) -> int:
@@ -72,7 +74,7 @@ class Sizing:
             size=self._resized(batch, batch_time, deadline, overhead or 0.0),
             density=max(batch.changed / batch.examined, self.density / _GROWTH, 1 / _LARGEST),
             overhead=overhead,
-            seems_slow=batch.examined <= _FEW and batch.seconds > min(batch_time, deadline / 2) / 2,
+            seems_slow=batch.examined <= _SMALL_BATCH and batch.seconds > min(batch_time, deadline / 2) / 2,
             suspect=max(self.suspect - batch.examined, 0),
         )
 
@@ -80,22 +82,25 @@ class Sizing:
         if self.fixed is not None:
             return min(self.fixed, self.size * 2 if batch.seconds < deadline / 4 else self.size)
         batch_time -= min(batch.committing, _COMMIT_SHARE * batch_time)
-        # Where even one row takes most of the batch time (a join that hashes a whole table), smaller batches
-        # would be no shorter, only more.
+        # If even one row takes most of the batch time (say, a join that hashes a whole table), smaller
+        # batches would be more numerous but no shorter.
         target = min(max(batch_time, 2 * overhead), (overhead + deadline) / 2)
         fitting = min(target / max(batch.seconds, 1e-6), _LARGEST)
         if fitting < 1:
             return max(1, min(self.size, int(batch.examined * fitting)))
-        largest = min(max(_BLIND_SIZE, _CLIFF * batch.changed * fitting), _LARGEST)
+        largest = min(max(_SAFE_SIZE, _HEADROOM * batch.changed * fitting), _LARGEST)
         return int(min(max(self.size, math.ceil(batch.examined * min(fitting, _GROWTH))), largest))
 
     @property
     def wants_hint(self) -> bool:
-        """Getting one costs every batch a little, so not before the first trouble."""
+        """Whether to collect a hint. It slows every batch a little, so it starts after the first failure."""
         return self.has_met_trouble and self.wrong_hints < _MOST_WRONG_HINTS
 
     def narrowed(self, rows: int, *, too_slow: bool = False, hint: int = 0) -> "Sizing":
-        """After a batch of that many rows was rolled back, having read `hint` of them if that is known."""
+        """Narrows the search after a batch of `rows` rows was rolled back.
+
+        `hint` is the number of rows that it had read, or 0 if that is unknown.
+        """
         follows = 0 < hint < rows and not too_slow
         part = max(1, hint - 1 if follows else rows // _PARTS)
         return replace(
@@ -109,5 +114,5 @@ class Sizing:
         )
 
     def cleared(self) -> "Sizing":
-        """The trouble has been found, or the rows ahead are another job's."""
+        """Ends the search, because the failing row was found or the rows ahead belong to another job."""
         return replace(self, suspect=0, follows_hint=False, wrong_hints=0)

@@ -1,4 +1,4 @@
-"""Refusals that `--allow` can lift, and the server's own check of a statement."""
+"""Refusals that `--allow` can override, and the server's own check of a statement."""
 
 from collections.abc import Iterator
 
@@ -23,8 +23,8 @@ def require_all_rows_visible(session: Session, text: str) -> None:
         if error.sqlstate != "42501":
             raise
         raise InvalidStatement(
-            f"{error}: a policy may hide rows from this role, and they would be passed over in silence; "
-            "use a role that bypasses it, or give --allow row-security to work only the visible rows"
+            f"{error}: a policy may hide rows from this role, and they would be silently skipped; "
+            "use a role that bypasses it, or give --allow row-security to work on only the visible rows"
         ) from None
 
 

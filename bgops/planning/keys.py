@@ -28,8 +28,8 @@ def choose_key(session: Session, facts: Facts, options: Options) -> Index:
                 changed |= action.sets
     if moved := [name for name in key.names if name in changed]:
         raise InvalidStatement(
-            f"the statement changes {moved[0]}, which is in the key that it is walked by, so rows would be "
-            "missed or met twice; name an indexed column that it leaves alone with --key"
+            f"the statement changes {moved[0]}, which is part of the key that it walks, so rows would be "
+            "missed or processed twice; use --key to name an indexed column that it does not change"
         )
     return key
 
@@ -61,7 +61,7 @@ def _column_named(table: Table, given: str) -> str:
 def _choose(
     table: Table, candidates: Sequence[Index], given: Sequence[str], not_null: Collection[str]
 ) -> Index:
-    """The key: what `--key` names, else the primary key, else a unique index that has no NULLs to miss."""
+    """Chooses the columns that `--key` names, else the primary key, else a unique index without NULLs."""
 
     def may_be_null(index: Index) -> list[str]:
         return [column.name for column in index.columns if column.nullable and column.name not in not_null]

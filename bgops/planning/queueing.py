@@ -27,19 +27,22 @@ class Queued:
     warnings: Sequence[str] = ()
 
 
-class _Overtaken(Exception):
+class _LostRace(Exception):
     """Another enqueue of the same identity committed first."""
 
 
 def enqueue(
     session: Session, request: Request, options: Options, database: Database, *, remember: bool = True
 ) -> Queued:
-    """Without `remember` the operation is always new, and stores no identity. An error leaves no trace."""
+    """Queues the request, or changes nothing if it raises.
+
+    Without `remember`, it always creates a new operation and stores no identity.
+    """
     while True:
         try:
             with session.atomic():
                 return _enqueue(session, request, options, database, remember)
-        except _Overtaken:
+        except _LostRace:
             continue
 
 
@@ -61,12 +64,12 @@ def _enqueue(
         return Queued(earlier.id, False, tune(session, earlier.id, options.pacing, database) if tunes else ())
     operation = _insert(session, plan, options, database)
     if remember and not identities.claim(session, identity, fingerprint, operation, earlier):
-        raise _Overtaken
+        raise _LostRace
     return Queued(operation, True, plan.warnings)
 
 
 def _fingerprint(subject: Subject, options: Options) -> str:
-    """The table goes by its name: its OID changes in a dump and restore, and the work would run twice."""
+    """Identifies the table by name. Its OID changes in a dump and restore, so the work would run twice."""
     parts = [subject.fingerprint, subject.table.schema, subject.table.name, options.set]
     return hashlib.sha256(json.dumps(parts).encode()).hexdigest()
 

@@ -39,16 +39,20 @@ class DerivedColumn:
         return f"{literal(list(texts))}::{self.bare_type}[]"
 
     def within(self, scope: Scope, expression: str) -> str:
-        """Ranges go by the table's collation everywhere, or the two sides would disagree on what is inside."""
+        """Returns SQL that tests whether the expression is in the scope.
+
+        Ranges always use the table's collation, or the query and the table would disagree about what is in
+        range.
+        """
         limit = scope.get(self.name, {})
         if not isinstance(limit, Mapping):
             return f"({expression}) = ANY ({self.array(limit)})"
-        # A sweep's bounds come from the owner's column, which may be wider.
+        # A sweep's bounds come from the owner's column, which may have a wider integer type.
         cast = "bigint" if self.is_integer else self.bare_type + self.collate
         terms = [f"({expression}) {_BOUNDS[end]} {literal(at)}::{cast}" for end, at in limit.items()]
         return " AND ".join(terms) or "true"
 
 
 def columns_of(session: Session, table: Table) -> dict[str, DerivedColumn]:
-    """It reads only the catalog, so it needs no rights on the table and waits for no lock on it."""
+    """Reads only the catalog, so it needs no privileges on the table and waits for no lock on it."""
     return {row["name"]: DerivedColumn(**row) for row in session.rows("reconciler.columns", table=table.oid)}

@@ -32,16 +32,16 @@ class Comparison:
         return [*self.key, *self.values]
 
     def is_current(self, session: Session) -> bool:
-        """Once a column's type has changed, this would go on rounding to the old one."""
+        """Returns whether the columns are unchanged. If a type changed, values would round to the old one."""
         return set(self.columns) <= set(columns_of(session, self.table).values())
 
     def write(self, session: Session, scope: Scope) -> tuple[int, list[Scope]]:
-        """Returns the rows written or, where too many differ, smaller scopes that hold them all."""
+        """Returns the rows written or, if too many rows differ, smaller scopes that together cover them."""
         row = self._run(session, self.refresh(scope))
         return row["written"], [{**scope, self._splitting(scope).name: part} for part in row["parts"] or ()]
 
     def drift(self, session: Session, scope: Scope, by: str) -> tuple[int, list[str]]:
-        """How many rows differ, and their values of one key column. It only reads."""
+        """Returns how many rows differ, and their values of one key column. It writes nothing."""
         alias = Sql(next(column.alias for column in self.key if column.name == by))
         row = self._run(session, query("reconciler.drift", difference=self._difference(scope), by=alias))
         return row["rows"], row["values"]
@@ -53,7 +53,7 @@ class Comparison:
         )
 
     def refresh(self, scope: Scope) -> str:
-        """One statement, so that the comparison and the writes share a snapshot."""
+        """Returns the refresh as one statement, so that the comparison and the writes share a snapshot."""
         same_row = _joined(" AND ", (f"t.{c.quoted} = d.{c.alias}" for c in self.key))
         changes = _joined(", ", (f"{c.quoted} = d.{c.alias}" for c in self.values))
         update = query("reconciler.update", table=self.name, changes=changes, same_row=same_row)
@@ -90,7 +90,7 @@ class Comparison:
         return Sql(text)
 
     def _splitting(self, scope: Scope) -> DerivedColumn:
-        """The column by which a scope that is too large can be cut: the first that it does not pin."""
+        """Returns the column to split an oversized scope by: the first that is not fixed to one value."""
         pinned = [name for name, limit in scope.items() if not isinstance(limit, Mapping) and len(limit) == 1]
         return next((column for column in self.key if column.name not in pinned), self.key[0])
 
@@ -109,7 +109,10 @@ class Comparison:
 
 
 def _as_stored(key: DerivedColumn) -> str:
-    """A time that is stored as a date is in that date's scope. Between integers, a cast would only hide an index."""
+    """Casts a key to its stored type, so that a time stored as a date falls in that date's scope.
+
+    Integers are not cast, because that would only prevent the use of an index.
+    """
     return f"q.{key.quoted}" if key.is_integer else f"q.{key.quoted}::{key.stored_type}"
 
 

@@ -53,9 +53,10 @@ class Reconciler:
         self._installed: Checked[bool] = Checked()
 
     def mark(self, conn: Connectable, scope: Mapping[str, Any]) -> None:
-        """Has the rows with these key values refreshed, once the caller's transaction commits.
+        """Requests a refresh of the rows with these key values, once the caller's transaction commits.
 
-        Any of the key's columns may be given, each with one value or a list. With none, all is refreshed.
+        Give any of the key's columns, each with one value or a list. An empty scope refreshes the whole
+        table.
         """
         spec = self._spec
         if not isinstance(scope, Mapping):
@@ -74,7 +75,7 @@ class Reconciler:
 
 
 def spec_of(reconciler: Reconciler) -> ReconcilerSpec:
-    """A function, because every attribute of the class is public for good."""
+    """Returns the spec. This is not an attribute, because that would become part of the public API."""
     return reconciler._spec
 
 
@@ -98,7 +99,7 @@ def _texts(column: str, given: Any) -> list[str]:
 
 
 def _normalised(session: Session, spec: ReconcilerSpec, scope: Mapping[str, Sequence[str]]) -> Scope:
-    """The values as the server spells them. One that it cannot read would fail every refresh."""
+    """Returns the values as the server prints them. Refuses invalid ones, which would fail every refresh."""
     table = find_table(session, spec.table)
     columns = columns_of(session, table)
     reject_unknown(spec.key, columns, f"column of {table.label}")

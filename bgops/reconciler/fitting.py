@@ -15,7 +15,7 @@ from bgops.reconciler.spec import ReconcilerSpec
 
 
 def fit(session: Session, spec: ReconcilerSpec) -> Comparison:
-    """The session is inside a transaction."""
+    """Validates the reconciler and returns its comparison. The session must be inside a transaction."""
     table = find_table(session, spec.table)
     require_walkable(table)
     columns = columns_of(session, table)
@@ -51,16 +51,16 @@ def _pieces(expected: str, key: Mapping[str, DerivedColumn]) -> list[str | tuple
 def _with_values(session: Session, keys_only: Comparison, columns: Mapping[str, DerivedColumn]) -> Comparison:
     label, key, whole = keys_only.table.label, keys_only.key, keys_only.expected({})
     names = list(session.value("reconciler.column_names", expected=whole))
-    if strays := [name for name in names if name not in columns or names.count(name) > 1]:
+    if unexpected := [name for name in names if name not in columns or names.count(name) > 1]:
         raise InvalidStatement(
-            f"the query gives {strays[0]!r}, which is not a column of {label} or comes twice; "
+            f"the query gives {unexpected[0]!r}, which is not a column of {label} or comes twice; "
             "name each of its columns after one of the table's, with AS"
         )
     needed = [name for name, column in columns.items() if column.is_required or column in key]
     if missing := [name for name in needed if name not in names]:
         raise InvalidStatement(f"the query gives no {', '.join(missing)}, which a row of {label} needs")
     comparison = replace(keys_only, values=[columns[name] for name in names if columns[name] not in key])
-    # The refresh casts explicitly, which would take more than an INSERT does.
+    # The refresh uses explicit casts, which accept more types than an INSERT does, so check an INSERT too.
     session.run(f"EXPLAIN INSERT INTO {comparison.name} ({', '.join(map(identifier, names))}) ({whole})")
     session.run(f"EXPLAIN {comparison.refresh({column.name: [] for column in key})}")
     return comparison

@@ -1,8 +1,8 @@
 """Refreshes one reconciler's marked scopes, in one process.
 
-Scopes overlap, so a refresh takes the reconciler's lock and compares in a later statement, with a later
-snapshot: an older answer can never be written over a newer. That lock is also the reconciler's own pool, of
-one, so no backfill stands between a mark and its refresh.
+Scopes overlap, so a refresh first takes the reconciler's lock and then compares in a separate statement,
+which gets a newer snapshot. An older result therefore never overwrites a newer one. The lock also acts as the
+reconciler's own pool of one slot, so a refresh never waits for a backfill's slot.
 """
 
 import logging
@@ -21,23 +21,24 @@ from bgops.reconciler.fitting import fit
 from bgops.store import marks
 from bgops.work.service import Round, Service
 
-_LONGEST = 600
-# A policy that hid rows from the query would have them deleted from the table.
+_STATEMENT_TIMEOUT = 600
+# Row security is off, because rows that a policy hid from the query would be deleted from the table.
 SETTINGS = {**BOOKKEEPING, "row_security": "off", "jit": "off", "standard_conforming_strings": "on"}
-# The comparison may be long, so no deadline bounds the statement. Instead it hardly waits for a lock.
-_REFRESH = {**SETTINGS, "lock_timeout": "20ms", "statement_timeout": f"{_LONGEST}s"}
+# The comparison may be slow, so the batch deadline does not apply. The lock timeout is very short instead.
+_REFRESH = {**SETTINGS, "lock_timeout": "20ms", "statement_timeout": f"{_STATEMENT_TIMEOUT}s"}
 
 _MERGED_MARKS = 200
 _MERGED_VALUES = 1000
-# A refresh has a cost whatever its size, so what a running sweep finds is gathered for this many seconds.
+# Each refresh has a fixed cost, so the marks of a running sweep are collected for this many seconds.
 _GATHERING = 10.0
 _POLL = 0.05
-# For this many attempts, some three seconds, a lock is no failure, and `schedule` stays for the next try.
+# For this many attempts (about three seconds), a lock timeout is not reported as a failure, and `schedule`
+# keeps running until the retry.
 _QUICK_RETRIES = 5
 
 
 def _merged(due: Sequence[Row]) -> tuple[list[str], Scope]:
-    """The first mark, joined by others that list values of the same one column."""
+    """Merges the first mark with others that list values of the same single column."""
     first = due[0]
     if (name := _mergeable_by(first)) is None:
         return [first["key"]], first["scope"]
@@ -51,7 +52,10 @@ def _merged(due: Sequence[Row]) -> tuple[list[str], Scope]:
 
 
 def _mergeable_by(mark: Row) -> str | None:
-    """One that has been tried goes alone: it has failed, or is a part of a scope that was too large."""
+    """Returns the mark's only column, or None if the mark must be refreshed alone.
+
+    A mark with attempts is never merged: it has either failed or is part of a scope that was too large.
+    """
     if mark["attempts"] or len(mark["scope"]) != 1:
         return None
     return str(next(iter(mark["scope"])))
@@ -65,7 +69,7 @@ class Refresher(Service):
         self._stays_until = 0.0
 
     def begin(self, connection: Connection) -> None:
-        connection.reply_timeout = _LONGEST + 20
+        connection.reply_timeout = _STATEMENT_TIMEOUT + 20
         with connection.transaction(SETTINGS):
             self._comparison = fit(connection, self._spec)
 
@@ -85,7 +89,7 @@ class Refresher(Service):
         return [] if is_gathering else due
 
     def _refresh(self, connection: Connection) -> bool:
-        """Returns whether there was a scope for this process to try."""
+        """Refreshes the next due scope. Returns False if none was due, or another process holds the lock."""
         name, target = self._spec.name, self._spec.target
         due: list[Row] = []
         try:
@@ -96,7 +100,8 @@ class Refresher(Service):
                 keys, scope = _merged(due)
                 count, sweeps = marks.take_scopes(connection, target, keys)
                 written, parts = self._comparison.write(connection, scope)
-                # The parts of a very large scope let the application's later marks go first.
+                # The parts of an oversized scope are background marks, so the application's later marks go
+                # first.
                 marks.add_scopes(
                     connection,
                     target,
@@ -113,14 +118,15 @@ class Refresher(Service):
             return True
         self._log.event("refreshed", reconciler=name, marks=count, rows_written=written)
         if sweeps:
-            # After the commit, so that a wait for the sweep's row neither undoes a refresh nor keeps its locks.
+            # This runs after the commit, so that waiting for the sweep's row cannot undo the refresh or
+            # prolong its locks.
             with skip_if_locked(), connection.transaction():
                 marks.wake_operations(connection, sweeps)
             self._on_sweep_done()
         return True
 
     def _postpone(self, connection: Connection, due: Sequence[Row], error: DatabaseError) -> None:
-        """A mark is never dropped. It waits, so that it holds up no other."""
+        """Schedules a retry with backoff, so that the marks do not block others. A mark is never dropped."""
         keys, attempts = _merged(due)[0], due[0]["attempts"] + 1
         is_transient = classify(error) in (ErrorKind.LOCKED, ErrorKind.TRANSIENT)
         has_failed = len(keys) == 1 and (not is_transient or attempts > _QUICK_RETRIES)

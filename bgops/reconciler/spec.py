@@ -1,4 +1,4 @@
-"""What a user has said about a reconciler, checked, as the rest of bgops reads it."""
+"""A reconciler's validated definition, in the form that the rest of bgops uses."""
 
 from dataclasses import dataclass
 
@@ -16,5 +16,5 @@ class ReconcilerSpec:
 
     @property
     def target(self) -> str:
-        """What its marks and its sweeps are filed under."""
+        """The name under which its marks and sweeps are stored."""
         return marks.reconciler_target(self.name)

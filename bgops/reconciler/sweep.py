@@ -1,4 +1,4 @@
-"""A sweep's batch: compares a range on the replica, and marks what differs for the primary to look at."""
+"""A sweep's batch: compares a range on the replica, and marks what differs for a refresh on the primary."""
 
 import logging
 import threading
@@ -25,15 +25,15 @@ from bgops.work.protocol import Work, WorkContext
 
 NO_REPLICA = "no replica_url is configured, so the sweep compares on the primary"
 
-# It holds no lock that the application could want, so a comparison may take longer than a batch's deadline.
-_LONGEST = 30
+# A comparison holds no lock that the application needs, so it may take longer than a batch's deadline.
+_STATEMENT_TIMEOUT = 30
 _VALUES_IN_A_MARK = 100
-_CONFLICTS = 3
+_MOST_CONFLICTS = 3
 
 
 @lru_cache
 def _warn_once(log: Log, url: str | None, operation: int) -> None:
-    """Once in each process, however many slots the sweep takes. The URL tells databases apart."""
+    """Warns once per process, however many slots the sweep takes. `url` is only part of the cache key."""
     log.event("warning", logging.WARNING, operation=operation, reason=NO_REPLICA)
 
 
@@ -79,13 +79,13 @@ class SweepWork(Work):
                 raise MustWait(Hold(WaitKind.REPLICA, str(error))) from None
             except DatabaseError as error:
                 if error.sqlstate in ("40001", "40P01"):
-                    # Recovery cancelled it. A shorter comparison is more likely to get through.
+                    # A recovery conflict cancelled the query. A shorter comparison is more likely to succeed.
                     self.close()
                     conflicts += 1
                     rows = max(rows // 4, 1)
-                    if conflicts <= _CONFLICTS:
+                    if conflicts <= _MOST_CONFLICTS:
                         continue
-                # The primary has just taken the same query, so a replica that lacks a table is behind.
+                # The primary has just accepted the same query, so a replica that lacks a table is lagging.
                 if classify(error) in (ErrorKind.TRANSIENT, ErrorKind.LOCKED) or error.sqlstate.startswith(
                     "42"
                 ):
@@ -93,9 +93,13 @@ class SweepWork(Work):
                 raise
 
     def _compare(self, connection: Connection, span: Range, rows: int) -> Chunk:
-        settings = {**self._context.record.settings, **SETTINGS, "statement_timeout": f"{_LONGEST}s"}
-        connection.reply_timeout = max(connection.reply_timeout, 2 * _LONGEST + 20)
-        watchdog = threading.Timer(2 * _LONGEST + 10, connection.abort)
+        settings = {
+            **self._context.record.settings,
+            **SETTINGS,
+            "statement_timeout": f"{_STATEMENT_TIMEOUT}s",
+        }
+        connection.reply_timeout = max(connection.reply_timeout, 2 * _STATEMENT_TIMEOUT + 20)
+        watchdog = threading.Timer(2 * _STATEMENT_TIMEOUT + 10, connection.abort)
         watchdog.start()
         try:
             with connection.transaction(settings, WALKING, read_only=True):
@@ -110,7 +114,7 @@ class SweepWork(Work):
         return chunk
 
     def run(self, transaction: DeadlineSession, chunk: Chunk, conditions: Sequence[str]) -> int:
-        """The rows that it counts as changed are the drift that it found."""
+        """Marks the rows that differ, and returns their number as the batch's rows changed."""
         rows, values = self._drift
         starts = range(0, len(values), _VALUES_IN_A_MARK)
         scopes = [{self._spec.swept: values[at : at + _VALUES_IN_A_MARK]} for at in starts]

@@ -14,7 +14,7 @@ from bgops.registry.status import STATES, VERIFICATION_STATES
 _PAGES = 256
 _RARE = 5000
 _STARTED, _SYNCED = STATES.index("started"), STATES.index("synced")
-# Statistics from before a backlog was worked off would have the planner scan the table for it.
+# Statistics from before a backlog was cleared would make the planner scan the whole table.
 _BY_INDEX = {"enable_seqscan": "off", "enable_bitmapscan": "off"}
 
 
@@ -31,7 +31,7 @@ class Census:
 
 
 def take(session: Session, relation: int) -> Census:
-    """Leaves the transaction as it was, even if it raises."""
+    """Counts the items by state. It leaves the transaction as it was, even if it raises."""
     with session.rolled_back():
         size = session.row("overview.table_size", table=relation)
         if size is None:

@@ -95,7 +95,7 @@ class Registry:
         self._append(conn, keys, is_removal=False)
 
     def remove(self, conn: Connectable, keys: Key | Iterable[Key]) -> None:
-        """Has a runner delete these items' rows, each once any run of it has ended."""
+        """Asks a runner to delete these items' rows. An item that is running is deleted after it finishes."""
         self._append(conn, keys, is_removal=True)
 
     def _append(self, conn: Connectable, keys: Key | Iterable[Key], *, is_removal: bool) -> None:
@@ -111,5 +111,5 @@ class Registry:
 
 
 def spec_of(registry: Registry) -> RegistrySpec:
-    """A function, because every attribute of the class is public for good."""
+    """Returns the spec. This is not an attribute, because that would become part of the public API."""
     return registry._spec

@@ -1,7 +1,8 @@
-"""Works one registry in one process.
+"""Runs one registry's items in one process.
 
-Each round is one transaction that records results, applies marks and leases the next items, so its cost is
-shared by every item that ended meanwhile. A slot passes from item to item, and is given back when none is due.
+Each round is one transaction that records results, applies marks and leases the next items, so all items that
+finished since the last round share its cost. A slot is reused for the next item, and is released when no item
+is due.
 """
 
 import logging
@@ -28,10 +29,10 @@ from bgops.work.service import POLL, Round, Service
 # A table that was just filled has no statistics, and every query here is meant for one index.
 _ROUND = {**FAST_BOOKKEEPING, **INDEX_ORDER}
 
-# While items keep ending, lanes that were empty and the marks are looked at only this often.
-_LOOK_EVERY = 0.2
+# While items keep finishing, the marks and the lanes that were empty are polled only this often.
+_POLL_EVERY = 0.2
 _RECOVER_EVERY = 1.0
-# When the runner stops, items get this long to end before they are handed back.
+# When the runner stops, items get this many seconds to finish before their leases are released.
 _GRACE = 10.0
 
 
@@ -46,11 +47,11 @@ class Dispatcher(Service):
         self._running: dict[str, Run] = {}  # by slot
         self._abandoned: list[Run] = []
         self._spare: list[str] = []
-        self._leased_again: list[str] = []  # slots to which an unconfirmed round gave the item that they had
+        self._leased_again: list[str] = []  # slots that leased the same item again in an unconfirmed round
         self._reported: set[str] = set()
         self._empty: set[Lane] = set()
         self._rotation = 0
-        self._looked_at = self._recovered_at = self._renew_at = -math.inf
+        self._polled_at = self._recovered_at = self._renew_at = -math.inf
         self._marks_are_left = False
         self._gives_up_at = math.inf
 
@@ -70,16 +71,17 @@ class Dispatcher(Service):
             for followed in registry.followed:
                 with self._isolated(connection):
                     self._followers.append(Follower(connection, registry, followed))
-            # Last, as a round too locks a cursor before the pool.
+            # This comes last to keep the lock order of a round: event cursors first, then the pool.
             pools.set_capacity(connection, self._pool, registry.capacity)
-        # The last round may have committed, and then these results would be taken for the later leases'.
+        # The last round may have committed. If so, these old results would be recorded against the new
+        # leases.
         self._spare += [self._running.pop(slot).slot for slot in self._leased_again]
         self._leased_again = []
         self._recovered_at = self._renew_at = -math.inf
 
     @contextmanager
     def _isolated(self, connection: Connection) -> Iterator[None]:
-        """A mistake in one part is reported once, and does not stop the items."""
+        """Runs the block in a savepoint. A permanent error is logged once, and does not stop the items."""
         try:
             with connection.atomic():
                 yield
@@ -99,25 +101,25 @@ class Dispatcher(Service):
         if stopping:
             self._gives_up_at = min(self._gives_up_at, now + _GRACE)
         results = [result for run in self._running.values() if (result := self._result(run, now))]
-        looks = thorough or not results or now - self._looked_at > _LOOK_EVERY
-        if looks:
-            self._looked_at = now
+        polls = thorough or not results or now - self._polled_at > _POLL_EVERY
+        if polls:
+            self._polled_at = now
             self._empty.clear()
-        is_verdict = any(result.outcome is Outcome.VERIFIED for result in results)
+        any_verified = any(result.outcome is Outcome.VERIFIED for result in results)
         changed = 0
         self._renew(connection, now)
         with connection.transaction(_ROUND):
             room = self._check_slots(connection)
             is_open = not (room.paused or stopping)
             results = [result for result in results if result.slot in self._running]
-            if is_verdict or (is_open and looks):
+            if any_verified or (is_open and polls):
                 changed += self._follow(connection)
             waiting = {result.slot for result in self._items.settle(connection, results)}
             if thorough or now - self._recovered_at > _RECOVER_EVERY:
                 changed += self._recover_leases(connection, now)
-            if is_open and (looks or changed or self._marks_are_left):
+            if is_open and (polls or changed or self._marks_are_left):
                 changed += self._consume_marks(connection)
-            # A runner that must stop leaves an item whose row stays locked to be taken over.
+            # If an item's row is still locked when the runner must stop, another runner recovers its lease.
             ended = [result for result in results if result.slot not in waiting or now > self._gives_up_at]
             if changed or any(result.outcome is Outcome.MISMATCH for result in ended):
                 self._empty.clear()
@@ -140,7 +142,7 @@ class Dispatcher(Service):
                 self._threads.close()
             return Round(is_idle=not is_active, wait=0 if is_active else POLL)
         soonest = min(self._gives_up_at, *(run.ends_at for run in self._running.values())) - time.monotonic()
-        return Round(is_idle=False, wait=0.02 if waits_for_rows else min(max(soonest, 0.02), _LOOK_EVERY))
+        return Round(is_idle=False, wait=0.02 if waits_for_rows else min(max(soonest, 0.02), _POLL_EVERY))
 
     def _result(self, run: Run, now: float) -> ItemResult | None:
         if run.result is None and now > run.ends_at:
@@ -159,7 +161,7 @@ class Dispatcher(Service):
             )
 
     def _renew(self, connection: Connection, now: float) -> None:
-        """Apart from the round, so that leases stand while the registry's table is locked and rounds fail."""
+        """Renews the slots in their own transaction, so leases survive if a table lock fails rounds."""
         if now > self._renew_at and (slots := [*self._running, *self._spare]):
             with connection.transaction(FAST_BOOKKEEPING):
                 self._renew_at = now + pools.renew(connection, slots)
@@ -185,7 +187,7 @@ class Dispatcher(Service):
         return 0
 
     def _recover_leases(self, connection: Connection, now: float) -> int:
-        """Ends leases that nobody is working under: a dead runner's, and this one's after a lost reply."""
+        """Ends unused leases: those of a dead runner, and this runner's own after a lost reply."""
         self._recovered_at = now
         results = []
         for lease in self._items.leases(connection):
@@ -210,7 +212,7 @@ class Dispatcher(Service):
         return [self._run(key, slot, picked[key]) for key, slot in slots.items()]
 
     def _pick(self, connection: Connection, wanted: int, ended: set[str]) -> dict[str, bool]:
-        """Up to that many keys, each with whether it is to be synced. The groups take turns at going first."""
+        """Returns up to `wanted` keys, each with whether to sync it. The groups go first in rotation."""
         # A thread that was abandoned may still be writing its item.
         busy = {
             run.key

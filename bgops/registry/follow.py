@@ -1,7 +1,7 @@
 """A cursor over the user's event table, which turns events into marks.
 
-Ids commit out of order. The cursor never waits for one that it skips; it keeps the gap, with the
-transactions that were writing events just then, and looks into it until all of those have ended.
+Ids commit out of order. The cursor never waits for a missing id. It records the gap and the transactions that
+were writing events at the time, and rechecks the gap until all of those transactions have ended.
 """
 
 from bisect import bisect_left, bisect_right
@@ -66,10 +66,10 @@ class Follower:
         marks.begin_following(session, *self._cursor, table.oid)
 
     def advance(self, session: Session) -> int:
-        """Returns the number of events that it read. The cursor commits with their marks."""
+        """Turns new events into marks, which commit with the cursor. Returns the number of events read."""
         position, stored = marks.lock_cursor(session, *self._cursor)
         gaps = [Gap(*gap) for gap in stored]
-        # Whoever has ended by now has committed all that it ever will, and the read below sees that.
+        # Read the writers first: a transaction that has ended by now is fully visible to the read below.
         writers = self._writers(session) if gaps else []
         ahead = Gap(_LOWEST if position is None else position + 1, _HIGHEST, ())
         lows, highs = ([gap[end] for gap in (*gaps, ahead)] for end in (0, 1))
@@ -85,7 +85,8 @@ class Follower:
         ]
         if ids and ids[-1] >= ahead.low:
             position = ids[-1]
-            # An id below one that has committed was drawn already, so its transaction is among these or over.
+            # An id below a committed one is already allocated, so its transaction is one of these writers or
+            # has ended.
             if skipped := list(without(Gap(ahead.low, ids[-1], ()), ids)):
                 writers = self._writers(session)
                 kept += [gap._replace(writers=writers) for gap in skipped]

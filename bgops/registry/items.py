@@ -19,7 +19,7 @@ _MOST_WAITING = 10_000
 
 
 class Outcome(Enum):
-    """Each is the name of the query that records it."""
+    """How an item's run ended. Each value is the name of the query that records it."""
 
     SYNCED = "synced"
     SYNC_FAILED = "sync_failed"
@@ -54,9 +54,10 @@ class Lane:
 
 
 def lanes(sync_every: float, verify_every: float | None) -> list[list[Lane]]:
-    """Groups that share the slots evenly. Within one, a lane is served only when those before it are empty.
+    """Returns groups of lanes, which share the slots evenly.
 
-    `verify_every` is None where nothing is verified.
+    Within a group, a lane is served only when those before it are empty. `verify_every` is None if the
+    registry has no verification.
     """
     changed = Lane(True, "state = 0 AND priority = 0", "queued_at")
     failed = Lane(True, "state = 3 AND retry_at <= now()", "retry_at")
@@ -80,9 +81,12 @@ class Items:
             "verification_backoff": Sql(query("registry.backoff", failures=Sql("verification_retry_count"))),
         }
         self._changes = {outcome: Sql(query(f"registry.{outcome.value}", **backoffs)) for outcome in Outcome}
-        # A result counts only if nothing has asked for the item again since its run began.
+        # A result is recorded only if the item has not been marked again since its run began.
         unmarked = marks.is_unmarked(target, f"item.{identifier(key)}::text")
-        self._undisturbed = {True: "state = 1", False: f"state = 2 AND verification_state = 1 AND {unmarked}"}
+        self._still_current = {
+            True: "state = 1",
+            False: f"state = 2 AND verification_state = 1 AND {unmarked}",
+        }
 
     def _keys(self, keys: Collection[str]) -> Sql:
         return Sql(f"{literal(list(keys))}::{self._key_type.name}[]")
@@ -119,13 +123,13 @@ class Items:
         for outcome in {result.outcome for result in results}:
             group = [result for result in results if result.outcome is outcome]
             if outcome is not Outcome.RETURNED:
-                undisturbed = self._undisturbed[outcome.is_of_sync]
-                group = self._settle(session, group, outcome, undisturbed)
+                still_current = self._still_current[outcome.is_of_sync]
+                group = self._settle(session, group, outcome, still_current)
             else:
-                undisturbed = "false"
-            left += self._settle(session, group, Outcome.RETURNED, f"NOT ({undisturbed})")
-        standing = {(row["key"], row["slot"]) for row in self.leases(session)} if left else set()
-        return [result for result in left if (result.key, result.slot) in standing]
+                still_current = "false"
+            left += self._settle(session, group, Outcome.RETURNED, f"NOT ({still_current})")
+        still_leased = {(row["key"], row["slot"]) for row in self.leases(session)} if left else set()
+        return [result for result in left if (result.key, result.slot) in still_leased]
 
     def _settle(
         self, session: Session, results: list[ItemResult], outcome: Outcome, condition: str
@@ -148,9 +152,9 @@ class Items:
         return session.rows("registry.leases", **self._names)
 
     def consume_marks(self, session: Session, report: Callable[[str], None]) -> tuple[int, bool]:
-        """Applies the oldest marks. Returns how many items that changed, and whether any had to wait."""
+        """Applies the oldest marks. Returns the number of items changed, and whether any had to wait."""
         waiting: set[str] = set()
-        # An item that must wait can have any number of marks, and those of others lie behind them.
+        # A blocked item can have any number of marks, so skip past them to reach the marks of other items.
         while keys := marks.oldest_keys(session, self._target, _MARKS_AT_ONCE, but=waiting):
             if len(waiting) > _MOST_WAITING or not marks.lock(session, self._target):
                 return 0, True
@@ -165,7 +169,7 @@ class Items:
         return 0, bool(waiting)
 
     def _apply(self, session: Session, name: str, keys: list[str], report: Callable[[str], None]) -> None:
-        """A constraint that the user has added may refuse a key. Halving finds it, and spares the others."""
+        """Applies marks. If a user's constraint rejects a key, bisects to find it and applies the rest."""
         try:
             with session.atomic():
                 session.rows(name, keys=self._keys(keys), **self._names)

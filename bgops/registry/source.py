@@ -16,7 +16,10 @@ Enqueue = Callable[[Session, str, Options], None]
 def register(
     session: Session, registry: RegistrySpec, table: Table, key: str, done: str | None, enqueue: Enqueue
 ) -> None:
-    """Once for each source. `done` is the one that was last queued; the caller holds the registry's lock."""
+    """Queues the registration, once for each source. `done` is the source that was last queued.
+
+    The caller must hold the registry's lock.
+    """
     if registry.source is None or (wanted := identifier(*registry.source)) == done:
         return
     *parts, column = registry.source

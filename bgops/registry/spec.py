@@ -1,4 +1,4 @@
-"""What a user has said about a registry, checked, as the rest of bgops reads it."""
+"""A registry's validated definition, in the form that the rest of bgops uses."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -38,5 +38,5 @@ class RegistrySpec:
 
     @property
     def target(self) -> str:
-        """The name of its pool, and what its marks are addressed to."""
+        """The name of its pool, which is also the target of its marks."""
         return marks.registry_target(self.name)

@@ -34,7 +34,7 @@ COLUMNS = (
     ("spread", "smallint", "0"),  # 0 to 15: how early its next periodic run is
 )
 
-# Suffix, columns, and condition. Each kind of due item is at the head of one of these.
+# Each entry is a name suffix, columns and a condition. Every kind of due item sorts first in one of these.
 INDEXES = (
     ("pending", ("priority", "queued_at"), "state = 0"),
     ("failed", ("retry_at",), "state = 3"),
@@ -54,7 +54,7 @@ class KeyType:
     bits: int = 0
 
     def text(self, key: object) -> str:
-        """The key as the server prints it. A mark that the table could not take is refused here."""
+        """Returns the key as the server prints it. Refuses a key that the table could not store."""
         if self.bits:
             if isinstance(key, int) and not isinstance(key, bool) and -(2**self.bits) <= key < 2**self.bits:
                 return str(int(key))
@@ -88,7 +88,7 @@ _KEY_TYPES: dict[object, KeyType] = {
 
 
 def key_type(given: object) -> KeyType:
-    """From a SQL name, a Python type or a SQLAlchemy type."""
+    """Returns the key type for a SQL name, a Python type or a SQLAlchemy type."""
     name = getattr(given, "__visit_name__", given)
     name = name.lower().replace("_", "") if isinstance(name, str) else name
     found = _KEY_TYPES.get(name) if isinstance(name, str | type) else None
@@ -115,7 +115,7 @@ def _statements(parts: tuple[str, ...], key: KeyType) -> list[str]:
 
 
 def create(session: Session, parts: tuple[str, ...], key: KeyType) -> None:
-    """Unless it exists. Several processes may try at once, as when an application starts."""
+    """Creates the table unless it exists. Several processes may call this at once, as at startup."""
     name = identifier(*parts)
     if session.value("catalog.exists", name=name):
         return
@@ -173,7 +173,7 @@ def find(session: Session, name: str, needed: tuple[str, ...]) -> tuple[Table, s
     if key is None or missing:
         raise InvalidOption(
             f"{table.label} is not a registry's table: it lacks {', '.join(missing)}; "
-            "a registry's create(conn) or table(metadata) makes one that is"
+            "create one with the registry's create(conn) or table(metadata)"
         )
     return table, key["name"], key["type"]
 

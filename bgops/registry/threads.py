@@ -26,7 +26,7 @@ class Run:
     def failed(self, error: str) -> ItemResult:
         return self.ended(Outcome.SYNC_FAILED if self.is_sync else Outcome.VERIFICATION_FAILED, error)
 
-    def judged(self, value: Any) -> ItemResult:
+    def result_of(self, value: Any) -> ItemResult:
         if inspect.iscoroutine(value):
             value.close()
             return self.failed("the function returned a coroutine, which nothing awaits; make it synchronous")
@@ -44,7 +44,7 @@ class Run:
 
 
 class Threads:
-    """They are daemons and there is no limit on them, as one that hangs is abandoned, not waited for."""
+    """An unbounded pool of daemon threads. A thread that hangs is abandoned instead of joined."""
 
     def __init__(self, on_end: Callable[[], None]) -> None:
         self._on_end = on_end
@@ -67,7 +67,7 @@ class Threads:
     def _work(self) -> None:
         while run := self._runs.get():
             try:
-                result = run.judged(run.call())
+                result = run.result_of(run.call())
             except BaseException as error:
                 result = run.failed(_describe(error))
             self._idle.release()

@@ -1,4 +1,4 @@
-"""The application's Python that a runner has imported. A stored row names what is here, never a module."""
+"""The application code that a runner has imported. Stored rows refer to it by name, never by module."""
 
 import importlib
 import sys
@@ -30,9 +30,10 @@ class Imported:
         return cls(_by_name(found, Handler), _by_name(found, Registry), _by_name(found, Reconciler))
 
     def within(self, database: Database) -> "Imported":
-        """What is meant for that database. One that was reached by a bare URL may be any.
+        """Returns the code that applies to this database, or all of it if the database is just a URL.
 
-        A handler that names no database serves all; a registry or reconciler is then in the default one.
+        A handler that names no database applies to all of them. A registry or reconciler that names none
+        belongs to the default database.
         """
         if not database.is_named:
             return self

@@ -21,7 +21,7 @@ from bgops.runner.imported import Imported
 if TYPE_CHECKING:
     from bgops.work.service import Service
 
-# Items that end within moments of each other are recorded by one transaction.
+# Waiting this long lets one transaction record items that finish at nearly the same time.
 _GATHER = 0.001
 
 
@@ -34,8 +34,8 @@ class ServiceThread(threading.Thread):
         super().__init__(name=f"bgops {label}", daemon=True)
         self._label, self._connections, self._log, self._on_idle = label, connections, log, on_idle
         self.wake = threading.Event()
-        self.idle_at = -math.inf  # when the last round began, if that looked everywhere and found nothing
-        self.busy_at = -math.inf  # when it last did something, which may have marked another's items
+        self.idle_at = -math.inf  # when the last round began, if it was a full check and found no work
+        self.busy_at = -math.inf  # when it last did work, which may have marked another service's items
         self.is_asked = False
         self.is_stopping = False
         self.error: Error | None = None
@@ -48,26 +48,26 @@ class ServiceThread(threading.Thread):
                 self._serve()
                 return
             except Exception as raised:
-                # A fault in bgops itself must not end the thread while the runner looks well.
+                # A bug in bgops must not kill this thread while the runner still looks healthy.
                 error = raised if isinstance(raised, Error) else Error(f"unexpected {raised!r}")
                 failures = 1 if time.monotonic() - began > 10 else failures + 1
-                is_lasting = not isinstance(error, DatabaseError) or is_permanent(error)
+                is_persistent = not isinstance(error, DatabaseError) or is_permanent(error)
                 if str(error) != str(self.error):
                     reason = without_values(error) if isinstance(error, DatabaseError) else str(error)
                     self._log.event(
                         "stopped",
-                        logging.ERROR if is_lasting else logging.WARNING,
+                        logging.ERROR if is_persistent else logging.WARNING,
                         reason=reason,
                         **self._label,
                     )
                 self.error = error
-                if is_lasting:
+                if is_persistent:
                     self.idle_at = math.inf
                     self._on_idle()
             self.wake.clear()
             if self.is_stopping:
                 return
-            self.wake.wait(backoff(failures, first=1.0 if is_lasting else 0.05, longest=5.0))
+            self.wake.wait(backoff(failures, first=1.0 if is_persistent else 0.05, longest=5.0))
 
     def _serve(self) -> None:
         with self._connections.borrow() as connection:
@@ -126,7 +126,7 @@ class Services:
                 thread.start()
 
     def stop(self) -> bool:
-        """Returns whether all have stopped."""
+        """Asks the services to stop, and returns whether all have stopped."""
         for thread in self._threads:
             if not thread.is_stopping:
                 thread.is_stopping = True
@@ -134,7 +134,7 @@ class Services:
         return not any(thread.is_alive() for thread in self._threads)
 
     def idle_at(self) -> float:
-        """The time since which none has found anything to do."""
+        """Returns the time since which every service has been idle."""
         idle_at = min(
             (thread.idle_at for thread in self._threads if thread.is_alive() or not thread.ident),
             default=math.inf,
@@ -145,7 +145,7 @@ class Services:
         return max((thread.busy_at for thread in self._threads), default=-math.inf)
 
     def ask(self, since: float) -> None:
-        """Once all seem idle, has each look once more, unless it has done so since anything last happened."""
+        """Once all services seem idle, asks each for a full check, unless it did one since any activity."""
         if any(thread.idle_at == -math.inf for thread in self._threads):
             return
         for thread in self._threads:

@@ -1,1 +1,1 @@
-"""The user's SQL: parsing it, refusing what batches would get wrong, and making room for a range."""
+"""Parses the user's SQL, refuses what would be wrong in batches, and inserts the key range."""

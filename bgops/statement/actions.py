@@ -1,4 +1,4 @@
-"""What a write changes beyond what it says: through foreign keys' actions, and in generated columns."""
+"""Finds a write's indirect changes, through foreign key actions and generated columns."""
 
 from dataclasses import dataclass
 
@@ -21,7 +21,7 @@ class Action:
 
 
 def set_off(session: Session, facts: Facts, write: Node) -> list[Action]:
-    """The actions that the write sets off, and those that they set off in turn."""
+    """Returns the foreign key actions that the write triggers, directly or through other actions."""
     deletes = write.tag == "DeleteStmt" or any(
         when.commandType == "CMD_DELETE" for when in write.items("mergeWhenClauses")
     )

@@ -1,8 +1,8 @@
-"""Follows a batch's rows through the statement, and refuses what does not add up over batches.
+"""Traces a batch's rows through the statement, and refuses it if batches would change the result.
 
-Batches give the single statement's result only if each write is driven by the batch's rows, one row at a
-time. A query is *fed* if its rows come from the batch's. Whatever looks at several fed rows together, or
-yields rows when there are none, would give another answer in batches.
+Batches give the same result as the single statement only if each write is driven by the batch's rows, one row
+at a time. A query is *fed* if its rows come from the batch's rows. Anything that combines several fed rows,
+or returns rows when there are none, would give a different answer in batches.
 """
 
 from bgops.errors import InvalidStatement
@@ -99,7 +99,7 @@ class Flow:
         return item is self._facts.walked
 
     def _semi_joins(self, query: Node) -> int:
-        """Fed subqueries in expressions. Only `IN` and `EXISTS`, ANDed into a write's filter, add up."""
+        """Counts fed subqueries. Only `IN` and `EXISTS` ANDed into a write's filter are safe in batches."""
         fed = [link for link in query.find("SubLink", nested=False) if self.fed(link.subselect)]
         for link in fed:
             if (
@@ -129,7 +129,7 @@ class Flow:
             raise _per_batch("a JSON aggregate")
         if any(lock.waitPolicy == "LockWaitSkip" for lock in query.items("lockingClause")):
             raise InvalidStatement(
-                "SKIP LOCKED would pass rows by for good; leave it out, and bgops comes back to locked rows"
+                "SKIP LOCKED would pass over rows permanently; leave it out, as bgops retries locked rows"
             )
         if any(w.matchKind == "MERGE_WHEN_NOT_MATCHED_BY_SOURCE" for w in query.items("mergeWhenClauses")):
             raise _repeats("WHEN NOT MATCHED BY SOURCE")

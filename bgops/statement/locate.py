@@ -12,7 +12,7 @@ from bgops.statement.tree import Node
 
 @dataclass(frozen=True)
 class Located:
-    """Enough to tell whether this statement has been queued before."""
+    """The parsed statement and its table, which are enough to tell whether it has been queued before."""
 
     text: str
     shape: Shape

@@ -35,7 +35,7 @@ def not_null(condition: Node | None, table: Node) -> set[str]:
 
 
 def terms(facts: Facts, key: Sequence[str]) -> tuple[list[str], list[str]]:
-    """The text of the terms that bound the walk, and of those among them that list the first column's values."""
+    """Returns the text of the terms that bound the walk, and of those that list the first column's values."""
     bounding: list[Node] = []
     listing: list[Node] = []
     for place, column in enumerate(key):
@@ -78,7 +78,7 @@ def _lists_constants(term: Node) -> bool:
 
 
 def _texts(facts: Facts) -> dict[str, str]:
-    """Pieces of the filter's text, by what each parses to: a piece that was cut wrongly matches no term."""
+    """Maps each term's canonical form to its text. A piece of text that was cut wrongly matches no term."""
     texts = {}
     for text in facts.shape.term_texts():
         with suppress(InvalidStatement):

@@ -41,7 +41,7 @@ def stops_matching(facts: Facts) -> bool:
 
 
 def condition(text: str, what: str) -> str:
-    """A user's condition in brackets, once it is known to be one expression that stays inside them."""
+    """Checks that a user's condition is one expression that cannot escape brackets, and brackets it."""
     source = shapes.checked(text)
     if not source.tokens:
         raise InvalidStatement(f"{what} is empty; give a condition, such as total_cents IS NULL")

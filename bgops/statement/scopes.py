@@ -22,7 +22,7 @@ def split(text: str) -> list[str | Scoped]:
     start = 0
     for place in source.placeholders("scope"):
         if place < start:
-            raise InvalidStatement(":scope cannot stand inside another :scope")
+            raise InvalidStatement(":scope cannot appear inside another :scope")
         scoped, end = _call(source, place + 2)
         pieces += [source.text(start, place), scoped]
         start = end

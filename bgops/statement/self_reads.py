@@ -13,7 +13,7 @@ def find(session: Session, facts: Facts) -> Iterator[str]:
         yield from mentions(facts, write)
         yield from _through_foreign_keys(session, facts, write)
         if write.tag in ("UpdateStmt", "MergeStmt") and write.relation is not facts.walked:
-            yield from _meets_rows_again(facts, write)
+            yield from _repeated_updates(facts, write)
 
 
 def mentions(facts: Facts, write: Node) -> Iterator[str]:
@@ -38,7 +38,8 @@ def _through_foreign_keys(session: Session, facts: Facts, write: Node) -> Iterat
     for action in acting:
         key, name, child = action.key, action.key["name"], action.key["child"]
         if child not in facts.reach[write.relation]:
-            # Rows that are looked up by their one foreign key change only along with the row that asks.
+            # If the rows are looked up by their only foreign key, they change only together with the row that
+            # reads them.
             ways = {
                 other.key["name"]
                 for other in acting
@@ -65,8 +66,8 @@ def _names_read(root: Node) -> set[str]:
     return names
 
 
-def _meets_rows_again(facts: Facts, write: Node) -> Iterator[str]:
-    """One statement updates a row once, however many rows join to it. Each batch would do so anew."""
+def _repeated_updates(facts: Facts, write: Node) -> Iterator[str]:
+    """Finds rows that several batches would update. A single statement would update each only once."""
     target, changed = write.relation, tree.assigned(write)
     columns = facts.tables[target].columns
 
@@ -100,7 +101,7 @@ def _meets_rows_again(facts: Facts, write: Node) -> Iterator[str]:
 
 
 def _walked_column(facts: Facts, write: Node, expression: Node) -> str | None:
-    """The walked table's column that an expression in the write is, directly or through one plain query."""
+    """Returns the walked table's column that an expression refers to, directly or through one plain query."""
     scope = facts.shape.scope
     if scope is write:
         name = tree.column_of(expression, facts.walked)

@@ -47,9 +47,10 @@ class Shape:
         return hashlib.sha256(self.root.canonical(unqualified=walked).encode()).hexdigest()
 
     def runnable(self) -> tuple[str, bool]:
-        """The SQL of a batch, which sends no user's rows back, and whether it returns its count as a value.
+        """Returns a batch's SQL, and whether that SQL returns its row count as a value.
 
-        Rows on their way to a frozen runner would keep its transaction open past every timeout.
+        The SQL never returns the user's rows. Sending rows to a frozen runner would keep its transaction open
+        past every timeout.
         """
         text = self.source.trimmed()
         counted = next((write for write in (self.scope, *self.writes) if write.tag in WRITES), self.root)
@@ -80,7 +81,7 @@ def split(text: str) -> tuple[str, str]:
     head, _, tail = text.partition(MARKER)
     if MARKER not in tail:
         return head, tail
-    # The same letters also stand in a string or a comment.
+    # The marker's text also appears in a string or a comment.
     source = Source(text)
     at = next(place for place, token in enumerate(source.tokens) if token.kind == "PARAM")
     return source.data[: source.tokens[at - 1].start].decode(), source.data[
@@ -93,7 +94,7 @@ def read(text: str) -> Shape:
     placeholders = list(source.placeholders())
     if len(placeholders) > 1:
         raise InvalidStatement(
-            ":batch may stand only once; to use a batch's rows twice, select them in a WITH query and read that"
+            ":batch may appear only once; to use a batch's rows twice, select them in a WITH query and read it"
         )
     if placeholders:
         at = source.tokens[placeholders[0]].start
@@ -149,8 +150,8 @@ def _with_marker(source: Source, root: Node) -> str:
     if write.whereClause and write.whereClause.tag == "CurrentOfExpr":
         raise InvalidStatement("WHERE CURRENT OF means one row of an open cursor; give a filter instead")
     clauses = Clauses.of(source, write)
-    # The range goes first: of equally cheap tests the server tries the first one first, so a row outside
-    # the range cannot make the filter fail.
+    # The range goes first. The server evaluates equally cheap conditions in order, so a row outside the range
+    # cannot cause an error in the filter.
     condition = MARKER
     if write.whereClause:
         condition += f" AND ({source.text(clauses.where + 1, clauses.returning)})"
@@ -163,7 +164,7 @@ def _shape(source: Source, root: Node) -> Shape:
     scope = next(node for node in marker.ancestors() if node.tag in QUERIES)
     if marker not in tree.conjuncts(scope.whereClause):
         raise InvalidStatement(
-            ":batch must be ANDed with the whole filter, or other rows would be met in every batch; "
+            ":batch must be ANDed with the whole filter, or other rows would match in every batch; "
             "write WHERE :batch AND (the rest)"
         )
     shape = Shape(source, root, marker, scope)

@@ -48,7 +48,7 @@ class Source:
             depth += kind in _OPENERS
 
     def require_shallow(self) -> None:
-        """Refuses text whose tree could be deeper than the parser survives, by a bound that needs no tree."""
+        """Refuses text that may nest deeply enough to crash the parser, judging by its tokens alone."""
         levels = [[0, 0]]  # for each open bracket: tokens in this term, and links that outlast a term
         length = 0
         for token in self.tokens:
@@ -111,7 +111,7 @@ class Source:
         return kinds[0] != _SEMICOLON and set(kinds[self.end(0) :]) <= {_SEMICOLON}
 
     def trimmed(self) -> str:
-        """The first statement, less the comments and semicolons around it."""
+        """Returns the first statement, without the comments and semicolons around it."""
         start = next(n for n, token in enumerate(self.tokens) if token.kind != _SEMICOLON)
         return self.text(start, self.end(start))
 
@@ -147,7 +147,7 @@ class Source:
 
 @dataclass(frozen=True)
 class Clauses:
-    """The places where the clauses of an UPDATE or DELETE begin. An absent one begins with the next."""
+    """Where each clause of an UPDATE or DELETE begins. A missing clause has the place of the next one."""
 
     target: int
     target_end: int

@@ -1,4 +1,4 @@
-"""PostgreSQL's own parse tree of a statement, and questions about it that need no catalog."""
+"""PostgreSQL's own parse tree of a statement, and the helpers for it that need no catalog."""
 
 import hashlib
 import json
@@ -31,7 +31,7 @@ _LONG_LIST = 200
 
 
 class Node:
-    """Fields are read as attributes, by the parser's names. One that is absent, false or empty is None."""
+    """A node whose attributes are the parser's fields. An absent, false or empty field is None."""
 
     def __init__(self, fields: dict[str, Any], parent: "Node | None" = None, field: str = "") -> None:
         self.parent = parent
@@ -44,7 +44,8 @@ class Node:
         self.values: dict[str, Any] = {}
         for name, value in fields.items():
             if isinstance(value, list) and len(value) > _LONG_LIST and all(map(_is_constant, value)):
-                # A pasted list of ids holds nothing to look into, and would cost seconds in every search.
+                # A pasted list of ids has nothing to analyze, and would add seconds to every search of the
+                # tree.
                 text = re.sub(r'"location": -?\d+', "", json.dumps(value, sort_keys=True))
                 self.values[f"{name}_digest"] = hashlib.sha256(text.encode()).hexdigest()
                 self.values[name] = [Node(item, self, name) for item in value[:2]]
@@ -91,7 +92,7 @@ class Node:
         return [part.sval or "*" for part in self.items(name)]
 
     def canonical(self, unqualified: "Node | None" = None) -> str:
-        """Equal for two spellings of the same SQL. The schema of the table `unqualified` is left out."""
+        """Returns the same text for any spelling of the same SQL. It omits the schema of `unqualified`."""
         skipped = _POSITIONS | ({"schemaname", "catalogname"} if self is unqualified else set())
         parts = []
         for name in sorted(self.values.keys() - skipped):
@@ -126,7 +127,10 @@ def parse(text: str) -> list[Node]:
 
 
 def _without_comments(text: str) -> str:
-    """Every byte keeps its position. The library, unlike the server, rejects `NOT /* a comment */ IN`."""
+    """Blanks out comments, keeping byte positions.
+
+    The library, unlike the server, rejects `NOT /* a comment */ IN`.
+    """
     if "--" not in text and "/*" not in text:
         return text
     data = bytearray(text.encode())
@@ -155,7 +159,7 @@ def _syntax_error(error: postgast.PgQueryError, text: str) -> InvalidStatement:
         way_out = "psql's variables and backslash commands are not SQL, so write the plain statement"
     elif any(mark in text for mark in "\u00a0\u200b\u2018\u2019\u201c\u201d"):
         way_out = (
-            "it has a typographic quote or an unusual space, as pasting from a document leaves; retype those"
+            "it has a typographic quote or an unusual space, probably pasted from a document; retype those"
         )
     return InvalidStatement(
         f"{message if 'syntax' in message else 'syntax error: ' + message} (line {line}); {way_out}"
@@ -212,7 +216,7 @@ def visible_name(table: Node) -> str:
 
 
 def column_of(expression: Node | None, table: Node) -> str | None:
-    """The name, if the expression is a column that is bare or qualified by this table."""
+    """Returns the column's name, if the expression is an unqualified column or one of this table."""
     if expression is None or expression.tag != "ColumnRef":
         return None
     *qualifiers, name = expression.words("fields")

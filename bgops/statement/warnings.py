@@ -1,4 +1,4 @@
-"""What may surprise the user although the statement can be run in batches."""
+"""Warnings about statements that can run in batches but may surprise the user."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -19,7 +19,7 @@ _SURPRISES = {
 }
 _ACTIONS = {"c": "CASCADE", "n": "SET NULL", "d": "SET DEFAULT"}
 
-# Reading this many rows in every batch starts to show.
+# Scanning more than this many rows in every batch is noticeably slow.
 _LARGE = 5000
 
 
@@ -42,7 +42,7 @@ def about_reading(facts: Facts, flow: flows.Flow, key: Index) -> Iterator[str]:
     ):
         yield (
             f"the key ({', '.join(key.names)}) is not the primary key and may be mutable: a row whose key "
-            "changes meanwhile can be missed or met twice"
+            "changes meanwhile can be missed or processed twice"
         )
     changing = [
         f"{name}()"
@@ -51,7 +51,7 @@ def about_reading(facts: Facts, flow: flows.Flow, key: Index) -> Iterator[str]:
     ]
     changing += sorted({call.op.removeprefix("SVFOP_") for call in facts.shape.root.find("SQLValueFunction")})
     if changing:
-        yield f"each batch calls these functions anew, so their values can differ: {', '.join(changing)}"
+        yield f"each batch calls these functions again, so their values can differ: {', '.join(changing)}"
     if flows.subqueries(facts, flow):
         yield "a subquery runs again for each batch, and sees its tables as they are then"
 

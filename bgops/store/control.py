@@ -1,4 +1,4 @@
-"""What concerns a whole database: its stored settings, its pause switch, partitions and recurring entries."""
+"""Database-wide state: the stored settings, the pause switch, partitions and recurring entries."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -36,7 +36,7 @@ def time_slice(session: Session) -> float:
 
 
 def open_partition(session: Session) -> tuple[int | None, float]:
-    """The partition that was opened, if it was time, and the shorter of the configured age and retention."""
+    """Opens a partition if one is due. Returns it, and the shorter of `partition_age` and `retention`."""
     row = session.one("control.open_partition")
     return row["opened"], row["shortest"]
 

@@ -1,4 +1,4 @@
-"""What has been queued before. Identities outlive their operations' partitions."""
+"""Identities record what has been queued before. They outlive their operations' partitions."""
 
 from dataclasses import dataclass
 
@@ -29,7 +29,7 @@ def find(session: Session, identity: str) -> Earlier | None:
 
 
 def claim(session: Session, identity: str, fingerprint: str, operation: int, earlier: Earlier | None) -> bool:
-    """False if a concurrent enqueue got there first. Waits for one that has not committed."""
+    """Returns False if a concurrent enqueue claimed the identity first. Waits for an uncommitted one."""
     values = {"identity": identity, "fingerprint": fingerprint, "earlier": earlier and earlier.id}
     return bool(session.value("operations.claim_identity", id=operation, **values))
 

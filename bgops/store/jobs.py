@@ -1,7 +1,7 @@
-"""Jobs: key ranges that tile an operation's range, with no gap and no overlap at any commit.
+"""Jobs: key ranges that cover an operation's range, with no gap and no overlap at any commit.
 
-An operation begins as one job. `split` serves both to leave work for another slot and to isolate a key that
-fails, and merges jobs that have succeeded so that their number stays bounded.
+An operation begins as one job. `split` is used both to leave work for another slot and to isolate a failing
+key. It also merges jobs that have succeeded, so that their number stays bounded.
 """
 
 from collections.abc import Sequence
@@ -27,7 +27,7 @@ class JobStatus(IntEnum):
 
 
 class Lost(Exception):
-    """The job has changed or gone to another slot, or the operation was stopped."""
+    """The job has changed or now belongs to another slot, or the operation was stopped."""
 
 
 @dataclass(frozen=True)
@@ -120,7 +120,7 @@ def count_changed(job: Job, changed: int) -> str:
 
 
 def set_aside(session: Session, job: Job, error: DatabaseError, *, wait: float | None) -> None:
-    """The job waits that long; with no `wait`, it has failed."""
+    """Retries the job after `wait` seconds, or marks it as failed if `wait` is None."""
     status = JobStatus.FAILED if wait is None else JobStatus.WAITING
     if not session.value(
         "jobs.set_aside", status=status, sqlstate=error.sqlstate, error=str(error), wait=wait, owned=job.owned

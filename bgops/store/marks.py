@@ -37,7 +37,7 @@ def add_scopes(
 
 
 def lock(session: Session, target: str) -> bool:
-    """Makes this transaction the only one that consumes the target's marks, unless another is."""
+    """Tries to lock the target's marks for consuming. Returns False if another transaction has the lock."""
     return bool(session.value("marks.lock", target=target))
 
 
@@ -46,13 +46,13 @@ def oldest_keys(session: Session, target: str, limit: int, *, but: Collection[st
 
 
 def take_keys(session: Session, target: str, keys: Collection[str], leased: Sequence[str]) -> dict[str, bool]:
-    """For each key whose marks were taken, whether the last was a removal."""
+    """Deletes the keys' marks. Returns, for each key taken, whether its last mark was a removal."""
     rows = session.rows("marks.take_keys", target=target, keys=list(keys), leased=leased)
     return {row["key"]: row["is_removal"] for row in rows}
 
 
 def is_unmarked(target: str, key: str) -> str:
-    """SQL that is true unless a mark awaits the key, which is SQL too."""
+    """Returns SQL that is true if the key has no pending mark. `key` is a SQL expression."""
     return query("marks.is_unmarked", target=target, key=Sql(key))
 
 

@@ -9,7 +9,7 @@ from bgops.db.session import Row, Session
 from bgops.store.operations import Status
 from bgops.waits import WaitKind
 
-# What is at work or in trouble comes first.
+# Active and failed operations are listed first.
 ORDER = (
     Status.ACTIVE,
     Status.FAILED,
@@ -45,7 +45,7 @@ def vitals(session: Session) -> Vitals:
 
 
 def counts(session: Session, most: int | None = None) -> dict[str, int]:
-    """Operations by status, each counted no further than `most`."""
+    """Counts the operations in each status, up to `most` for each."""
     found = {row["name"]: row["count"] for row in session.rows("overview.counts", most=most)}
     return {str(status): found[str(status)] for status in ORDER}
 
@@ -53,7 +53,7 @@ def counts(session: Session, most: int | None = None) -> dict[str, int]:
 def page(
     session: Session, statuses: Sequence[Status], after: tuple[Status, int] | None, limit: int
 ) -> list[Row]:
-    """Status by status: the oldest first of those that have not ended, and the newest of those that have."""
+    """Lists operations by status: oldest first for unfinished statuses, and newest first for final ones."""
     first, last_seen = after or (statuses[0], None)
     arms = (
         query(

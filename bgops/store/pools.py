@@ -1,4 +1,4 @@
-"""A registry's pool, whose slots a runner takes and gives back several at a time."""
+"""A registry's pool, whose slots a runner takes and releases several at a time."""
 
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -23,7 +23,7 @@ def room(session: Session, pool: str, slots: Collection[str]) -> Room:
 
 
 def take(session: Session, pool: str, count: int) -> list[str]:
-    """As many of `count` as the capacity allows."""
+    """Takes up to `count` slots, as far as the capacity allows."""
     rows = session.rows("pools.take_slots", pool=pool, count=count, runner=operations.client())
     return [row["id"] for row in rows]
 

@@ -1,4 +1,4 @@
-"""Slots: leases on a pool's capacity. They decide who tries; a job's cursor decides what has been done."""
+"""Slots: leases on a pool's capacity. They decide who may work; only a job's cursor records progress."""
 
 import uuid
 from collections.abc import Collection, Sequence
@@ -62,7 +62,7 @@ def pick(session: Session, partitions: Sequence[int], limit: int, code: Collecti
 
 
 def missing_code(session: Session, code: Collection[str]) -> dict[int, str | None]:
-    """The first few due operations that need other code than this, and what each needs."""
+    """Returns the first few due operations that need code not in `code`, and what each needs."""
     rows = session.rows("scheduling.missing_handlers", handlers=layout.handler_names(code))
     return {row["id"]: layout.required_code(row["handler"]) for row in rows}
 
@@ -129,7 +129,7 @@ def sign_off(session: Session, runner: str) -> None:
 
 
 def terminate(session: Session, slot: Slot) -> None:
-    """Ends a transaction that a lost slot still has open. Another role's is left to its idle timeout."""
+    """Terminates a lost slot's open transaction. Another role's transaction is left to its idle timeout."""
     try:
         with session.rolled_back():
             session.rows("scheduling.terminate", tag=slot.tag)
@@ -157,7 +157,7 @@ def release_late_followers(session: Session) -> None:
 
 
 def request_yield(session: Session) -> None:
-    """Asks whoever has had a full time slice to give up a slot."""
+    """Asks an operation that has used a full time slice to give up a slot."""
     session.rows("scheduling.request_yield", pool=OPERATIONS)
 
 

@@ -1,4 +1,4 @@
-"""Who may look, and who may steer."""
+"""Access control: who may view the dashboard, and who may control operations from it."""
 
 import hmac
 import ipaddress
@@ -32,7 +32,8 @@ def _same(given: str | None, expected: str) -> bool:
 class Guards:
     def __init__(self, token: str | None) -> None:
         self._token = token
-        # Drawn from the token, so that every server behind one address takes the others' forms.
+        # The form token is derived from the token, so that servers behind one address accept each other's
+        # forms.
         key = token.encode(errors="replace") if token else secrets.token_bytes(32)
         self.form_token = hmac.new(key, b"bgops form", "sha256").hexdigest()
 
@@ -44,13 +45,14 @@ class Guards:
                     "Give BGOPS_WEB_TOKEN as the password, with any user name, or as a bearer token.",
                     www_authenticate=WWWAuthenticate("basic", {"realm": "bgops", "charset": "UTF-8"}),
                 )
-        # Another site can point its own name at this address, but a browser sends that name no token.
+        # This blocks DNS rebinding: another site can point its own name at this address. With a token the
+        # check is not needed, because a browser does not send the token to that name.
         elif not is_loopback(re.sub(r":\d+$", "", request.headers.get("Host", "")).strip("[]")):
             abort(403, "Open the dashboard as localhost or 127.0.0.1. Any other name needs BGOPS_WEB_TOKEN.")
 
     def require_own_form(self) -> None:
         site, origin = request.headers.get("Sec-Fetch-Site"), request.headers.get("Origin")
-        # The browser's own word comes first, as a proxy may have rewritten the Host header.
+        # Prefer the browser's Sec-Fetch-Site header, because a proxy may have rewritten the Host header.
         is_own = site == "same-origin" if site else not origin or origin.partition("://")[2] == request.host
         if not is_own or not _same(request.form.get("form_token"), self.form_token):
             abort(403, "This request did not come from the dashboard's own page. Reload it and try again.")

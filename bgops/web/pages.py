@@ -47,7 +47,7 @@ def database(session: Session, database: Database, listing: Listing) -> Row:
 def operation(session: Session, database: Database, reference: str) -> Row:
     report = reports.report(session, identities.resolve(session, reference), database.name)
     samples = overview.samples(session, [report.id])[report.id]
-    # While it should go on but stands still, the chart runs to the present.
+    # If the operation should be running but makes no progress, extend the chart to the present.
     is_still = Status[report.status.upper()].goes_on and not report.rows_per_second
     return {
         "operation": report,

@@ -27,7 +27,7 @@ def serve(
         raise InvalidOption(
             f"--host {host} can be reached from other machines; set BGOPS_WEB_TOKEN to a long random secret"
         )
-    # A database that is down may come up, but a malformed URL will not mend.
+    # Fail early on a malformed URL. Unlike a database that is down, it will not recover.
     for database in databases:
         urls.parameters(database.url or "")
     stopped_by = 0
@@ -38,7 +38,7 @@ def serve(
         raise SystemExit
 
     with _listen(host, port) as listener:
-        # It warns whenever a request waits for a thread.
+        # Waitress warns whenever a request waits for a thread.
         logging.getLogger("waitress.queue").setLevel(logging.ERROR)
         server = create_server(
             app.create(databases, controls=controls, token=token),

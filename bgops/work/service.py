@@ -1,4 +1,4 @@
-"""Work that is fed by marks, and goes on beside the operations in rounds of its own."""
+"""Services: work that is driven by marks and runs in rounds, alongside the operations."""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
@@ -17,12 +17,12 @@ class Round:
 
 
 class Service(ABC):
-    problem: Error | None = None  # a mistake that it works around, and that the exit code reports
+    problem: Error | None = None  # an error that did not stop the service, but sets the exit code
 
     @abstractmethod
     def begin(self, connection: Connection) -> None:
-        """On each new connection, after which anything may have been lost or committed."""
+        """Called on each new connection. The old one's last transaction may or may not have committed."""
 
     @abstractmethod
     def round(self, connection: Connection, *, stopping: bool, thorough: bool) -> Round:
-        """A thorough round looks everywhere, not only where there was work lately."""
+        """Runs one round. With `thorough`, it checks for all work, not only where there was some recently."""

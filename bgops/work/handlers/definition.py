@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 P = ParamSpec("P")
 
-# What JSON can bring for each annotation that can be checked.
+# The types of JSON value that are accepted for each annotation that can be checked.
 _JSON_TYPES: dict[Any, tuple[type, ...]] = {
     bool: (bool,),
     int: (int,),
@@ -28,7 +28,7 @@ _JSON_TYPES: dict[Any, tuple[type, ...]] = {
 
 
 def require_plain_function(function: Callable[..., Any], what: str) -> None:
-    """Calling any other kind would do nothing, and look like success."""
+    """Refuses async functions and generators. Calling one would do nothing, and look like success."""
     kinds = (inspect.iscoroutinefunction, inspect.isasyncgenfunction, inspect.isgeneratorfunction)
     if not callable(function) or any(is_kind(function) for is_kind in kinds):
         raise InvalidOption(f"{what} must be a plain function, with no async and no yield")
@@ -66,7 +66,7 @@ def handler(
 
 
 def stored_arguments(function: Handler[...], arguments: Mapping[str, Any]) -> str:
-    """The arguments as JSON text, once they are known to fit and to come back as they are."""
+    """Returns the arguments as JSON text, after checking that they fit the handler and round-trip."""
     if not isinstance(arguments, Mapping):
         raise InvalidOption(f"the arguments of {function.name} must be a dict, by name")
     try:

@@ -15,15 +15,18 @@ from bgops.db.deadline import DeadlineSession
 from bgops.db.errors import ErrorKind, classify, translate
 from bgops.errors import DatabaseError
 
-# The cursor has moved before the handler runs, so an early COMMIT would pass over the rest of its rows.
-# The server runs a held cursor's query at COMMIT, and this one fails, until the batch closes it.
-_LATCH = "bgops.a_handler_cannot_commit_its_batch"
-_CLOSE_LATCH = f"DECLARE bgops_latch NO SCROLL CURSOR WITH HOLD FOR SELECT current_setting('{_LATCH}')"
-_OPEN_LATCH = "CLOSE bgops_latch"
+# The job's cursor moves before the handler runs, so an early COMMIT would skip the rest of the batch's rows.
+# To prevent that, the batch declares a WITH HOLD cursor whose query always fails. The server runs that query
+# at COMMIT, so every COMMIT fails until the batch closes the cursor.
+_MISSING_SETTING = "bgops.a_handler_cannot_commit_its_batch"
+_BLOCK_COMMIT = (
+    f"DECLARE bgops_latch NO SCROLL CURSOR WITH HOLD FOR SELECT current_setting('{_MISSING_SETTING}')"
+)
+_ALLOW_COMMIT = "CLOSE bgops_latch"
 
 
 class Guard:
-    """Time in Python does not count against the deadline, as nothing could enforce that."""
+    """Watches one call of a handler. Time in Python does not count, as no deadline can be enforced there."""
 
     def __init__(self, transaction: DeadlineSession) -> None:
         self._transaction = transaction
@@ -32,15 +35,16 @@ class Guard:
         self._idle_since = time.monotonic()
         self._may_wait_until = self._idle_since + transaction.remaining()
         self._last_error: DatabaseError | None = None
-        # What fails the batch even if the handler catches it, because its rows would be passed over.
-        self._spoiled: DatabaseError | None = None
+        # An error that fails the batch even if the handler catches it, because rows would otherwise be
+        # skipped.
+        self._fatal_error: DatabaseError | None = None
         self._last_raised: Exception | None = None
         self._has_ended = self._session_rolled_back = False
 
     @contextmanager
     def watching(self) -> Iterator[None]:
         """Turns whatever goes wrong inside into a DatabaseError."""
-        self._transaction.run(_CLOSE_LATCH)
+        self._transaction.run(_BLOCK_COMMIT)
         driver = self._driver
         replaced = dict.fromkeys(("commit", "rollback", "close"), self._refuse)
         factories = driver.cursor_factory, driver.row_factory
@@ -54,13 +58,13 @@ class Guard:
                 del vars(driver)[name]
             driver.cursor_factory, driver.row_factory = factories
         is_open = driver.info.transaction_status == TransactionStatus.INTRANS
-        if self._spoiled or self._has_ended or self._session_rolled_back or not is_open:
+        if self._fatal_error or self._has_ended or self._session_rolled_back or not is_open:
             raise self._failure(None)
         self._transaction.extend(time.monotonic() - self._idle_since)
         try:
-            self._transaction.run(_OPEN_LATCH)
+            self._transaction.run(_ALLOW_COMMIT)
         except DatabaseError as error:
-            # With no such cursor this is another transaction, as after ROLLBACK AND CHAIN.
+            # If the cursor is gone, this is a different transaction, as after ROLLBACK AND CHAIN.
             raise (_ended() if error.sqlstate == "34000" else error) from None
 
     @contextmanager
@@ -74,49 +78,50 @@ class Guard:
             self._transaction.extend(time.monotonic() - self._idle_since)
             remaining = self._transaction.remaining()
             if status == TransactionStatus.INTRANS:
-                self._tighten(remaining)
+                self._lower_timeouts(remaining)
             if is_many and remaining < math.inf:
                 timer = threading.Timer(remaining, self._transaction.connection.cancel)
                 timer.start()
             yield
         except (psycopg.Error, DatabaseError) as error:
-            self._note(error)
+            self._record_error(error)
             raise
         finally:
             if timer:
                 timer.cancel()
                 # A cancel that is already on its way must not hit a later statement.
                 timer.join()
-            # Remembered, as `connection.transaction()` would now begin a transaction that can commit.
+            # Remember this, because `connection.transaction()` would now begin a transaction that can commit.
             self._has_ended |= self._driver.info.transaction_status == TransactionStatus.IDLE
             self._idle_since = time.monotonic()
 
     def session_rolled_back(self) -> None:
-        """SQLAlchemy does this whenever a flush fails, so an error that follows is the one to report."""
+        """Records a rollback. A failed flush also causes one, so a later error is reported instead."""
         self._session_rolled_back = True
 
-    def _tighten(self, remaining: float) -> None:
-        """Only when it matters, as each change is a round trip."""
+    def _lower_timeouts(self, remaining: float) -> None:
+        """Lowers the timeouts, but only when that matters, because each change costs a round trip."""
         connection = self._transaction.connection
         if remaining < 0.9 * self._limit:
             self._limit = remaining
             connection.run(self._transaction.limit())
-        # By now the application may have waited long enough to check for a deadlock, so it must find none.
+        # By now the application may have waited long enough to run its deadlock check. Stop waiting for
+        # locks, so that the check finds no deadlock.
         if time.monotonic() > self._may_wait_until:
             self._may_wait_until = math.inf
             connection.run("SET LOCAL lock_timeout = 1")
 
-    def _note(self, error: Exception) -> None:
+    def _record_error(self, error: Exception) -> None:
         if isinstance(error, psycopg.Error) and not error.sqlstate and not self._driver.closed:
             return
         known = error if isinstance(error, DatabaseError) else translate(error)
         if known.sqlstate != "25P02":
             self._last_error, self._last_raised = known, error
         if classify(known) in (ErrorKind.LOCKED, ErrorKind.DEADLINE, ErrorKind.TRANSIENT):
-            self._spoiled = self._spoiled or known
+            self._fatal_error = self._fatal_error or known
 
     def _refuse(self) -> NoReturn:
-        self._spoiled = self._spoiled or self._last_error or _ended()
+        self._fatal_error = self._fatal_error or self._last_error or _ended()
         raise _ended()
 
     def _failure(self, error: BaseException | None) -> DatabaseError:
@@ -125,12 +130,13 @@ class Guard:
             return _ended()
         if status == TransactionStatus.UNKNOWN:
             return DatabaseError("the connection was lost")
-        if self._spoiled:
-            return self._spoiled
+        if self._fatal_error:
+            return self._fatal_error
         cause, is_aborted = getattr(error, "orig", error), status == TransactionStatus.INERROR
         if is_aborted and isinstance(cause, psycopg.Error) and cause.sqlstate not in (None, "25P02"):
             return translate(cause)
-        # An error that has left a savepoint, and so a usable transaction, is still the server's.
+        # An error raised out of a savepoint leaves the transaction usable, but is still reported as the
+        # server's.
         if self._last_error and (is_aborted or error is None or cause is self._last_raised):
             return self._last_error
         if error is None:
@@ -142,7 +148,7 @@ class Guard:
 
 
 class Misuse(Exception):
-    """A mistake in the handler that no row is to blame for."""
+    """A bug in the handler, as opposed to an error caused by a row."""
 
 
 def _ended() -> DatabaseError:

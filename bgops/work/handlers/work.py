@@ -22,14 +22,14 @@ if TYPE_CHECKING:
 
     from bgops.adapters.alchemy import BorrowedConnection
 
-# A handler that has not returned after this long, or twice its deadline, is taken to be stuck.
+# A handler is considered stuck after this many seconds or twice its deadline, whichever is longer.
 _STUCK_AFTER = 15.0
 
 
 @dataclass(kw_only=True)
 class HandlerWork(Work):
     kind = "handler"
-    # Nothing limits its time in Python, so it starts small.
+    # Nothing limits a handler's time in Python, so the first batch is small.
     first_size = 10
 
     requires: str
