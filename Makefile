@@ -22,8 +22,6 @@ setup: .venv/.installed
 demo: setup
 	$(BIN)/bgops demo
 
-# Tests start thousands of short-lived backends, and huge pages spare each of them many page faults.
-test: export GLIBC_TUNABLES ?= glibc.malloc.hugetlb=1:glibc.malloc.top_pad=4194304
 test: setup
 	$(BIN)/pytest -n $(WORKERS) --dist worksteal $(ARGS)
 

@@ -2,8 +2,8 @@
 
 import secrets
 import tempfile
-from collections.abc import Mapping
-from contextlib import AbstractContextManager, ExitStack, closing
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, ExitStack, closing, suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -14,15 +14,23 @@ from psycopg import sql
 
 from bgops.embedded import SUPERUSER, Server
 from bgops.embedded.host import LOOPBACK
-from tests.support.connections import IdleConnections
+from tests.support.connections import ConnectionPool
 from tests.support.database import Database
+from tests.support.environment import shortcuts_are_allowed
+from tests.support.resetting import Snapshot
 from tests.support.waiting import wait_until
 
 _BARE_TEMPLATE = "template_bare"
 _INSTALLED_TEMPLATE = "template_installed"
 
-_END_SESSIONS = "SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE datname = %s"
+_END_SESSIONS = """
+    SELECT pg_terminate_backend(pid) FROM pg_stat_activity
+    WHERE datname = %s AND pid <> ALL (%s::int[]) AND pid <> pg_backend_pid()"""
 _CATALOGS = "SELECT string_agg(tablename, ', ') FROM pg_tables WHERE schemaname = 'pg_catalog'"
+
+
+def _new_name() -> str:
+    return f"test_{secrets.token_hex(6)}"
 
 
 class Cluster:
@@ -33,7 +41,9 @@ class Cluster:
         self.port = address.port
         self._superuser_login = address.netloc.rpartition("@")[0]
         self._databases: dict[str, Database] = {}
-        self.idle_connections = IdleConnections()
+        self._spares: list[str] = []
+        self._snapshots: dict[str, Snapshot] = {}
+        self.connections = ConnectionPool(self.port)
 
     def url(self, database: str, role: str = "app", port: int | None = None) -> str:
         login = self._superuser_login if role == SUPERUSER else role
@@ -43,7 +53,7 @@ class Cluster:
         """Run a statement as the superuser."""
         # It may be a statement that needs a database to be unused.
         for name in list(self._databases):
-            self.idle_connections.close(name)
+            self.connections.close(name)
         with self._as_superuser(database) as connection:
             connection.execute(query)
 
@@ -77,19 +87,27 @@ class Cluster:
         return self.copy_of(self._installed_template if installed else _BARE_TEMPLATE)
 
     def copy_of(self, template: str) -> Database:
-        name = f"test_{secrets.token_hex(6)}"
+        name = _new_name()
         self._copy(template, name)
-        folder = tempfile.TemporaryDirectory(prefix="bgops-test-")
-        cleanup = ExitStack()
-        cleanup.callback(self._drop, name)
-        self._databases[name] = Database(self, name, Path(cleanup.enter_context(folder)), cleanup)
-        return self._databases[name]
+        return self._open(name, on_close=self._drop)
+
+    def recycled_database(self) -> Database:
+        """A database with bgops that is as good as new. Closing it resets it for the next caller, or drops it."""
+        if not shortcuts_are_allowed():
+            return self.database()
+        if self._spares:
+            return self._open(self._spares.pop(), on_close=self._recycle)
+        name = _new_name()
+        self._copy(self._installed_template, name)
+        with self._as_superuser(name) as connection:
+            self._snapshots[name] = Snapshot(connection)
+        return self._open(name, on_close=self._recycle)
 
     def close(self) -> None:
         """End what the open databases have started. They are not dropped: the server is about to go."""
         databases, self._databases = self._databases, {}
         with ExitStack() as cleanup:
-            cleanup.callback(self.idle_connections.close)
+            cleanup.callback(self.connections.close)
             for database in databases.values():
                 cleanup.callback(database.close)
 
@@ -104,25 +122,50 @@ class Cluster:
         self.execute("SELECT", _INSTALLED_TEMPLATE)
         return _INSTALLED_TEMPLATE
 
+    def _open(self, name: str, on_close: Callable[[str], None]) -> Database:
+        folder = tempfile.TemporaryDirectory(prefix="bgops-test-")
+        cleanup = ExitStack()
+        cleanup.callback(on_close, name)
+        self._databases[name] = Database(self, name, Path(cleanup.enter_context(folder)), cleanup)
+        return self._databases[name]
+
+    def _recycle(self, name: str) -> None:
+        if name not in self._databases:
+            return
+        # The test may have dropped the database, or closed it to connections.
+        with suppress(psycopg.OperationalError), self._as_superuser(name) as connection:
+            self._end_sessions(connection, name)
+            if self._snapshots[name].restore(connection):
+                del self._databases[name]
+                self._spares.append(name)
+                return
+        del self._snapshots[name]
+        self._drop(name)
+
+    def _end_sessions(self, connection: psycopg.Connection, name: str) -> None:
+        """All but the pool's idle ones, which do nothing and hold nothing."""
+        arguments = [name, self.connections.backends()]
+        wait_until(lambda: not connection.execute(_END_SESSIONS, arguments).rowcount, "sessions to end")
+
     def _as_superuser(self, database: str = "postgres") -> AbstractContextManager[psycopg.Connection]:
-        return self.idle_connections.borrow(self.url(database, SUPERUSER))
+        return self.connections.borrow(self.url(database, SUPERUSER))
 
     def _copy(self, template: str, name: str) -> None:
         statement = "CREATE DATABASE {} OWNER app TEMPLATE {}"
         if template in (_BARE_TEMPLATE, _INSTALLED_TEMPLATE) and self.version >= 15:
             # For a small database, copying files is cheaper than writing each page to the WAL.
             statement += " STRATEGY FILE_COPY"
-        self.idle_connections.close(template)
+        self.connections.close(template)
         with self._as_superuser() as connection:
             connection.execute(sql.SQL(statement).format(sql.Identifier(name), sql.Identifier(template)))
 
     def _drop(self, name: str) -> None:
         if not self._databases.pop(name, None):
             return
-        self.idle_connections.close(name)
+        self.connections.close(name)
         with self._as_superuser() as connection:
             # FORCE would end them too, but then sleeps for 100 ms before it looks again.
-            wait_until(lambda: not connection.execute(_END_SESSIONS, [name]).rowcount, "sessions to end")
+            self._end_sessions(connection, name)
             connection.execute(
                 sql.SQL("DROP DATABASE IF EXISTS {} WITH (FORCE)").format(sql.Identifier(name))
             )

@@ -1,10 +1,19 @@
-"""Reuses the connections of the rig's own queries. A new backend costs far more than most of them do."""
+"""Reuses connections. A new backend must load the catalogs, which costs more than most tests' queries do."""
 
-from collections import defaultdict
-from collections.abc import Iterator
+import os
+import threading
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from typing import Any
+from unittest import mock
 
 import psycopg
+from psycopg import pq
+from psycopg.conninfo import conninfo_to_dict
+
+from bgops.embedded.host import LOOPBACK
+from tests.support.environment import shortcuts_are_allowed
 
 # What ALTER DATABASE and ALTER ROLE have set. Only a new session takes these up.
 _DEFAULTS = "SELECT pg_catalog.array_agg(s::text)::text FROM pg_catalog.pg_db_role_setting s"
@@ -18,60 +27,123 @@ def connect(url: str, autocommit: bool = True) -> psycopg.Connection:
     return psycopg.connect(url, autocommit=autocommit, prepare_threshold=None)
 
 
-class IdleConnections:
-    """Lends connections that behave as new ones would. Any thread may borrow one."""
+@dataclass(eq=False)
+class _Pooled:
+    url: str
+    database: str
+    connection: psycopg.Connection
+    defaults: object = None
 
-    def __init__(self) -> None:
-        self._idle: defaultdict[str, list[tuple[psycopg.Connection, object]]] = defaultdict(list)
+
+class ConnectionPool:
+    """Lends connections to one server, each as clean as DISCARD ALL makes it. Any thread may borrow one."""
+
+    def __init__(self, port: int) -> None:
+        self._port = port
+        self._lock = threading.Lock()
+        self._idle: list[_Pooled] = []
 
     @contextmanager
     def borrow(self, url: str) -> Iterator[psycopg.Connection]:
-        connection, defaults = self._take(url) or _open(url)
+        pooled = self._take(url)
         try:
-            yield connection
-            connection.commit()
+            yield pooled.connection
+            pooled.connection.commit()
         except BaseException:
-            connection.close()
+            pooled.connection.close()
             raise
-        if _reset(connection):
-            self._idle[url].append((connection, defaults))
-        else:
-            connection.close()
+        self._put_back(pooled)
+
+    @contextmanager
+    def lending_to_bgops(self) -> Iterator[None]:
+        """Within this, the connections that bgops opens from this process to the server come from the pool."""
+        connect_anew, is_over = psycopg.Connection.connect, threading.Event()
+
+        def connect_or_borrow(url: str = "", **options: Any) -> psycopg.Connection:
+            if options != {"autocommit": True, "prepare_threshold": None} or not self._serves(url):
+                return connect_anew(url, **options)
+            pooled = self._take(url)
+            return _LentConnection(
+                pooled, lambda: pooled.connection.close() if is_over.is_set() else self._put_back(pooled)
+            )
+
+        try:
+            with mock.patch.object(psycopg.Connection, "connect", staticmethod(connect_or_borrow)):
+                yield
+        finally:
+            is_over.set()
+
+    def backends(self) -> list[int]:
+        """The process ids of the idle connections."""
+        with self._lock:
+            return [pooled.connection.info.backend_pid for pooled in self._idle]
 
     def close(self, database: str | None = None) -> None:
         """Closes those to one database, or all. PostgreSQL copies or drops only a database that is not in use."""
-        for url in list(self._idle):
-            if database is None or url.endswith(f"/{database}"):
-                for connection, _ in self._idle.pop(url, []):
-                    connection.close()
+        while pooled := self._pop(lambda each: database in (None, each.database)):
+            pooled.connection.close()
 
-    def _take(self, url: str) -> tuple[psycopg.Connection, object] | None:
+    def _serves(self, url: str) -> bool:
+        # These variables would shape a new session, but not one that is already open.
+        if any(name.startswith("PG") for name in os.environ):
+            return False
+        parameters = conninfo_to_dict(url)
+        return (parameters.get("host"), parameters.get("port")) == (LOOPBACK, str(self._port))
+
+    def _pop(self, is_wanted: Callable[[_Pooled], bool]) -> _Pooled | None:
+        with self._lock:
+            pooled = next(filter(is_wanted, reversed(self._idle)), None)
+            if pooled:
+                self._idle.remove(pooled)
+            return pooled
+
+    def _take(self, url: str) -> _Pooled:
+        while pooled := self._pop(lambda each: each.url == url):
+            # This also finds a connection that a crash has ended, before the borrower sends anything on it.
+            with suppress(psycopg.Error):
+                if pooled.connection.execute(_DEFAULTS).fetchone() == pooled.defaults:
+                    return pooled
+            pooled.connection.close()
+        connection = connect(url)
         try:
-            connection, defaults = self._idle[url].pop()
-        except IndexError:
-            return None
-        # This also finds a connection that a crash has ended, before the borrower sends anything on it.
+            return _Pooled(url, connection.info.dbname, connection, connection.execute(_DEFAULTS).fetchone())
+        except BaseException:
+            connection.close()
+            raise
+
+    def _put_back(self, pooled: _Pooled) -> None:
+        connection = pooled.connection
         with suppress(psycopg.Error):
-            if connection.execute(_DEFAULTS).fetchone() == defaults:
-                return connection, defaults
+            if shortcuts_are_allowed() and connection.info.server_version >= _OLDEST_SERVER:
+                connection.execute("DISCARD ALL")
+                connection.execute("SELECT pg_catalog.pg_stat_force_next_flush()")
+                with self._lock:
+                    self._idle.append(pooled)
+                return
         connection.close()
-        return None
 
 
-def _open(url: str) -> tuple[psycopg.Connection, object]:
-    connection = connect(url)
-    try:
-        return connection, connection.execute(_DEFAULTS).fetchone()
-    except BaseException:
-        connection.close()
-        raise
+class _LentConnection(psycopg.Connection):
+    """Closing it gives the session back, unless something might still happen to that session."""
 
+    def __init__(self, pooled: _Pooled, put_back: Callable[[], None]) -> None:
+        super().__init__(pooled.connection.pgconn)
+        self.autocommit, self.prepare_threshold = True, None
+        self._put_back, self._was_interrupted = put_back, False
 
-def _reset(connection: psycopg.Connection) -> bool:
-    """Does what the end of the session would do, and returns whether that was possible."""
-    with suppress(psycopg.Error):
-        if connection.info.server_version >= _OLDEST_SERVER:
-            connection.execute("DISCARD ALL")
-            connection.execute("SELECT pg_catalog.pg_stat_force_next_flush()")
-            return True
-    return False
+    def fileno(self) -> int:
+        # bgops asks for the socket in order to shut it down.
+        self._was_interrupted = True
+        return super().fileno()
+
+    def cancel_safe(self, **options: Any) -> None:
+        self._was_interrupted = True
+        super().cancel_safe(**options)
+
+    def close(self) -> None:
+        is_at_rest = not self.closed and self.info.transaction_status == pq.TransactionStatus.IDLE
+        if is_at_rest and not self._was_interrupted:
+            # From here on this object leads nowhere, like any closed connection. libpq rejects the string.
+            self.pgconn = pq.PGconn.connect_start(b"closed")
+            self._put_back()
+        super().close()

@@ -58,14 +58,21 @@ class Database:
         self._cleanup.callback(connection.close)
         return connection
 
+    def session(self, role: str = "app") -> AbstractContextManager[psycopg.Connection]:
+        """A clean session in autocommit for the length of a `with`. Change its settings only with SQL."""
+        # A proxy or a pooler may send a new connection to another server than an old one.
+        if self.port != self.cluster.port:
+            return connections.connect(self.url_for(role))
+        return self.cluster.connections.borrow(self.url_for(role))
+
     # Each of the next three gets a clean session, works across crashes and never blocks a clone.
 
     def execute(self, sql: Query, params: Parameters = None, *, role: str = "app") -> None:
-        with self._session(role) as connection:
+        with self.session(role) as connection:
             connection.execute(sql, params)
 
     def rows(self, sql: Query, params: Parameters = None, *, role: str = "app") -> list[tuple[Any, ...]]:
-        with self._session(role) as connection:
+        with self.session(role) as connection:
             return connection.execute(sql, params).fetchall()
 
     def value(self, sql: Query, params: Parameters = None, *, role: str = "app") -> Any:
@@ -100,17 +107,12 @@ class Database:
     def cli(
         self, *args: object, input: str | bytes | None = None, env: Environment | None = None
     ) -> subprocess.CompletedProcess[str]:
-        """Like `bgops`, but in this process: much faster, and for one thread at a time."""
-        return in_process.run(args, self.url, self.folder, self._environment(env), input)
+        """Like `bgops`, but in this process: much faster, on pooled connections, and for one thread at a time."""
+        with self.cluster.connections.lending_to_bgops():
+            return in_process.run(args, self.url, self.folder, self._environment(env), input)
 
     def show(self, operation: object) -> dict[str, Any]:
         return json.loads(_output_of(self.cli("show", operation, "--json")))
-
-    def _session(self, role: str) -> AbstractContextManager[psycopg.Connection]:
-        # A proxy or a pooler may send a new connection to another server than an old one.
-        if self.port != self.cluster.port:
-            return connections.connect(self.url_for(role))
-        return self.cluster.idle_connections.borrow(self.url_for(role))
 
     def _environment(self, changes: Environment | None) -> dict[str, str]:
         return commands.environment(

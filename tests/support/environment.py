@@ -1,6 +1,11 @@
-"""Keeps tests and benchmarks away from any real database that the developer's shell points to."""
+"""What tests and benchmarks take from the developer's shell, and what they must not."""
 
 import os
+
+
+def shortcuts_are_allowed() -> bool:
+    """With BGOPS_TEST_FRESH=1, no database or connection is reused and no command is forked."""
+    return os.environ.get("BGOPS_TEST_FRESH") != "1"
 
 
 def forget_real_databases() -> None:

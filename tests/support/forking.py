@@ -114,4 +114,4 @@ def _adopting_orphans() -> Iterator[None]:
 def _set_subreaper(is_on: bool) -> None:
     arguments = map(ctypes.c_ulong, (is_on, 0, 0, 0))
     if ctypes.CDLL(None, use_errno=True).prctl(_PR_SET_CHILD_SUBREAPER, *arguments) != 0:
-        raise OSError(ctypes.get_errno(), "cannot adopt forked commands; set BGOPS_TEST_FORK=0")
+        raise OSError(ctypes.get_errno(), "cannot adopt forked commands; set BGOPS_TEST_FRESH=1")

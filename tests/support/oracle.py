@@ -24,7 +24,8 @@ def contents(connection: psycopg.Connection) -> dict[tuple[str, str], list[str]]
 
 def run_and_compare(db: Database, statement: str, *options: object, may_do_nothing: bool = False) -> Any:
     """Requires `bgops run` to leave what the statement, run whole and rolled back, left. Returns its report."""
-    with psycopg.connect(db.url, autocommit=True, client_encoding="UTF8") as connection:
+    with db.session() as connection:
+        connection.execute("SET client_encoding = UTF8")
         before = contents(connection)
         with connection.transaction(force_rollback=True):
             connection.execute(statement.replace(":batch", " true "))
