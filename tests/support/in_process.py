@@ -32,6 +32,15 @@ def run(
     return outcome(argv, code, stdout.buffer.getvalue(), stderr.buffer.getvalue())
 
 
+def clear_caches() -> None:
+    """bgops remembers some things for the life of a process, by a URL that a later test may also get."""
+    for name, module in list(sys.modules.items()):
+        if name.startswith("bgops."):
+            for value in list(vars(module).values()):
+                if hasattr(type(value), "cache_clear"):
+                    value.cache_clear()
+
+
 def _with_url(argv: list[str], url: str) -> list[str]:
     names_its_database = any(arg.partition("=")[0] in {"--url", "--config"} for arg in argv)
     words = 2 if argv and argv[0] in _COMMAND_GROUPS else 1
