@@ -64,6 +64,19 @@ def test_a_standby_streams_under_its_name_and_can_be_promoted(own_server):
     assert copy.value("UPDATE t SET n = n + 1 RETURNING n") == 8
 
 
+def test_a_copy_of_a_stopped_server_has_its_data_and_settings_of_its_own(own_server):
+    cluster = own_server({"work_mem": "7MB", "temp_buffers": "9MB"})
+    cluster.execute("CREATE TABLE t AS SELECT 7 AS n")
+    with pytest.raises(RuntimeError, match="stop the server"):
+        cluster.server.copy()
+    cluster.stop()
+    with cluster.server.copy({"work_mem": "5MB"}) as copy:
+        assert value(copy, "UPDATE t SET n = n + 1 RETURNING n") == 8
+        assert (value(copy, "SHOW work_mem"), value(copy, "SHOW temp_buffers")) == ("5MB", "9MB")
+    cluster.start()
+    assert cluster.value("SELECT n FROM t") == 7
+
+
 def test_a_port_taken_at_the_last_moment_is_replaced(monkeypatch):
     with socket.create_server((host.LOOPBACK, 0)) as rival:
         taken, free_port = [rival.getsockname()[1]], host.free_port

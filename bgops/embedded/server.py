@@ -4,8 +4,8 @@ import secrets
 import shlex
 import shutil
 import time
-from collections.abc import Mapping
-from contextlib import ExitStack, suppress
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Self
 from urllib.parse import quote
@@ -79,7 +79,8 @@ class Server:
     def start(self) -> None:
         """Return once it takes connections. After `stop` or `crash` it has the same data and port."""
         if self._folder is None:
-            self._create(primary=None)
+            with self._creating():
+                self._initialise()
         elif not self.running:
             self._launch()
 
@@ -96,8 +97,24 @@ class Server:
         standby = Server(self._binaries, {**(settings or {}), "cluster_name": name})
         standby._password = self._password
         address = f"{SUPERUSER}@{host.LOOPBACK}:{self.port}"
-        standby._create(primary=f"postgresql://{address}?application_name={quote(name, safe='')}")
+        with standby._creating(programs=self.bin):
+            standby._back_up(primary=f"postgresql://{address}?application_name={quote(name, safe='')}")
         return self._standbys.enter_context(standby)
+
+    def copy(self, settings: Mapping[str, str] | None = None) -> "Server":
+        """Start a server on a copy of this stopped one's data, which is much quicker than initdb.
+
+        It has this one's settings, except for those given. It runs this one's programs, so close it first.
+        """
+        if self.running:
+            raise RuntimeError("stop the server before copying it")
+        copy = Server(self._binaries, settings)
+        copy._password = self._password
+        with copy._creating(programs=self.bin):
+            shutil.copytree(self._data, copy._data, dirs_exist_ok=True)
+            for path in copy._data.rglob("*"):
+                host.hand_over(path)
+        return copy
 
     def promote(self) -> None:
         """Turn a standby into a primary, and return once it takes writes."""
@@ -137,17 +154,16 @@ class Server:
     def _pid_file(self) -> Path:
         return self._data / "postmaster.pid"
 
-    def _create(self, primary: str | None) -> None:
+    @contextmanager
+    def _creating(self, programs: Path | None = None) -> Iterator[None]:
+        """Makes the folder, lets the body fill in the data, and starts the server."""
         self._folder = host.make_folder()
         try:
-            self.bin = runnable(self._binaries, self.folder)
+            self.bin = programs or runnable(self._binaries, self.folder)
             self._data.mkdir(mode=0o700)
             host.hand_over(self._data)
             self._write_private(self._log.name, "")
-            if primary is None:
-                self._initialise()
-            else:
-                self._copy(primary)
+            yield
             self._configure()
             self._launch()
         except BaseException:
@@ -162,7 +178,7 @@ class Server:
         self._run("initdb", *options, "--username", SUPERUSER, "--pwfile", password_file, self._data)
         (self._data / "pg_hba.conf").write_text(_ACCESS_RULES)
 
-    def _copy(self, primary: str) -> None:
+    def _back_up(self, primary: str) -> None:
         # In a file, the password stays out of the list of processes.
         password_file = self._write_private("passfile", f"*:*:*:{SUPERUSER}:{self._password}\n")
         source = f"{primary}&passfile={quote(str(password_file))}"

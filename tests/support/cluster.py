@@ -113,6 +113,9 @@ class Cluster:
 
     @cached_property
     def _installed_template(self) -> str:
+        # A server that was copied from another has it already.
+        if self.value(f"SELECT count(*) FROM pg_database WHERE datname = '{_INSTALLED_TEMPLATE}'"):
+            return _INSTALLED_TEMPLATE
         with self.database(installed=False) as database:
             database.ok("install")
             # Every new backend reads the catalogs, and does so faster once they are vacuumed.

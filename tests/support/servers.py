@@ -7,8 +7,9 @@ if Docker answers, and embedded if not.
 import os
 import shutil
 import subprocess
-from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, closing, contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
+from functools import cache
 from pathlib import Path
 
 from bgops.embedded import Server, bundled_binaries
@@ -26,6 +27,8 @@ SETTINGS = {
 # Standbys have no replication slot, and one that a test holds back must be able to catch up.
 _LOCAL_SETTINGS = {"wal_keep_size": "512MB"}
 
+_originals: list[Callable[[], Server]] = []
+
 
 def chosen_cluster(settings: Mapping[str, str] | None = None) -> AbstractContextManager[Cluster]:
     """The server that BGOPS_TEST_SERVER asks for."""
@@ -42,10 +45,32 @@ def local_cluster(
 ) -> Iterator[LocalCluster]:
     """A server on this machine, which can be crashed and replicated."""
     forget_real_databases()
+    if _originals and binaries is None:
+        with _originals[-1]().copy(settings) as server, closing(LocalCluster(server)) as cluster:
+            yield cluster
+        return
     server = Server(binaries or local_binaries(), {**SETTINGS, **_LOCAL_SETTINGS, **(settings or {})})
     with server, closing(LocalCluster(server)) as cluster:
         cluster.prepare()
         yield cluster
+
+
+@contextmanager
+def copying_servers() -> Iterator[None]:
+    """Within this, initdb and `bgops install` run once, and each local cluster starts from a copy of the result."""
+    with ExitStack() as cleanup:
+
+        @cache
+        def original() -> Server:
+            cluster = cleanup.enter_context(local_cluster(binaries=local_binaries()))
+            # Asking for a database makes the template that has bgops installed.
+            cluster.database().close()
+            cluster.stop()
+            return cluster.server
+
+        _originals.append(original)
+        cleanup.callback(_originals.remove, original)
+        yield
 
 
 def local_binaries() -> Path:
