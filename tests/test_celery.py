@@ -41,6 +41,8 @@ class Fleet:
         self.redis = cleanup.enter_context(redis.Redis(LOOPBACK, port))
         broker = f"redis://{LOOPBACK}:{port}/0"
         self.env = environment({"BGOPS_DATABASE_URL": db.url, "BROKER": broker, "C_FORCE_ROOT": "1"})
+        # A worker that is killed leaves its temporary files behind.
+        self.env["TMPDIR"] = str(db.folder)
 
     def start(self, *command):
         """In a group of its own, so that a worker's children end with it."""

@@ -100,7 +100,7 @@ def cases(draw: st.DrawFn, first_kind: str) -> Case:
 # So few examples could miss a type, so each one leads the key in a test of its own.
 @pytest.mark.parametrize("first_kind", VALUES)
 def test_batches_leave_what_the_single_statement_leaves(shared: Database, first_kind: str) -> None:
-    # Without a seed for each type, all of them would get the same shapes of index, filter and statement.
+    # With one seed for all types, they would all get the same shapes of index, filter and statement.
     @seed(first_kind)
     @settings(SETTINGS)
     @given(cases(first_kind))

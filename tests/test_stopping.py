@@ -39,7 +39,7 @@ def test_a_runner_killed_in_mid_batch_is_taken_over_and_every_row_ends_at_one(db
 
 def test_ctrl_c_pauses_and_the_same_run_continues(db):
     statement = counters.create(db)
-    runner = db.start("run", statement, *SLOW)
+    runner = db.start("run", statement, *SLOW, fork=False)
     await_batch(db, 1)
 
     runner.send_signal(signal.SIGINT)

@@ -208,7 +208,7 @@ def test_a_token_is_needed_for_everything_once_it_is_set(db):
 
 
 def test_the_command_serves_on_loopback_until_it_is_told_to_stop(db):
-    process, address = start_web(db)
+    process, address = start_web(db, fork=False)
     assert re.fullmatch(r"http://127\.0\.0\.1:\d+/", address)
     with build_opener(ProxyHandler({})).open(f"{address}metrics") as response:
         assert 'bgops_up{database="main"} 1.0\n' in response.read().decode()

@@ -38,9 +38,11 @@ def copy_first_operation(db: Database, **counts: int) -> None:
         db.execute(_COPIES, [count, status])
 
 
-def start_web(db: Database, *options: object, token: str | None = None) -> tuple[Process, str]:
+def start_web(
+    db: Database, *options: object, token: str | None = None, fork: bool = True
+) -> tuple[Process, str]:
     """The real command on a free port, and its address."""
-    process = db.start("web", "--port", 0, *options, env={"BGOPS_WEB_TOKEN": token})
+    process = db.start("web", "--port", 0, *options, env={"BGOPS_WEB_TOKEN": token}, fork=fork)
     wait_until(
         lambda: process.stdout_text.endswith("\n") or process.poll() is not None, "bgops web to listen"
     )
