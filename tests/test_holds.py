@@ -23,11 +23,12 @@ def fill(db, rows=300):
 
 
 @contextmanager
-def held(db, *options, reason):
+def held(db, *options, kind, reason):
     """The body runs during the hold, and removes its cause."""
     runner = db.start("run", WORK, *options)
     waiting_for = "SELECT waiting_for FROM bgops.operations WHERE status = 'held'"
     wait_until(lambda: reason in (db.value(waiting_for) or ""), f"a hold for {reason}")
+    assert db.value(waiting_for.replace("waiting_for", "waiting_kind")) == kind
     wait_until(lambda: db.value(IS_AT_REST), "the live runner to have no slot and no transaction")
     assert counts(db).get(0)
     yield runner
@@ -81,7 +82,13 @@ def pause_replay(db, standby):
 
 def test_a_standby_with_replay_paused_holds(replicated, standby):
     pause_replay(replicated, standby)
-    with held(replicated, "--max-lag", "200ms", reason="the standby reports to catch up") as runner:
+    with held(
+        replicated,
+        "--max-lag",
+        "200ms",
+        kind="replica_lag",
+        reason="the standby reports is more than 200ms behind",
+    ) as runner:
         wait_until(lambda: "replica lag: the standby reports" in runner.stderr_text, "run to say why")
         assert counts(replicated) == {0: 300}
         standby.execute("SELECT pg_wal_replay_resume()")
@@ -93,7 +100,13 @@ def test_a_standby_with_its_receiver_frozen_holds(replicated, standby):
     try:
         wait_until(lambda: receiver.status() == psutil.STATUS_STOPPED, "the receiver to stop")
         fall_behind(replicated)
-        with held(replicated, "--max-lag", "200ms", reason="the standby reports to catch up"):
+        with held(
+            replicated,
+            "--max-lag",
+            "200ms",
+            kind="replica_lag",
+            reason="the standby reports is more than 200ms behind",
+        ):
             receiver.resume()
     finally:
         receiver.resume()
@@ -115,7 +128,7 @@ def test_unreadable_lag_warns_by_default_and_holds_if_a_limit_was_given(replicat
         assert unreadable in db.cli("plan", WORK).stdout
         result = db.cli("run", "DELETE FROM t WHERE id = 1")
         assert (result.returncode, unreadable in result.stderr) == (0, True)
-        with held(db, "--max-lag", "10s", reason=unreadable):
+        with held(db, "--max-lag", "10s", kind="replica_lag", reason=unreadable):
             db.cluster.execute("GRANT pg_monitor TO app")
     finally:
         db.cluster.execute("GRANT pg_monitor TO app")
@@ -149,7 +162,7 @@ def test_a_failing_archive_command_holds(archiving):
         set_archive_command(archiving, "false")
         finish_segments(archiving, 3)
         wait_until(lambda: db.value("SELECT failed_count FROM pg_stat_archiver"), "archiving to fail")
-        with held(fill(db), reason="archive_command is failing"):
+        with held(fill(db), kind="wal_archive", reason="archive_command is failing"):
             set_archive_command(archiving, "true")
             finish_segments(archiving, 1)
 
@@ -180,20 +193,34 @@ def test_a_flood_of_wal_holds_until_it_has_passed(archiving):
         assert attempt(db, *options)["rows_changed"] == 299
         row.rollback()
         db.execute("CREATE TABLE flood AS SELECT generate_series(1, 100000)")
-        with held(db, *options, reason="WAL rate to fall below 1MB a second"):
+        with held(db, *options, kind="wal_rate", reason="over 1MB a second"):
             pass
 
 
 def test_hold_while_holds_between_batches_while_its_query_is_true(db):
     fill(db).execute("CREATE TABLE busy AS SELECT true AS is_busy")
     query = "SELECT is_busy AND EXISTS (SELECT FROM t WHERE n = 1) FROM busy"
-    with held(db, "--hold-while", query, "--batch-size", 100, reason="the --hold-while query to turn false"):
+    with held(
+        db,
+        "--hold-while",
+        query,
+        "--batch-size",
+        100,
+        kind="hold_while",
+        reason="--hold-while query: it returns true",
+    ):
         assert counts(db) == {0: 200, 1: 100}
         db.execute("UPDATE busy SET is_busy = false")
 
 
 def test_an_error_in_hold_while_holds(db):
-    with held(fill(db), "--hold-while", "SELECT count(*) > 0 FROM alarms", reason='"alarms" does not exist'):
+    with held(
+        fill(db),
+        "--hold-while",
+        "SELECT count(*) > 0 FROM alarms",
+        kind="hold_while",
+        reason='"alarms" does not exist',
+    ):
         db.execute("CREATE TABLE alarms ()")
 
 
@@ -217,7 +244,7 @@ def window(db, opens_in, closes_in):
 
 def test_a_closed_window_holds_until_the_minute_that_it_opens(db):
     closed = window(db, 2, 3)
-    with held(fill(db), "--window", closed, reason=f"its window, {closed}"):
+    with held(fill(db), "--window", closed, kind="window", reason=f"its window: {closed}"):
         ends = """SELECT to_char(on_hold_until AT TIME ZONE 'Asia/Tokyo', 'HH24:MI')
                   FROM bgops.background_operation_workers"""
         assert db.value(ends) == closed[:5]

@@ -112,6 +112,7 @@ def test_tune_ends_a_long_sleep_and_a_hold(db):
     enqueue(db, counters.create(db, "held", 10), "--hold-while", "SELECT true")
     db.start("schedule", "--loop")
     wait_until(lambda: "--sleep" in (db.show(1)["waiting_for"] or ""), "the first to sleep")
+    assert db.show(1)["waiting_kind"] == "pacing"
     await_status(db, 2, "held")
 
     hurry(db, 1)
@@ -141,6 +142,7 @@ def test_an_operation_whose_runner_died_says_that_it_has_no_runner(db, runner):
     db.execute("UPDATE bgops.runners SET expires_at = now()")
 
     assert "no runner" in db.show(1)["waiting_for"]
+    assert db.show(1)["waiting_kind"] == "no_runner"
     assert "no runner" in ok(db, "list")
     ok(db, "cancel", 1)
     assert statuses(db) == ["cancelled"]

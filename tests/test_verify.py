@@ -4,6 +4,8 @@ import json
 
 import pytest
 
+from tests.support import wait_until
+
 WORK = "UPDATE t SET n = id * 2 WHERE n IS NULL"
 
 
@@ -108,3 +110,15 @@ def test_an_operation_that_changed_no_rows_says_so(db):
     assert result.returncode == 0
     assert "finished: no rows changed, 50 examined" in result.stdout
     assert "no rows changed" in db.cli("show", 1).stdout
+
+
+def test_verify_is_paced_like_any_other_work(db):
+    db.execute("""
+        CREATE TABLE paced AS SELECT id, 0 AS n FROM generate_series(1, 50) id; ALTER TABLE paced ADD PRIMARY KEY (id);
+        CREATE TABLE alarms AS SELECT 1 AS id""")
+    db.ok("enqueue", "UPDATE paced SET n = 1 WHERE n = 0")
+    verifying = db.start("verify", 1, "--hold-while", "TABLE alarms", "--batch-size", 7, "--sleep", "1ms")
+    wait_until(lambda: "--hold-while" in verifying.stderr_text, "verify to hold")
+    db.execute("UPDATE paced SET n = 1 WHERE id > 20; DELETE FROM alarms")
+    assert verifying.wait(30) == 1
+    assert "20 rows still matching, of 50 examined" in verifying.stdout_text

@@ -50,7 +50,7 @@ def test_the_overview_says_what_each_operation_waits_for(db):
     enqueue(db, "waiting")
     page = words(client(db).get("/"))
     assert "2 waiting UPDATE t SET n = n + 1 queued" in page
-    assert "no runner; start bgops schedule" in page
+    assert "There is no runner. Start bgops schedule." in page
     assert "1 done UPDATE t SET n = n + 1 finished 100% 50 ended" in page
     assert "0 of 4 slots" in page
     db.cli("pause", "--all")
