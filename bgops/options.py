@@ -15,7 +15,7 @@ from zoneinfo import ZoneInfo
 from bgops import units
 from bgops.errors import InvalidOption
 
-GUARDS = ("no-where", "self-read", "row-security")
+GUARDS = ("no-where", "self-read", "row-security", "foreign-table")
 
 # The headings under which `--help` lists the options.
 WORK, IDENTITY, SIZE, SPEED, HOLDS, SAFETY, CONNECTION = HEADINGS = (
@@ -191,6 +191,14 @@ class Pacing:
 
 
 PACING = {option.name: option.metadata for option in fields(Pacing)}
+
+
+def with_batch_time(default: str, names: Iterable[str] = PACING) -> dict[str, Mapping[str, Any]]:
+    """The pacing options of a command whose batches aim at another time than usual."""
+    return {
+        name: {**PACING[name], "help": PACING[name]["help"].replace("[50ms]", f"[{default}]")}
+        for name in names
+    }
 
 
 def flag(name: str) -> str:

@@ -13,26 +13,26 @@ RECHECK = 1.0
 class WaitKind(Enum):
     """Each has a label for `waiting_kind` and the metrics, a sentence, and advice."""
 
-    WINDOW = "window", "It is outside its window", "To run it now, use bgops tune --window off."
+    WINDOW = "window", "It is outside its window", "To run it now, use bgops tune {id} --window off."
     REPLICA_LAG = (
         "replica_lag",
         "It is held because of replica lag",
-        "To go on regardless, raise --max-lag or turn it off with bgops tune.",
+        "To go on regardless, raise --max-lag or turn it off with bgops tune {id}.",
     )
     WAL_RATE = (
         "wal_rate",
         "The server's WAL rate is too high",
-        "To go faster, raise --max-wal-rate with bgops tune.",
+        "To go faster, raise --max-wal-rate with bgops tune {id}.",
     )
     WAL_ARCHIVE = (
         "wal_archive",
         "It is held until WAL archiving catches up",
-        "Fix the archiver, or raise --max-archive-backlog with bgops tune.",
+        "Fix the archiver, or raise --max-archive-backlog with bgops tune {id}.",
     )
     HOLD_WHILE = (
         "hold_while",
         "It is held by the --hold-while query",
-        "To go on regardless, use bgops tune --hold-while off.",
+        "To go on regardless, use bgops tune {id} --hold-while off.",
     )
     ROW_LOCK = (
         "row_lock",
@@ -47,7 +47,7 @@ class WaitKind(Enum):
     DEADLINE = (
         "deadline",
         "A batch cannot meet its deadline",
-        "bgops plan names missing indexes. If there are none, raise --batch-timeout with bgops tune.",
+        "Make it faster and run bgops resume {id}, or raise --batch-timeout with bgops tune {id}.",
     )
     RIGHTS = "rights", "The runner's role is missing rights", "It goes on by itself once they are granted."
     REPLICA = "replica", "The sweep cannot use its replica", "Check replica_url and the replica itself."
@@ -82,18 +82,17 @@ class Hold:
             else f"{self.kind.sentence}."
         )
 
-    @property
-    def text(self) -> str:
-        return f"{self.cause} {self.kind.advice}"
+    def text(self, operation: int) -> str:
+        return f"{self.cause} {self.kind.advice.format(id=operation)}"
 
     @property
     def logged(self) -> str:
-        return f"{self.kind.sentence}." if self.is_private else self.text
+        return f"{self.kind.sentence}." if self.is_private else self.cause
 
 
 class MustWait(Exception):
     """Raised by work that cannot go on for now."""
 
     def __init__(self, hold: Hold) -> None:
-        super().__init__(hold.text)
+        super().__init__(hold.cause)
         self.hold = hold

@@ -6,18 +6,28 @@ CREATE FUNCTION bgops.advance(part integer, operation bigint, job bigint, slot u
     LANGUAGE plpgsql
     SET plan_cache_mode TO 'force_generic_plan'
     SET enable_seqscan TO 'off'
+    SET enable_sort TO 'off'
     SET jit TO 'off'
     AS $$
+DECLARE
+    place constant tid := bgops.lock_job(part, operation, job);
+    w record;
 BEGIN
+    SELECT status IN (1, 2) AND due_at IS NULL AS is_running, bgops.key_order_change(relation, key_order) AS change INTO w
+    FROM bgops.background_operation_workers WHERE id BETWEEN operation AND operation AND partition = part
+    ORDER BY id DESC LIMIT 1;
     UPDATE bgops.background_operation_jobs
-    SET cursor_key = new_cursor, status = new_status, retry_at = NULL, sqlstate = NULL, error = NULL,
+    SET cursor_key = new_cursor, status = new_status, retry_at = NULL, sqlstate = NULL, error = NULL, attempts = 0,
         rows_examined = rows_examined + examined, batches = batches + 1
-    WHERE partition = part AND operation_id = operation AND id = job AND slot_id = slot
-      AND status IN (0, 2) AND cursor_key IS NOT DISTINCT FROM old_cursor AND last_key = old_last
-      AND EXISTS (SELECT FROM bgops.slots WHERE id = slot)
-      AND EXISTS (SELECT FROM bgops.background_operation_workers w, bgops.control
-                  WHERE w.id = operation AND w.partition = part
-                    AND w.status IN (1, 2) AND w.due_at IS NULL AND control.paused_at IS NULL);
+    WHERE partition = part AND ctid = place AND slot_id = slot
+      AND status = ANY ('{0, 2}') AND cursor_key IS NOT DISTINCT FROM old_cursor AND last_key = old_last
+      AND (SELECT true FROM bgops.slots WHERE id BETWEEN slot AND slot ORDER BY id DESC LIMIT 1)
+      AND w.is_running AND (SELECT paused_at IS NULL FROM bgops.control ORDER BY is_only_row DESC LIMIT 1);
+    IF FOUND AND w.change IS NOT NULL THEN
+        RAISE object_not_in_prerequisite_state USING MESSAGE = format(
+            '%s, so the operation''s cursors are no longer valid; bgops show %s lists the keys that are left, '
+            'so cancel it and queue those', w.change, operation);
+    END IF;
     RETURN FOUND;
 END $$;
 
@@ -59,6 +69,9 @@ CREATE TABLE bgops.background_operation_workers (
     vacuumed_at_rows bigint DEFAULT 0 NOT NULL,
     vacuum_slot_id uuid,
     waiting_kind text,
+    writes regclass[] DEFAULT '{}'::regclass[] NOT NULL,
+    key_order jsonb,
+    setbacks integer DEFAULT 0 NOT NULL,
     CONSTRAINT operation_ended_has_a_time CHECK (((status = ANY (ARRAY[3, 6])) = (finished_at IS NOT NULL))),
     CONSTRAINT operation_failed_has_an_error CHECK (((status <> 4) OR (error IS NOT NULL))),
     CONSTRAINT operation_held_has_an_end CHECK (((status = 2) = (on_hold_until IS NOT NULL))),
@@ -73,6 +86,8 @@ COMMENT ON TABLE bgops.background_operation_workers IS 'Operations. No foreign k
 
 COMMENT ON COLUMN bgops.background_operation_workers.due_at IS 'What the pick orders by. It is NULL while the operation has a slot, is behind another, or needs a person.';
 
+COMMENT ON COLUMN bgops.background_operation_workers.family IS 'The walked table, with its partitions and children.';
+
 COMMENT ON COLUMN bgops.background_operation_workers.handler IS 'What a runner must have imported to pick it.';
 
 COMMENT ON COLUMN bgops.background_operation_workers.defaults IS 'Pacing from the config that it was queued under.';
@@ -83,9 +98,17 @@ COMMENT ON COLUMN bgops.background_operation_workers.paused_by IS 'person, inter
 
 COMMENT ON COLUMN bgops.background_operation_workers.waiting_kind IS 'The kind of wait, while the operation is held.';
 
+COMMENT ON COLUMN bgops.background_operation_workers.writes IS 'The other tables that it writes.';
+
+COMMENT ON COLUMN bgops.background_operation_workers.key_order IS 'What bgops.key_order gave when the range was fixed.';
+
+COMMENT ON COLUMN bgops.background_operation_workers.setbacks IS 'How many times in a row it was held for missing its deadline, with no row changed in between.';
+
 CREATE FUNCTION bgops.ahead_of(operation bgops.background_operation_workers) RETURNS SETOF bigint
     LANGUAGE plpgsql STABLE
     AS $$
+DECLARE
+    tables constant regclass[] := bgops.with_parents(operation.family || operation.writes);
 BEGIN
     IF operation.started_at IS NULL THEN
         RETURN QUERY
@@ -93,7 +116,7 @@ BEGIN
         WHERE id = ANY (operation.after_ids) AND finished_at IS NULL
         UNION
         SELECT id FROM bgops.background_operation_workers
-        WHERE operation.ordered AND ordered AND finished_at IS NULL AND family && operation.family
+        WHERE operation.ordered AND ordered AND finished_at IS NULL AND (family || writes) && tables
           AND (id < operation.id OR started_at IS NOT NULL);
     END IF;
 END $$;
@@ -106,11 +129,62 @@ CREATE FUNCTION bgops.count_changed(part integer, operation bigint, job bigint, 
     LANGUAGE plpgsql
     SET plan_cache_mode TO 'force_generic_plan'
     SET enable_seqscan TO 'off'
+    SET enable_sort TO 'off'
     SET jit TO 'off'
     AS $$
+DECLARE
+    place constant tid := bgops.lock_job(part, operation, job);
 BEGIN
     UPDATE bgops.background_operation_jobs SET rows_changed = rows_changed + changed
-    WHERE partition = part AND operation_id = operation AND id = job;
+    WHERE partition = part AND ctid = place;
+END $$;
+
+CREATE FUNCTION bgops.delete_expired() RETURNS integer
+    LANGUAGE plpgsql SECURITY DEFINER
+    SET search_path TO 'pg_catalog', 'pg_temp'
+    SET lock_timeout TO '100ms'
+    AS $$
+DECLARE
+    newest constant integer := (SELECT max(number) FROM bgops.partitions);
+    expired bigint[];
+BEGIN
+    IF NOT pg_try_advisory_xact_lock(hashtextextended('bgops.partitions', 0)) OR NOT bgops.is_published() THEN
+        RETURN 0;
+    END IF;
+    expired := ARRAY(SELECT id FROM bgops.background_operation_workers, bgops.control
+                     WHERE partition = newest AND finished_at + retention <= now() LIMIT 200);
+    IF expired = '{}' THEN
+        RETURN 0;
+    END IF;
+    UPDATE bgops.identities i
+    SET outcome = (SELECT to_jsonb(o) FROM bgops.operations o WHERE o.id = w.id), operation = to_jsonb(w)
+    FROM bgops.background_operation_workers w WHERE w.id = ANY (expired) AND i.operation_id = w.id;
+    WITH jobs AS (DELETE FROM bgops.background_operation_jobs WHERE operation_id = ANY (expired) RETURNING *)
+    UPDATE bgops.dropped_totals t SET (batches, rows_examined, rows_changed) = (
+        SELECT t.batches + coalesce(sum(jobs.batches), 0), t.rows_examined + coalesce(sum(jobs.rows_examined), 0),
+               t.rows_changed + coalesce(sum(jobs.rows_changed), 0)
+        FROM jobs);
+    DELETE FROM bgops.events WHERE operation_id = ANY (expired);
+    DELETE FROM bgops.samples WHERE operation_id = ANY (expired);
+    DELETE FROM bgops.background_operation_workers WHERE id = ANY (expired);
+    RETURN cardinality(expired);
+END $$;
+
+CREATE FUNCTION bgops.describe_collation(id oid) RETURNS text
+    LANGUAGE plpgsql STABLE STRICT
+    AS $$
+DECLARE
+    own constant jsonb := (SELECT to_jsonb(c) FROM pg_collation c WHERE oid = id);
+    database constant jsonb := (SELECT to_jsonb(d) FROM pg_database d WHERE datname = current_database());
+    source constant jsonb := CASE own ->> 'collprovider' WHEN 'd' THEN database ELSE own END;
+    provider constant text := coalesce(source ->> 'collprovider', source ->> 'datlocprovider', 'c');
+    locale constant text := coalesce(
+        source ->> 'colllocale', source ->> 'colliculocale', source ->> 'collcollate',
+        source ->> 'datlocale', source ->> 'daticulocale', source ->> 'datcollate');
+BEGIN
+    RETURN CASE WHEN provider = 'b' OR provider = 'c' AND locale IN ('C', 'POSIX') THEN 'C'
+                WHEN provider = 'c' THEN regexp_replace(locale, '(?i)utf-?8', 'UTF-8')
+                ELSE concat_ws(' ', 'ICU', locale, source ->> 'collicurules', source ->> 'daticurules') END;
 END $$;
 
 CREATE FUNCTION bgops.drop_partition() RETURNS integer
@@ -151,6 +225,20 @@ BEGIN
     RETURN expired.number;
 END $_$;
 
+CREATE FUNCTION bgops.erase_statement() RETURNS trigger
+    LANGUAGE plpgsql
+    AS $$
+BEGIN
+    NEW.outcome := NEW.outcome || jsonb_build_object(
+        'statement', '', 'error', NULL, 'bad_rows', '[]'::jsonb, 'options', (NEW.outcome -> 'options') - 'hold_while');
+    NEW.operation := NEW.operation || jsonb_build_object(
+        'definition', '{"kind": "statement", "text": "", "batch": ["", ""], "returns_count": false}'::jsonb,
+        'walk', (NEW.operation -> 'walk') || '{"bounding": [], "skipping": []}',
+        'settings', (SELECT jsonb_object_agg(key, value) FROM jsonb_each(NEW.operation -> 'settings') WHERE key !~ '\.'),
+        'options', '{}'::jsonb, 'defaults', '{}'::jsonb, 'first_key', NULL, 'error', NULL);
+    RETURN NEW;
+END $$;
+
 CREATE FUNCTION bgops.first_release_wait_kind(why text) RETURNS text
     LANGUAGE sql IMMUTABLE
     AS $$
@@ -168,9 +256,18 @@ CREATE FUNCTION bgops.glance(part integer, operation bigint, slot uuid) RETURNS 
     LANGUAGE plpgsql
     SET plan_cache_mode TO 'force_generic_plan'
     SET enable_seqscan TO 'off'
+    SET enable_sort TO 'off'
     SET jit TO 'off'
     AS $$
+DECLARE
+    sends_wal boolean := true;
 BEGIN
+    BEGIN
+        sends_wal := EXISTS (SELECT FROM pg_stat_get_wal_senders());
+    EXCEPTION WHEN OTHERS THEN
+        -- The check of replica lag then finds out what it can read, and reports it.
+        NULL;
+    END;
     RETURN (SELECT jsonb_build_object(
         'running', w.status IN (1, 2) AND w.due_at IS NULL AND control.paused_at IS NULL,
         'on_trial', w.status = 2,
@@ -181,21 +278,23 @@ BEGIN
         'now', extract(epoch FROM clock_timestamp()),
         'paced_for', coalesce(extract(epoch FROM w.paced_until - clock_timestamp()), 0),
         'deadlock_timeout', extract(epoch FROM current_setting('deadlock_timeout')::interval),
-        'sends_wal', EXISTS (SELECT FROM pg_stat_get_wal_senders()),
+        'sends_wal', sends_wal,
         'archives_wal', current_setting('archive_mode') <> 'off',
         'time_slice', extract(epoch FROM control.time_slice),
         'slot_is_wanted', coalesce(pool.wanted_at > now() - interval '2 seconds', false),
         'slots', others.slots,
         'older_slots', others.older_slots,
         'over_capacity', others.older_in_pool >= pool.capacity)
-    FROM bgops.background_operation_workers w, bgops.control, bgops.slots mine
+    FROM (SELECT * FROM bgops.background_operation_workers WHERE id BETWEEN operation AND operation AND partition = part
+          ORDER BY id DESC LIMIT 1) AS w,
+         (SELECT * FROM bgops.control ORDER BY is_only_row DESC LIMIT 1) AS control,
+         (SELECT * FROM bgops.slots WHERE id BETWEEN slot AND slot ORDER BY id DESC LIMIT 1) AS mine
     JOIN bgops.pools pool ON pool.name = mine.pool, LATERAL (
         SELECT count(*) FILTER (WHERE operation_id = operation) AS slots,
                count(*) FILTER (WHERE operation_id = operation AND taken_at < mine.taken_at) AS older_slots,
                count(*) FILTER (WHERE taken_at < mine.taken_at) AS older_in_pool
         FROM bgops.slots WHERE slots.pool = mine.pool
-    ) AS others
-    WHERE w.id = operation AND w.partition = part AND mine.id = slot);
+    ) AS others);
 END $$;
 
 CREATE TABLE bgops.partitions (
@@ -215,6 +314,60 @@ CREATE FUNCTION bgops.is_expired(part bgops.partitions) RETURNS boolean
     ) ELSE false END
     FROM bgops.control
 $$;
+
+CREATE FUNCTION bgops.is_published() RETURNS boolean
+    LANGUAGE sql STABLE
+    AS $$
+    SELECT EXISTS (SELECT FROM pg_publication)
+       AND EXISTS (SELECT FROM pg_publication_tables WHERE schemaname = 'bgops' AND tablename ~ '^(background|events|samples)')
+$$;
+
+CREATE FUNCTION bgops.key_order(relation regclass, columns jsonb) RETURNS jsonb
+    LANGUAGE plpgsql STABLE
+    AS $$
+BEGIN
+    RETURN (
+        SELECT jsonb_build_object('table', relation::oid::bigint, 'columns', jsonb_agg(jsonb_build_object(
+            'name', name, 'collation', "collation", 'number', attnum,
+            'rules', bgops.describe_collation(to_regcollation("collation")),
+            'version', pg_collation_actual_version(to_regcollation("collation")),
+            'labels', (SELECT jsonb_agg(enumlabel ORDER BY enumsortorder) FROM pg_enum
+                       WHERE enumtypid = (SELECT coalesce(nullif(typbasetype, 0), oid) FROM pg_type WHERE oid = atttypid))
+        ) ORDER BY place))
+        FROM ROWS FROM (jsonb_to_recordset(columns) AS (name text, "collation" text)) WITH ORDINALITY
+             AS given (name, "collation", place)
+        LEFT JOIN LATERAL (SELECT attnum, atttypid FROM pg_attribute WHERE attrelid = relation AND attname = name::name
+                           OFFSET 0) AS found ON true);
+END $$;
+
+CREATE FUNCTION bgops.key_order_change(relation regclass, recorded jsonb) RETURNS text
+    LANGUAGE plpgsql STABLE STRICT
+    AS $$
+DECLARE
+    current constant jsonb := bgops.key_order(relation, recorded -> 'columns');
+BEGIN
+    IF current = recorded THEN
+        RETURN NULL;
+    END IF;
+    RETURN (
+        SELECT min(CASE
+            -- A restore gives the table another OID, and closes the gaps that dropped columns have left.
+            WHEN CASE WHEN current -> 'table' = recorded -> 'table' THEN (was ->> 'number')::int <> (now ->> 'number')::int
+                      ELSE (was ->> 'number')::int < (now ->> 'number')::int END
+            THEN format('another column has taken the name %s', was ->> 'name')
+            WHEN was -> 'rules' <> now -> 'rules'
+            THEN format('the collation of %s has changed from %s to %s', was ->> 'name', was ->> 'rules', now ->> 'rules')
+            WHEN was ->> 'version' <> now ->> 'version'
+            THEN format('the version of the collation of %s has changed from %s to %s',
+                        was ->> 'name', was ->> 'version', now ->> 'version')
+            WHEN jsonb_typeof(was -> 'labels') = 'array' AND jsonb_typeof(now -> 'labels') = 'array'
+                 AND was -> 'labels' IS DISTINCT FROM (
+                     SELECT jsonb_agg(label ORDER BY n) FROM jsonb_array_elements(now -> 'labels') WITH ORDINALITY AS l (label, n)
+                     WHERE was -> 'labels' @> label)
+            THEN format('the values of the enum column %s have changed', was ->> 'name') END)
+        FROM ROWS FROM (jsonb_array_elements(recorded -> 'columns'), jsonb_array_elements(current -> 'columns'))
+             AS pairs (was, now));
+END $$;
 
 CREATE FUNCTION bgops.line_up(operation bigint) RETURNS boolean
     LANGUAGE plpgsql
@@ -237,6 +390,15 @@ BEGIN
         END IF;
     END IF;
     RETURN blocker IS NULL;
+END $$;
+
+CREATE FUNCTION bgops.lock_job(part integer, operation bigint, job bigint) RETURNS tid
+    LANGUAGE plpgsql
+    AS $$
+BEGIN
+    RETURN (SELECT ctid FROM bgops.background_operation_jobs
+            WHERE partition = part AND operation_id = operation AND id BETWEEN job AND job
+            ORDER BY id DESC LIMIT 1 FOR NO KEY UPDATE);
 END $$;
 
 CREATE FUNCTION bgops.note(operation bigint, what text, why text, client text, is_routine boolean DEFAULT false) RETURNS void
@@ -277,6 +439,9 @@ BEGIN
     ) THEN
         RETURN NULL;
     END IF;
+    IF newest.number IS NOT NULL AND bgops.is_published() THEN
+        RETURN NULL;
+    END IF;
     opened := coalesce(newest.number, 0) + 1;
     FOREACH parent IN ARRAY parents LOOP
         EXECUTE format('CREATE TABLE bgops.%1$s_%2$s (LIKE bgops.%1$s INCLUDING ALL)', parent, opened);
@@ -304,7 +469,8 @@ BEGIN
             SELECT id FROM bgops.background_operation_workers
             WHERE status = 0 AND started_at IS NULL AND (
                 blocked_by = operation OR operation = ANY (after_ids)
-                OR ended.ordered AND ordered AND family && ended.family AND id > operation)
+                OR ended.ordered AND ordered AND id > operation
+                   AND bgops.with_parents(family || writes) && (ended.family || ended.writes))
             ORDER BY id
         LOOP
             PERFORM bgops.transition(follower, 5, format('operation %s, ahead of it, was cancelled', operation),
@@ -360,6 +526,9 @@ BEGIN
         paused_by = CASE target WHEN 5 THEN pauser END,
         waiting_for = CASE WHEN target IN (2, 5) THEN why END,
         waiting_kind = CASE target WHEN 2 THEN kind END,
+        -- A program of the first release fixes a range without recording its order.
+        key_order = CASE WHEN key_order IS NULL AND bounded AND target = 1
+                         THEN bgops.key_order(relation, walk -> 'columns') ELSE key_order END,
         error = CASE target WHEN 4 THEN why WHEN 6 THEN error END
     WHERE id = operation AND partition = was.partition;
     IF (was.status, target) <> (2, 2) OR why IS DISTINCT FROM was.waiting_for THEN
@@ -374,8 +543,33 @@ BEGIN
         PERFORM bgops.line_up(operation);
     ELSIF target IN (3, 6) THEN
         PERFORM bgops.release_followers(operation, client);
+        -- A dump that leaves out a table cannot be restored while a regclass value still names that table.
+        UPDATE bgops.background_operation_workers SET relation = 0, family = '{}', writes = '{}'
+        WHERE id = operation AND partition = was.partition;
     END IF;
     RETURN true;
+END $$;
+
+CREATE FUNCTION bgops.standby_wait() RETURNS text
+    LANGUAGE plpgsql
+    AS $$
+DECLARE
+    configured constant text := current_setting('synchronous_standby_names');
+BEGIN
+    IF configured = '' THEN
+        RETURN NULL;
+    END IF;
+    PERFORM FROM pg_stat_activity
+    WHERE wait_event = 'SyncRep' AND application_name LIKE 'bgops%' AND query_start < clock_timestamp() - interval '1 second';
+    IF NOT FOUND THEN
+        RETURN NULL;
+    END IF;
+    RETURN format(
+        'A COMMIT is waiting for the synchronous standby %s. Bring the standby back, or change synchronous_standby_names.',
+        coalesce((SELECT string_agg(application_name, ', ') FROM pg_stat_replication WHERE sync_state IN ('sync', 'quorum')),
+                 format('that is named by %L', configured)));
+EXCEPTION WHEN insufficient_privilege THEN
+    RETURN NULL;
 END $$;
 
 CREATE FUNCTION bgops.steer(operation bigint, command text, client text DEFAULT NULL::text) RETURNS text
@@ -407,12 +601,15 @@ BEGIN
     ELSIF command IN ('resume', 'retry') AND was.status <= 2 THEN
         UPDATE bgops.background_operation_workers SET due_at = now(), on_hold_until = now()
         WHERE id = operation AND status = 2 AND due_at > now();
+        PERFORM bgops.wake_jobs(was.partition, operation);
     ELSIF (command, was.name) = ('resume', 'paused') THEN
+        PERFORM bgops.wake_jobs(was.partition, operation);
         PERFORM bgops.transition(operation, 0, NULL, client);
     ELSIF (command, was.name) = ('retry', 'failed') THEN
         UPDATE bgops.background_operation_workers SET bad_rows = 0 WHERE id = operation;
         UPDATE bgops.background_operation_jobs SET status = 0, sqlstate = NULL, error = NULL
         WHERE operation_id = operation AND partition = was.partition AND status = 4;
+        PERFORM bgops.wake_jobs(was.partition, operation);
         PERFORM bgops.transition(operation, 0, NULL, client);
     ELSE
         RAISE 'cannot % operation %: it is %', command, operation, was.name USING HINT = CASE was.name
@@ -429,6 +626,26 @@ CREATE FUNCTION bgops.transition(operation bigint, target integer, why text DEFA
     AS $$
 BEGIN
     RETURN bgops.set_status(operation, target, why, bgops.first_release_wait_kind(why), client, hold, pauser);
+END $$;
+
+CREATE FUNCTION bgops.wake_jobs(part integer, operation bigint) RETURNS void
+    LANGUAGE sql
+    AS $$
+    UPDATE bgops.background_operation_workers SET setbacks = 0 WHERE partition = part AND id = operation AND setbacks > 0;
+    UPDATE bgops.background_operation_jobs SET retry_at = now(), attempts = 0
+    WHERE partition = part AND operation_id = operation AND id IN (
+        SELECT id FROM bgops.background_operation_jobs
+        WHERE partition = part AND operation_id = operation AND status = 2 FOR UPDATE SKIP LOCKED);
+$$;
+
+CREATE FUNCTION bgops.with_parents(tables regclass[]) RETURNS regclass[]
+    LANGUAGE plpgsql STABLE
+    SET jit TO 'off'
+    AS $$
+BEGIN
+    RETURN (WITH RECURSIVE found (id) AS (
+        SELECT unnest(tables)::oid UNION SELECT inhparent FROM pg_inherits JOIN found ON inhrelid = id)
+        SELECT coalesce(array_agg(id::regclass), '{}') FROM found);
 END $$;
 
 CREATE TABLE bgops.alembic_version (
@@ -452,6 +669,7 @@ CREATE TABLE bgops.background_operation_jobs (
     batches bigint DEFAULT 0 NOT NULL,
     sqlstate text,
     error text,
+    attempts integer DEFAULT 0 NOT NULL,
     CONSTRAINT job_in_trouble_has_an_error CHECK (((status = ANY (ARRAY[2, 4])) = (error IS NOT NULL))),
     CONSTRAINT job_status_is_known CHECK ((status = ANY (ARRAY[0, 2, 3, 4]))),
     CONSTRAINT job_succeeded_is_at_its_end CHECK (((status <> 3) OR (NOT (cursor_key IS DISTINCT FROM last_key)))),
@@ -462,6 +680,8 @@ PARTITION BY LIST (partition);
 COMMENT ON TABLE bgops.background_operation_jobs IS 'A job covers the keys above after_key, up to and including last_key, and is done up to cursor_key.';
 
 COMMENT ON COLUMN bgops.background_operation_jobs.status IS '0 pending, 2 waiting, 3 succeeded, 4 failed.';
+
+COMMENT ON COLUMN bgops.background_operation_jobs.attempts IS 'How many times in a row its key has missed the deadline.';
 
 CREATE TABLE bgops.control (
     is_only_row boolean DEFAULT true NOT NULL,
@@ -530,10 +750,13 @@ CREATE TABLE bgops.identities (
     operation_id bigint NOT NULL,
     verified_at timestamp with time zone,
     outcome jsonb,
-    operation jsonb
+    operation jsonb,
+    work text
 );
 
 COMMENT ON TABLE bgops.identities IS 'What has been queued before, kept for good. outcome and operation are filled in when the partition is dropped.';
+
+COMMENT ON COLUMN bgops.identities.work IS 'The fingerprint without tuning settings. The first release leaves it NULL.';
 
 CREATE SEQUENCE bgops.job_ids
     START WITH 1
@@ -594,12 +817,15 @@ CREATE TABLE bgops.runners (
     name text NOT NULL,
     operation_ids bigint[],
     handlers text[] NOT NULL,
-    expires_at timestamp with time zone NOT NULL
+    expires_at timestamp with time zone NOT NULL,
+    standby_wait text
 );
 
 COMMENT ON TABLE bgops.runners IS 'Live runners, so that an operation can say when none of them could work it.';
 
 COMMENT ON COLUMN bgops.runners.operation_ids IS 'The only operations that it works, or NULL for any.';
+
+COMMENT ON COLUMN bgops.runners.standby_wait IS 'What bgops.standby_wait gave when the runner last renewed its lease.';
 
 CREATE TABLE bgops.slots (
     id uuid NOT NULL,
@@ -646,9 +872,14 @@ CREATE VIEW bgops.operations AS
     w.started_at,
     w.finished_at,
     wait.kind_and_text[1] AS waiting_kind
-   FROM (((((((bgops.background_operation_workers w
-     JOIN bgops.statuses s USING (status))
-     CROSS JOIN bgops.control)
+   FROM ((((((((bgops.background_operation_workers w
+     CROSS JOIN LATERAL ( SELECT statuses.name
+           FROM bgops.statuses
+          WHERE (statuses.status = w.status)
+         LIMIT 1) s)
+     CROSS JOIN ( SELECT control_1.paused_at
+           FROM bgops.control control_1
+         LIMIT 1) control)
      CROSS JOIN LATERAL ( SELECT (COALESCE(sum(background_operation_jobs.rows_examined), (0)::numeric))::bigint AS rows_examined,
             (COALESCE(sum(background_operation_jobs.rows_changed), (0)::numeric))::bigint AS rows_changed,
             (COALESCE(sum(background_operation_jobs.batches), (0)::numeric))::bigint AS batches,
@@ -667,12 +898,15 @@ CREATE VIEW bgops.operations AS
                     WHEN ((w.status = 1) AND (busy.slots > 0)) THEN (w.rows_per_second * (busy.slots)::double precision)
                     ELSE NULL::double precision
                 END AS rows_per_second) pace)
+     CROSS JOIN LATERAL ( SELECT NULLIF(regexp_replace(w.handler, '^(bgops>=0\.2 ?)?(reconciler:)?'::text, ''::text), ''::text) AS code) needs)
      CROSS JOIN LATERAL ( SELECT
                 CASE
-                    WHEN (count(*) = 0) THEN (('There is no runner. Start bgops schedule'::text || COALESCE((', importing '::text || w.handler), ''::text)) || '.'::text)
-                    WHEN (NOT bool_or(((w.handler IS NULL) OR (w.handler = ANY (runners.handlers))))) THEN format('So far no runner has imported %s. Deploy it, and name its module in imports.'::text, w.handler)
-                    ELSE NULL::text
-                END AS lack
+                    WHEN (count(*) = 0) THEN (('There is no runner. Start bgops schedule'::text || COALESCE((' with --import for the module that defines '::text || needs.code), ''::text)) || '.'::text)
+                    WHEN bool_or(((w.handler IS NULL) OR (w.handler = ANY (runners.handlers)))) THEN NULL::text
+                    WHEN (starts_with(w.handler, 'bgops>=0.2'::text) AND (NOT bool_or(('bgops>=0.2'::text = ANY (runners.handlers))))) THEN 'Every runner is too old for it. Upgrade the runners.'::text
+                    ELSE format('So far no runner has imported %s. Deploy it, and name its module in imports.'::text, needs.code)
+                END AS lack,
+            min(runners.standby_wait) AS standby_wait
            FROM bgops.runners
           WHERE ((runners.expires_at > now()) AND ((runners.operation_ids IS NULL) OR (w.id = ANY (runners.operation_ids))))) runner)
      CROSS JOIN LATERAL ( SELECT
@@ -686,7 +920,8 @@ CREATE VIEW bgops.operations AS
                        FROM (bgops.background_operation_workers ahead
                          JOIN bgops.statuses USING (status))
                       WHERE (ahead.id = w.blocked_by))]
-                    WHEN (w.status = 2) THEN ARRAY[w.waiting_kind, concat_ws(' '::text, w.waiting_for, runner.lack)]
+                    WHEN (runner.standby_wait IS NOT NULL) THEN ARRAY['sync_standby'::text, runner.standby_wait]
+                    WHEN (w.status = 2) THEN ARRAY[w.waiting_kind, concat_ws(' '::text, regexp_replace(w.waiting_for, '^(.*[^.])$'::text, 'It is waiting for \1.'::text), runner.lack)]
                     WHEN (busy.slots > 0) THEN
                     CASE
                         WHEN (w.vacuum_slot_id IN ( SELECT slots.id
@@ -817,6 +1052,8 @@ ALTER TABLE ONLY bgops.transitions
 
 CREATE INDEX identities_by_operation ON bgops.identities USING btree (operation_id);
 
+CREATE INDEX identities_by_work ON bgops.identities USING btree (COALESCE(work, fingerprint));
+
 CREATE INDEX jobs_left ON ONLY bgops.background_operation_jobs USING btree (operation_id, status) WHERE (status <> 3);
 
 CREATE INDEX marks_by_key ON bgops.marks USING btree (target, key);
@@ -829,8 +1066,10 @@ CREATE INDEX operations_by_status ON ONLY bgops.background_operation_workers USI
 
 CREATE INDEX operations_due ON ONLY bgops.background_operation_workers USING btree (due_at) INCLUDE (id, partition, handler) WHERE (due_at IS NOT NULL);
 
-CREATE INDEX operations_in_line ON ONLY bgops.background_operation_workers USING gin (family) WITH (fastupdate=off) WHERE (ordered AND (finished_at IS NULL));
+CREATE INDEX operations_in_line ON ONLY bgops.background_operation_workers USING gin (((family || writes))) WITH (fastupdate=off) WHERE (ordered AND (finished_at IS NULL));
 
 CREATE INDEX operations_running ON ONLY bgops.background_operation_workers USING btree (id) WHERE ((status = ANY (ARRAY[1, 2])) AND (due_at IS NULL));
 
 CREATE INDEX operations_swept ON ONLY bgops.background_operation_workers USING btree (handler, id) WHERE ((status = 3) AND (handler ~~ 'reconciler:%'::text));
+
+CREATE TRIGGER erase_statement BEFORE UPDATE ON bgops.identities FOR EACH ROW WHEN (((new.operation IS NOT NULL) AND ((new.identity !~~ 'name:%'::text) OR (new.verified_at IS NOT NULL)))) EXECUTE FUNCTION bgops.erase_statement();

@@ -102,6 +102,24 @@ WHERE i.indrelid = %(table)s AND i.indisvalid
 GROUP BY i.indexrelid, i.indisprimary, i.indisunique, i.indnkeyatts
 ORDER BY 1;
 
+-- name: foreign_table
+SELECT min(oid::regclass::text) FROM pg_class WHERE oid = ANY (%(tables)s::oid[]) AND relkind = 'f';
+
+-- name: writers
+-- The other transactions that have written to a table, or to its partitions and children, and are still open.
+SELECT DISTINCT coalesce('process ' || pid, 'a prepared transaction') AS name,
+       CASE WHEN pid IS NULL THEN 'prepared' ELSE virtualtransaction END AS transaction
+FROM pg_locks
+WHERE database = (SELECT oid FROM pg_database WHERE datname = current_database()) AND relation = ANY (%(tables)s::oid[])
+  AND mode = 'RowExclusiveLock' AND granted AND pid IS DISTINCT FROM pg_backend_pid();
+
+-- name: generates_values
+-- Whether a row that is inserted without these columns gets a value that depends on the order of insertion.
+SELECT EXISTS (
+    SELECT FROM pg_attribute a LEFT JOIN pg_attrdef d ON (d.adrelid, d.adnum) = (a.attrelid, a.attnum)
+    WHERE attrelid = %(table)s AND attnum > 0 AND NOT attisdropped AND attname <> ALL (%(given)s::name[])
+      AND (attidentity <> '' OR pg_get_expr(adbin, adrelid) ~ '\m(nextval|clock_timestamp|uuidv7)\('));
+
 -- name: has_heirs
 -- Whether a table has inheritance children. No index is unique across them.
 SELECT EXISTS (SELECT FROM pg_inherits JOIN pg_class c ON c.oid = inhparent
@@ -154,7 +172,7 @@ SELECT c.conname::text AS name, c.conrelid::bigint AS child, c.conrelid::regclas
        EXISTS (SELECT FROM pg_index
                WHERE indrelid = c.conrelid AND indisvalid AND indkey[0] = ANY (c.conkey)) AS indexed
 FROM pg_constraint c
-WHERE c.contype = 'f' AND c.confrelid = ANY (%(tables)s::oid[])
+WHERE c.contype = 'f' AND to_jsonb(c) ->> 'conenforced' IS DISTINCT FROM 'false' AND c.confrelid = ANY (%(tables)s::oid[])
 ORDER BY c.conparentid, c.conname;
 
 -- name: surprises
@@ -169,6 +187,7 @@ SELECT 'rule', rulename::text FROM pg_rewrite WHERE ev_class = ANY (%(tables)s::
 UNION
 SELECT 'not valid', conname::text FROM pg_constraint
 WHERE conrelid = ANY (%(tables)s::oid[]) AND contype IN ('c', 'n') AND NOT convalidated AND %(verb)s <> 'DELETE'
+  AND to_jsonb(pg_constraint) ->> 'conenforced' IS DISTINCT FROM 'false'
 UNION
 SELECT 'no replica identity', p.pubname::text
 FROM pg_publication p

@@ -28,6 +28,9 @@ FROM bgops.control;
 -- name: drop_partition
 SELECT bgops.drop_partition();
 
+-- name: delete_expired
+SELECT bgops.delete_expired();
+
 -- name: lock_recurring
 -- A new or changed entry first runs at its next scheduled time. The row lock serializes runners, so no leader
 -- is needed.

@@ -16,7 +16,7 @@ WHERE partition = %(partition)s AND operation_id = %(operation)s AND id = (
       AND NOT EXISTS (SELECT FROM bgops.slots WHERE slots.id = job.slot_id)
     ORDER BY retry_at NULLS LAST, id
     LIMIT 1 FOR UPDATE)
-RETURNING id, cursor_key, last_key, status = 2 AS was_waiting;
+RETURNING id, cursor_key, last_key, status = 2 AS was_waiting, attempts;
 
 -- name: owned
 -- The condition of every compare-and-set on a job, here and in bgops.advance. It includes the last key,
@@ -56,34 +56,32 @@ FROM gone WHERE job.partition = %(partition)s AND job.operation_id = %(operation
 
 -- name: set_aside
 UPDATE bgops.background_operation_jobs
-SET status = %(status)s, slot_id = NULL, sqlstate = %(sqlstate)s, error = %(error)s,
+SET status = %(status)s, slot_id = NULL, sqlstate = %(sqlstate)s, error = %(error)s, attempts = %(attempts)s,
     retry_at = clock_timestamp() + make_interval(secs => %(wait)s::float8)
 WHERE %(owned)s
 RETURNING true;
 
--- name: count_bad_row
-UPDATE bgops.background_operation_workers SET bad_rows = bad_rows + 1
+-- name: count_bad_rows
+UPDATE bgops.background_operation_workers SET bad_rows = bad_rows + %(rows)s
 WHERE id = %(operation)s AND partition = %(partition)s;
 
 -- name: give_back
 UPDATE bgops.background_operation_jobs SET slot_id = NULL WHERE %(owned)s;
 
 -- name: wake
-UPDATE bgops.background_operation_jobs SET retry_at = now()
-WHERE partition = %(partition)s AND operation_id = %(operation)s AND id IN (
-    SELECT id FROM bgops.background_operation_jobs
-    WHERE partition = %(partition)s AND operation_id = %(operation)s AND status = 2 FOR UPDATE SKIP LOCKED);
+SELECT bgops.wake_jobs(%(partition)s, %(operation)s);
 
 -- name: remaining
 -- What remains to be done, failed jobs aside.
 SELECT count(*) FILTER (WHERE status = 0) AS pending, count(*) FILTER (WHERE status = 2) AS waiting,
-       min(sqlstate) AS sqlstate, coalesce(extract(epoch FROM min(retry_at) - clock_timestamp()), 0)::float8 AS wait
+       (array_agg(sqlstate ORDER BY retry_at, id))[1] AS sqlstate, (array_agg(error ORDER BY retry_at, id))[1] AS error,
+       coalesce(extract(epoch FROM min(retry_at) - clock_timestamp()), 0)::float8 AS wait
 FROM bgops.background_operation_jobs
 WHERE partition = %(partition)s AND operation_id = %(operation)s AND status <> 3 AND status IN (0, 2);
 
 -- name: ranges_left
 SELECT cursor_key, last_key FROM bgops.background_operation_jobs
-WHERE partition = %(partition)s AND operation_id = %(operation)s AND status <> 3;
+WHERE partition = %(partition)s AND operation_id = %(operation)s AND status <> 3 ORDER BY id;
 
 -- name: last_key
 -- The end of the operation's range, which is the only job end at which no other job begins.

@@ -5,10 +5,10 @@
 -- name: insert
 -- The statement that locks the table also reads the partition number, so retention cannot drop it in between.
 INSERT INTO bgops.background_operation_workers (
-    partition, due_at, name, table_name, relation, family, handler, definition, walk, settings, options, defaults,
-    ordered, after_ids)
+    partition, due_at, name, table_name, relation, family, writes, handler, definition, walk, settings, options,
+    defaults, ordered, after_ids)
 SELECT max(number), clock_timestamp(), %(name)s, %(table_name)s, %(relation)s::oid, %(family)s::oid[]::regclass[],
-       %(handler)s, %(definition)s::jsonb, %(walk)s::jsonb, %(settings)s::jsonb, %(options)s::jsonb,
+       %(writes)s::oid[]::regclass[], %(handler)s, %(definition)s::jsonb, %(walk)s::jsonb, %(settings)s::jsonb, %(options)s::jsonb,
        %(defaults)s::jsonb, %(ordered)s, %(after_ids)s::bigint[]
 FROM bgops.partitions
 RETURNING id;
@@ -17,24 +17,25 @@ RETURNING id;
 -- What is needed to work or verify an operation, even one whose partition is gone.
 SELECT w.id, w.partition, w.status, w.name, w.table_name, w.relation::oid::bigint AS relation,
        w.family::oid[]::bigint[] AS family, w.handler, w.definition, w.walk, w.settings, w.options, w.defaults,
-       w.bounded, w.first_key, w.estimated_rows, w.batch_size, w.paused_by
+       w.bounded, w.first_key, w.estimated_rows, w.batch_size, w.paused_by, w.started_at IS NOT NULL AS has_started
 FROM (
     SELECT * FROM bgops.background_operation_workers WHERE id = %(id)s
     UNION ALL
     SELECT archived.*
     FROM bgops.identities, jsonb_populate_record(NULL::bgops.background_operation_workers, operation || jsonb_build_object(
-        'relation', coalesce(to_regclass(operation ->> 'relation')::oid, 0), 'family', '{}')) AS archived
+        'relation', 0, 'family', '{}', 'writes', '{}')) AS archived
     WHERE operation_id = %(id)s AND operation IS NOT NULL
     LIMIT 1
 ) AS w;
 
 -- name: lock
-SELECT status, status IN (1, 2) AND due_at IS NULL AS running, bounded, bad_rows, waiting_for, paused_by
+SELECT status, status IN (1, 2) AND due_at IS NULL AS running, bounded, bad_rows, waiting_for, paused_by, setbacks
 FROM bgops.background_operation_workers WHERE id = %(id)s AND partition = %(partition)s FOR UPDATE;
 
 -- name: set_bounds
 UPDATE bgops.background_operation_workers
-SET bounded = true, first_key = %(first_key)s::text[], estimated_rows = %(estimated_rows)s
+SET bounded = true, first_key = %(first_key)s::text[], estimated_rows = %(estimated_rows)s,
+    key_order = bgops.key_order(relation, walk -> 'columns')
 WHERE id = %(id)s AND NOT bounded
 RETURNING partition;
 
@@ -62,13 +63,38 @@ RETURNING true;
 
 -- name: hide
 -- Hides the operation from runners of the first release. One may be working it now, so its slots are taken away.
+-- One may also have just picked it, so it is not due for a moment.
 WITH hidden AS (
     UPDATE bgops.background_operation_workers
-    SET handler = %(handler)s, definition = definition || jsonb_build_object('handler', %(handler)s::text)
+    SET handler = %(handler)s, definition = definition || jsonb_build_object('handler', %(handler)s::text),
+        due_at = CASE WHEN due_at IS NOT NULL THEN greatest(due_at, now() + interval '1 second') END
     WHERE id = %(id)s AND partition = %(partition)s AND handler IS DISTINCT FROM %(handler)s
     RETURNING id
 )
 DELETE FROM bgops.slots WHERE operation_id IN (SELECT id FROM hidden);
+
+-- name: amend
+-- What a repeat of an unfinished operation may change, apart from its pacing.
+UPDATE bgops.background_operation_workers
+SET settings = settings || %(settings)s::jsonb, ordered = ordered AND %(ordered)s,
+    after_ids = ARRAY(SELECT DISTINCT unnest(after_ids || %(after_ids)s::bigint[]))
+WHERE id = %(id)s AND partition = %(partition)s;
+
+-- name: set_setbacks
+UPDATE bgops.background_operation_workers SET setbacks = %(count)s WHERE id = %(id)s AND partition = %(partition)s;
+
+-- name: recorded_key
+-- Each key column under its present name. Where its collation has changed, it has one with the earlier rules, if any.
+SELECT coalesce((SELECT attname::text FROM pg_attribute
+                 WHERE attrelid = to_regclass(%(table)s) AND attrelid = (key_order ->> 'table')::oid
+                   AND attnum = (was ->> 'number')::int AND NOT attisdropped), was ->> 'name') AS name,
+       CASE WHEN bgops.describe_collation(to_regcollation(was ->> 'collation')) <> was ->> 'rules' THEN coalesce(
+           (SELECT min(oid)::regcollation::text FROM pg_collation
+            WHERE collencoding IN (-1, pg_char_to_encoding(getdatabaseencoding()))
+              AND bgops.describe_collation(oid) = was ->> 'rules'),
+           quote_ident(was ->> 'rules')) END AS collation
+FROM bgops.background_operation_workers, jsonb_array_elements(key_order -> 'columns') WITH ORDINALITY AS c (was, place)
+WHERE id = %(id)s AND partition = %(partition)s ORDER BY place;
 
 -- name: line
 -- An operation, and those that it waits for.
@@ -140,19 +166,28 @@ RETURNING true;
 UPDATE bgops.background_operation_workers SET vacuum_slot_id = NULL, vacuumed_at_rows = %(rows)s
 WHERE id = %(id)s AND partition = %(partition)s AND vacuum_slot_id = %(slot)s;
 
--- name: identity
--- If an operation's partition was dropped, the operation had ended, and its archived row gives the status.
-SELECT i.fingerprint, i.operation_id AS id, i.verified_at IS NOT NULL AS verified,
-       coalesce(w.status, (i.operation ->> 'status')::int) AS status
-FROM bgops.identities i LEFT JOIN bgops.background_operation_workers w ON w.id = i.operation_id
-WHERE identity = %(identity)s;
+-- name: identities
+-- An operation whose partition was dropped had ended, and its outcome says how.
+SELECT i.fingerprint, i.operation_id AS id, substring(i.identity FROM '^name:(.*)') AS name,
+       i.verified_at IS NOT NULL AS verified, coalesce(w.status, (i.operation ->> 'status')::int) AS status, w.settings
+FROM bgops.identities i LEFT JOIN LATERAL (
+    SELECT status, settings FROM bgops.background_operation_workers WHERE id = i.operation_id LIMIT 1) AS w ON true
+WHERE %(condition)s
+ORDER BY i.operation_id DESC;
+
+-- name: unfinished_without_work_hash
+i.work IS NULL AND i.operation_id = ANY (ARRAY(
+    SELECT id FROM bgops.background_operation_workers WHERE status IN (0, 1, 2, 4, 5) AND table_name = %(table_name)s));
+
+-- name: lock_work
+SELECT pg_advisory_xact_lock(hashtextextended('bgops.enqueue ' || %(table)s, 0));
 
 -- name: claim_identity
 -- Returns no row if another enqueue took the identity since it was seen to belong to `earlier`.
-INSERT INTO bgops.identities AS i (identity, fingerprint, operation_id)
-VALUES (%(identity)s, %(fingerprint)s, %(id)s)
+INSERT INTO bgops.identities AS i (identity, fingerprint, work, operation_id)
+VALUES (%(identity)s, %(fingerprint)s, %(work)s, %(id)s)
 ON CONFLICT (identity) DO UPDATE
-SET operation_id = excluded.operation_id, verified_at = NULL, outcome = NULL, operation = NULL
+SET operation_id = excluded.operation_id, work = excluded.work, verified_at = NULL, outcome = NULL, operation = NULL
 WHERE i.operation_id = %(earlier)s
 RETURNING true;
 

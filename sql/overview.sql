@@ -33,9 +33,12 @@ FROM bgops.statuses s;
 SELECT o.*
 FROM (SELECT * FROM (%(statuses)s) AS listed ORDER BY place, position LIMIT %(limit)s) AS page, LATERAL (
     SELECT id, name, "table", status, rows_changed, progress, rows_per_second, seconds_left, waiting_for,
-           left(error, 500) AS error, left(statement, 500) AS statement,
+           -- In SQL_ASCII, left() counts bytes, so the last character may be incomplete.
+           regexp_replace(left(error, 500), cut.tail, '') AS error,
+           regexp_replace(left(statement, 500), cut.tail, '') AS statement,
            extract(epoch FROM now() - finished_at)::float8 AS ended_age
-    FROM bgops.operations WHERE id = page.id LIMIT 1) AS o
+    FROM bgops.operations, (SELECT CASE getdatabaseencoding() WHEN 'SQL_ASCII' THEN '[^\x01-\x7f]+$' ELSE '$' END) AS cut (tail)
+    WHERE id = page.id LIMIT 1) AS o
 ORDER BY place, position;
 
 -- name: samples

@@ -70,15 +70,18 @@ WITH renewed AS (
     UPDATE bgops.control SET runner_seen_at = now()
     WHERE is_only_row IN (SELECT is_only_row FROM bgops.control FOR UPDATE SKIP LOCKED)
 ), registered AS (
-    INSERT INTO bgops.runners (id, name, operation_ids, handlers, expires_at)
-    VALUES (%(runner)s, %(name)s, %(operations)s::bigint[], %(handlers)s::text[],
+    INSERT INTO bgops.runners (id, name, operation_ids, handlers, standby_wait, expires_at)
+    VALUES (%(runner)s, %(name)s, %(operations)s::bigint[], %(handlers)s::text[], bgops.standby_wait(),
             clock_timestamp() + (SELECT lease FROM bgops.control))
-    ON CONFLICT (id) DO UPDATE SET expires_at = excluded.expires_at, operation_ids = excluded.operation_ids
+    ON CONFLICT (id) DO UPDATE SET expires_at = excluded.expires_at, operation_ids = excluded.operation_ids,
+        standby_wait = excluded.standby_wait
+    RETURNING standby_wait
 )
 SELECT ARRAY(
     SELECT slots.id::text FROM bgops.slots JOIN bgops.background_operation_workers w ON w.id = operation_id, bgops.control
     WHERE slots.id = ANY (%(slots)s::uuid[]) AND w.status <= 2 AND control.paused_at IS NULL) AS held,
-    (SELECT extract(epoch FROM lease / 4)::float8 FROM bgops.control) AS renew_in;
+    (SELECT extract(epoch FROM lease / 4)::float8 FROM bgops.control) AS renew_in,
+    (SELECT standby_wait FROM registered);
 
 -- name: sign_off
 DELETE FROM bgops.runners WHERE id = %(runner)s;
@@ -91,7 +94,15 @@ RETURNING id::text, operation_id, runner;
 -- name: terminate
 -- The name is set per transaction, so this finds only a backend that is inside a transaction of that slot.
 SELECT pg_terminate_backend(pid) FROM pg_stat_activity
-WHERE application_name = %(tag)s AND datname = current_database() AND pid <> pg_backend_pid();
+WHERE application_name = %(tag)s AND datname = current_database() AND pid <> pg_backend_pid()
+  -- Ending a COMMIT that waits for a synchronous standby would make rows visible that the standby does not have.
+  AND wait_event IS DISTINCT FROM 'SyncRep';
+
+-- name: blocked_by
+SELECT min(waiter.pid) FROM pg_stat_activity batch, pg_locks waiter
+WHERE batch.application_name = %(tag)s AND batch.datname = current_database() AND NOT waiter.granted
+  AND batch.pid = ANY (pg_blocking_pids(waiter.pid))
+  AND waiter.pid NOT IN (SELECT pid FROM pg_stat_activity WHERE application_name LIKE 'bgops%');
 
 -- name: abandoned
 -- Running operations that have no slot.

@@ -13,7 +13,33 @@ LEFT JOIN pg_class c ON c.relnamespace = n.oid AND c.relname = 'alembic_version'
 SELECT revision, (SELECT version_num::text FROM bgops.alembic_version) AS oldest_program FROM bgops.schema_version;
 
 -- name: first_revision
-SELECT max(version_num)::text AS revision, max(version_num)::text AS oldest_program FROM bgops.alembic_version;
+SELECT '0001' AS revision, max(version_num)::text AS oldest_program FROM bgops.alembic_version;
+
+-- name: has_rows
+SELECT EXISTS (SELECT FROM bgops.alembic_version);
+
+-- name: restore_partitions
+INSERT INTO bgops.partitions (number, closed_at)
+SELECT number, CASE WHEN number < max(number) OVER () THEN now() END
+FROM (SELECT substring(inhrelid::regclass::text FROM '\d+$')::int AS number
+      FROM pg_inherits WHERE inhparent = 'bgops.background_operation_workers'::regclass) AS existing
+ON CONFLICT DO NOTHING;
+
+-- name: restore_stamp
+INSERT INTO bgops.alembic_version VALUES (%(revision)s);
+
+-- name: apply_if_missing
+-- The body of a DO block.
+DECLARE
+    installed text := CASE WHEN to_regclass('bgops.alembic_version') IS NULL THEN '' ELSE '0001' END;
+BEGIN
+    IF to_regclass('bgops.schema_version') IS NOT NULL THEN
+        SELECT revision INTO installed FROM bgops.schema_version;
+    END IF;
+    IF installed < %(revision)s THEN
+        EXECUTE %(sql)s;
+    END IF;
+END;
 
 -- name: require_revision
 -- The start of a printed upgrade.

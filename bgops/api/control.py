@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from bgops.config import Database
 from bgops.db.errors import is_permanent, skip_if_locked
-from bgops.db.session import BOOKKEEPING, Connection, Session
+from bgops.db.session import LOCAL_BOOKKEEPING, Connection, Session
 from bgops.errors import Conflict, DatabaseError
 from bgops.executor import statuses
 from bgops.runner.scheduler import OUTAGE
@@ -13,7 +13,7 @@ from bgops.store import control, jobs, operations
 from bgops.store.operations import Status
 
 # A person's command waits for longer than a frozen runner can keep its transaction open.
-COMMAND_SETTINGS = {**BOOKKEEPING, "lock_timeout": "8s", "statement_timeout": "30s"}
+COMMAND_SETTINGS = {**LOCAL_BOOKKEEPING, "lock_timeout": "8s", "statement_timeout": "30s"}
 
 
 def steer(connection: Connection, operation: int, command: str) -> str:
@@ -49,7 +49,9 @@ def resume_for_run(session: Session, operation: int) -> None:
     ):
         statuses.steer(session, operation, "resume")
     if obstacle := obstacle_ahead(session, operation):
-        raise Conflict(obstacle)
+        raise Conflict(
+            f"{obstacle}. If their order does not matter, give --unordered and leave out any --after"
+        )
 
 
 def obstacle_ahead(session: Session, operation: int) -> str | None:
@@ -57,8 +59,7 @@ def obstacle_ahead(session: Session, operation: int) -> str | None:
         if ahead != operation and not status.goes_on:
             command = "retry" if status is Status.FAILED else "resume"
             return (
-                f"it would wait for operation {ahead}, which is {status}; first run bgops {command} {ahead} or "
-                f"bgops cancel {ahead}, or give --unordered if their order does not matter"
+                f"it would wait for operation {ahead}, which is {status}; first run bgops {command} {ahead}"
             )
     return None
 

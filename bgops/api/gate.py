@@ -9,6 +9,7 @@ from bgops.config import Database
 from bgops.db.session import Connection
 from bgops.errors import InvalidStatement, NotFinished
 from bgops.executor import read_only
+from bgops.log import logger
 from bgops.planning.kinds import load_step
 from bgops.runner.imported import Imported
 from bgops.runner.modes import OneOperation
@@ -89,16 +90,18 @@ def _work(database: Database, operation: int, imported: Imported) -> None:
 def confirm(database: Database, operation: int, name: str, most_rows: int) -> None:
     with Connection(database.url or "") as connection:
         try:
-            verdict = verify(connection, database, operation, most_rows=most_rows)
+            verdict = verify(connection, database, operation, most_rows=most_rows, longest_wait=_STALL)
         except InvalidStatement as error:
             # An empty table, as in CI, passes verification whatever the --where would be.
-            if verify(connection, database, operation, "true", most_rows=0) == Verdict(
+            if verify(connection, database, operation, "true", most_rows=0, longest_wait=_STALL) == Verdict(
                 examined=0, matching=0
             ):
                 return
             raise NotFinished(
                 f"{name} is not verified, and needs `bgops verify {name} --where SQL`: {error}"
             ) from None
+    for warning in verdict.warnings:
+        logger.warning("bgops operation %s: %s", operation, warning)
     if verdict.matching:
         raise NotFinished(
             f"{name} has finished, but its filter still matches {'' if verdict.is_complete else 'at least '}"

@@ -1,13 +1,16 @@
 """Counts, over today's key range, the rows that an operation should have left none of."""
 
+import logging
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 
 from bgops.config import Database
+from bgops.db.catalog import find_table
 from bgops.db.errors import as_refusal
 from bgops.db.session import Connection
-from bgops.errors import DatabaseError, InvalidStatement
+from bgops.errors import DatabaseError, InvalidStatement, NotFinished
 from bgops.executor import read_only
 from bgops.log import Log
 from bgops.planning.kinds import load_step
@@ -19,12 +22,15 @@ from bgops.text import plural
 from bgops.walkers.protocol import Walker
 from bgops.work.verify import VerifyWork
 
+_QUIET_WAIT = 0.5
+
 
 @dataclass(frozen=True)
 class Verdict:
     examined: int
     matching: int
     is_complete: bool = True
+    warnings: Sequence[str] = ()
 
 
 def verify(
@@ -35,11 +41,13 @@ def verify(
     *,
     pacing: Mapping[str, str] | None = None,
     most_rows: float = math.inf,
+    longest_wait: float = math.inf,
 ) -> Verdict:
     """Gives up after `most_rows`. The result is recorded, but counts as clean only for a finished operation."""
     record = operations.load(connection, operation)
     walker, work = _compile(record, where)
     with as_refusal():
+        _wait_for_older_writers(connection, record, walker, Log(database.name), longest_wait)
         try:
             verdict = _count(connection, record, walker, work, pacing or {}, Log(database.name), most_rows)
         except DatabaseError as error:
@@ -53,6 +61,12 @@ def verify(
         with connection.transaction():
             identities.set_verified(connection, operation, clean=is_clean)
             operations.note(connection, operation, event, detail)
+    if not verdict.matching and (others := recheck.tables_required(work.matching)):
+        warning = (
+            f"the filter looks for rows in {', '.join(others)}, so if those rows are gone it matches nothing, whatever "
+            f"is left in {record.table_name}; to be sure, give a --where that does not depend on them"
+        )
+        return replace(verdict, warnings=[warning])
     return verdict
 
 
@@ -61,12 +75,39 @@ def _compile(record: Record, where: str | None) -> tuple[Walker, VerifyWork]:
     if where is not None:
         matching = f"SELECT FROM {step.walker.source} WHERE ", f" AND {recheck.condition(where, '--where')}"
         return step.walker.unfiltered(), VerifyWork(text=where, matching=matching)
+    if not step.work.text:
+        raise InvalidStatement(
+            f"the statement of operation {record.id} was erased when its retention ended; "
+            "say which rows are wrong with --where"
+        )
     if not step.work.recheck:
         raise InvalidStatement(
             f"the rows that operation {record.id} changed would still match its filter; "
             'say which rows are wrong with --where, as in --where "total_cents IS DISTINCT FROM total * 100"'
         )
     return step.walker, VerifyWork(text=step.work.text, matching=step.work.recheck)
+
+
+def _wait_for_older_writers(
+    connection: Connection, record: Record, walker: Walker, log: Log, longest_wait: float
+) -> None:
+    """A transaction that has already written to the table may still commit a row that matches."""
+    with connection.transaction(read_only.settings(record), read_only=True):
+        family = connection.value("catalog.reach", table=find_table(connection, walker.table).oid, only=False)
+    began, is_told = time.monotonic(), False
+    older = connection.rows("catalog.writers", tables=family)
+    while older:
+        waited, names = time.monotonic() - began, ", ".join(writer["name"] for writer in older)
+        reason = f"{names} has written to {record.table_name}, and may still commit a matching row"
+        if waited > longest_wait:
+            raise NotFinished(
+                f"operation {record.id} cannot be verified yet, because {reason}; try again once it has ended"
+            )
+        if waited > _QUIET_WAIT and not is_told:
+            is_told = True
+            log.event("verify is waiting", logging.WARNING, operation=record.id, reason=reason)
+        time.sleep(min(0.01 + waited / 4, 1.0))
+        older = [writer for writer in connection.rows("catalog.writers", tables=family) if writer in older]
 
 
 def _count(

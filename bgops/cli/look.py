@@ -87,6 +87,7 @@ def _listing(operations: list["Operation"], *, qualified: bool) -> str:
 @connecting
 def show(target: Target, reference: str, as_json: bool) -> None:
     """Show one operation: its state, its bad keys and its history."""
+    from bgops.api.remainder import keys_left
     from bgops.db.keys import format_key
     from bgops.store import reports
 
@@ -95,8 +96,9 @@ def show(target: Target, reference: str, as_json: bool) -> None:
             reports.report(connection, found, database.name),
             reports.history(connection, found),
         )
+        left = keys_left(connection, found) if operation.status in ("failed", "cancelled") else []
     if as_json:
-        output.say_json(dataclasses.asdict(operation) | {"history": history})
+        output.say_json(dataclasses.asdict(operation) | {"history": history, "keys_left": left})
         return
     rate = operation.rows_per_second and f"{operation.rows_per_second:,.0f} rows/s"
     pairs = [
@@ -110,7 +112,8 @@ def show(target: Target, reference: str, as_json: bool) -> None:
         ("Rows", output.counts(operation)),
         ("Options", ", ".join(f"{name} = {text}" for name, text in operation.options.items())),
         ("Error", operation.error),
-        ("Work", operation.statement),
+        ("Work", operation.statement or "(erased, as its retention has ended)"),
+        ("Keys left", "\nOR ".join(left)),
     ]
     output.say(output.facts(pairs))
     if operation.bad_rows:

@@ -12,7 +12,7 @@ from bgops.cli.help import GroupedCommand
 from bgops.config import Database
 from bgops.db.errors import is_lock_conflict
 from bgops.errors import DatabaseError
-from bgops.options import Options
+from bgops.options import Options, with_batch_time
 
 if TYPE_CHECKING:
     from bgops.db.session import Connection
@@ -78,7 +78,7 @@ def enqueue_command(target: Target, as_json: bool, **given: Any) -> None:
 
 @click.command(cls=GroupedCommand)
 @click.argument("name")
-@arguments.pacing_options
+@arguments.declared(with_batch_time("250ms"))
 @json_flag
 @connecting
 def reconcile(target: Target, name: str, as_json: bool, **given: Any) -> None:

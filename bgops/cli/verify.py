@@ -8,13 +8,14 @@ import click
 from bgops import options
 from bgops.cli import output
 from bgops.cli.arguments import Target, connecting, declared, json_flag, operation_argument
+from bgops.options import with_batch_time
 from bgops.text import plural
 
 
 @click.command()
 @operation_argument
 @click.option("--where", metavar="SQL", help="A condition that wrong rows match. [the statement's filter]")
-@declared({name: options.PACING[name] for name in ("batch_size", "batch_time", "sleep", "hold_while")})
+@declared(with_batch_time("200ms", ("batch_size", "batch_time", "sleep", "hold_while")))
 @json_flag
 @connecting
 def verify(target: Target, reference: str, where: str | None, as_json: bool, **given: Any) -> int:
@@ -27,6 +28,7 @@ def verify(target: Target, reference: str, where: str | None, as_json: bool, **g
         output.logging_as("bare", logging.WARNING),
     ):
         verdict = verifier.verify(connection, database, operation, where, pacing=pacing)
+    output.warn(verdict.warnings)
     if as_json:
         counts = {"rows_examined": verdict.examined, "rows_matching": verdict.matching}
         output.say_json({"id": operation, "database": database.name, **counts})

@@ -39,6 +39,10 @@ BOOKKEEPING: Mapping[str, object] = {
 # flushes them first.
 FAST_BOOKKEEPING: Mapping[str, object] = {**BOOKKEEPING, "synchronous_commit": "off"}
 
+# For writes that must not hang, holding their locks, while a synchronous standby is silent. A standby that is
+# promoted without them has lost only the latest change of status, and any later batch's commit waits for them.
+LOCAL_BOOKKEEPING: Mapping[str, object] = {**BOOKKEEPING, "synchronous_commit": "local"}
+
 
 @dataclass(frozen=True)
 class Result:
@@ -170,7 +174,7 @@ class Connection(Session):
         """Opens a READ COMMITTED transaction, whatever the server's default. The body may send COMMIT."""
         begin = f"{BEGIN} READ ONLY" if read_only else BEGIN
         try:
-            self.run("; ".join([begin, *map(set_local, settings or [BOOKKEEPING])]))
+            self.run("; ".join([begin, *map(set_local, settings or [LOCAL_BOOKKEEPING])]))
             yield
             if self.in_transaction and not read_only:
                 self.run("COMMIT")

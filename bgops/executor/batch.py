@@ -33,7 +33,15 @@ class Phase(Enum):
 class Failed(Exception):
     """The batch was rolled back, or its COMMIT got no reply."""
 
-    def __init__(self, error: DatabaseError, phase: Phase, chunk: Chunk | None = None, read: int = 0) -> None:
+    def __init__(
+        self,
+        error: DatabaseError,
+        phase: Phase,
+        chunk: Chunk | None = None,
+        read: int = 0,
+        seconds: float = 0.0,
+    ) -> None:
+        self.seconds = seconds
         self.error, self.phase, self.chunk = error, phase, chunk
         self.read = read  # the rows that the work had read by then, if known
 
@@ -64,7 +72,8 @@ def require_same_table(unchanged: bool, record: Record) -> None:
     if not unchanged:
         raise DatabaseError(
             f"the table {record.table_name} was replaced, or its key changed type, since the operation was "
-            "queued, so its cursors mean nothing; cancel it, and queue what is left with --again",
+            f"queued, so its cursors are no longer valid; bgops show {record.id} lists the keys that are left, so "
+            "cancel it and queue those",
             "55000",
         )
 
@@ -74,8 +83,8 @@ def run(
 ) -> tuple[Chunk, BatchStats]:
     record, walker = job.operation, step.walker
     phase, chunk, read = Phase.WALK, None, 0
+    began = time.monotonic()
     try:
-        began = time.monotonic()
         chunk = step.work.look_ahead(job.rest, allowance.rows)
         with connection.transaction(settings(record, slot, allowance.lock_timeout), WALKING):
             timed = DeadlineSession(connection, allowance.deadline)
@@ -106,7 +115,7 @@ def run(
                 f"{timed.limit()}; SET CONSTRAINTS ALL IMMEDIATE; {jobs.count_changed(job, changed)}"
             )["seconds"]
     except DatabaseError as error:
-        raise Failed(error, phase, chunk, read) from None
+        raise Failed(error, phase, chunk, read, time.monotonic() - began) from None
     committing = max(time.monotonic() - worked_at - deferred, 0)
     return chunk, BatchStats(chunk.rows, changed, worked_at - began + deferred, committing)
 

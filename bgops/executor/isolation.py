@@ -1,39 +1,36 @@
 """Narrows a failed batch down to the key that causes the failure, and sets that key aside."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 
 from bgops.db.errors import ErrorKind, classify
-from bgops.db.keys import Chunk
-from bgops.db.session import BOOKKEEPING, Connection
+from bgops.db.keys import Chunk, format_key
+from bgops.db.session import LOCAL_BOOKKEEPING, Connection
 from bgops.errors import DatabaseError
 from bgops.executor import batch
 from bgops.executor.batch import Failed, Phase
 from bgops.executor.stops import Stop
 from bgops.log import Log
+from bgops.pacing.clock import deadline_backoff
 from bgops.pacing.pacer import Allowance, Pacer
 from bgops.planning.steps import Step
 from bgops.store import jobs, operations
 from bgops.store.jobs import Job, JobStatus, Remaining
 from bgops.store.slots import Slot
+from bgops.units import format_duration
 from bgops.waits import RECHECK, Hold, WaitKind
 
-# A key that is locked or too slow waits, and is tried again later. It is never dropped.
-_HOLDS: Mapping[ErrorKind, Hold] = {
-    ErrorKind.LOCKED: Hold(
-        WaitKind.ROW_LOCK, "another transaction has locked one of its rows, or a row that they refer to"
-    ),
-    ErrorKind.DEADLINE: Hold(WaitKind.DEADLINE, "a single key takes too long", seconds=5.0),
-}
-# When this many keys in a row must wait, setting more of them aside will not help, so the operation is held.
+# A key that is locked or too slow waits, and is never dropped. When this many keys in a row must wait, setting
+# more of them aside will not help, so the whole operation is held.
 _MOST_STUCK_KEYS = {ErrorKind.LOCKED: 20, ErrorKind.DEADLINE: 3}
 _MOST_FAILED_RETRIES = 3
 MOST_WAITING_JOBS = 200
-
-
-def hold_for_waiting_jobs(remaining: Remaining) -> Hold:
-    hold = _HOLDS[classify(DatabaseError("", remaining.sqlstate or ""))]
-    return Hold(hold.kind, hold.details, seconds=max(remaining.wait, RECHECK))
+# After work that a lock then undid, a key waits this many times as long as that work took.
+_WAIT_PER_WASTED_SECOND = 20
+# Out of memory or locks, and over a configured limit. A smaller batch may well pass.
+_TOO_LARGE = ("53200", "53400")
 
 
 class Isolator:
@@ -54,13 +51,20 @@ class Isolator:
         Raises if no single key is to blame.
         """
         kind, chunk = classify(failed.error), failed.chunk
+        if chunk and failed.phase is Phase.WORK:
+            self._pacer.record_rollback(chunk.rows, failed.seconds)
+        if failed.error.sqlstate in _TOO_LARGE and chunk and min(chunk.rows, allowance.rows) > 1:
+            self._pacer.sizing = self._pacer.sizing.capped(min(chunk.rows, allowance.rows) // 2)
+            return False
         if kind is ErrorKind.LOCKED and failed.phase is Phase.CURSOR:
             raise failed.error
-        if kind not in (ErrorKind.BAD_ROW, *_HOLDS) or (
+        if kind not in (ErrorKind.BAD_ROW, *_MOST_STUCK_KEYS) or (
             failed.phase is Phase.WALK and kind is not ErrorKind.DEADLINE
         ):
             raise failed
-        if kind in _HOLDS and batch.table_is_locked(self._connection, job.operation, self._slot, self._step):
+        if kind in _MOST_STUCK_KEYS and batch.table_is_locked(
+            self._connection, job.operation, self._slot, self._step
+        ):
             raise Failed(DatabaseError("the table is locked", "55P03"), Phase.WALK)
         if allowance.rows > 1:
             rows = max(min(chunk.rows, allowance.rows), 1) if chunk else allowance.rows
@@ -70,24 +74,54 @@ class Isolator:
         # If the range has no row, the statement itself is at fault.
         if chunk is None or not chunk.rows or failed.phase is not Phase.WORK:
             raise failed
-        self._set_aside(job, chunk, failed.error)
+        if kind is ErrorKind.BAD_ROW:
+            self._set_aside(job, chunk, failed.error)
+        else:
+            self._postpone(job, chunk, failed, allowance)
         return True
 
     def _set_aside(self, job: Job, chunk: Chunk, error: DatabaseError) -> None:
-        connection, kind = self._connection, classify(error)
-        hold = _HOLDS.get(kind)
-        with connection.transaction({**BOOKKEEPING, "application_name": self._slot.tag}):
-            operations.lock(connection, job.operation)
-            key = jobs.split(connection, job, chunk.span.high)
-            if hold:
-                jobs.set_aside(connection, key, DatabaseError(hold.text, error.sqlstate), wait=hold.seconds)
-            else:
-                jobs.set_aside(connection, key, error, wait=None)
-        if hold is None:
-            self._log.event("bad row", logging.WARNING, operation=job.operation.id, sqlstate=error.sqlstate)
-        elif job.was_waiting:
+        if chunk.rows > 1:
+            error = DatabaseError(
+                f"{error} (in one of the {chunk.rows:,} rows with this key)", error.sqlstate
+            )
+        with self._isolating(job, chunk) as key:
+            jobs.set_aside(self._connection, key, error, rows=chunk.rows)
+        self._log.event("bad row", logging.WARNING, operation=job.operation.id, sqlstate=error.sqlstate)
+
+    def _postpone(self, job: Job, chunk: Chunk, failed: Failed, allowance: Allowance) -> None:
+        kind, record = classify(failed.error), job.operation
+        key = f"{format_key(record.key_names)} = {format_key(chunk.span.high)}"
+        if kind is ErrorKind.LOCKED:
+            hold = Hold(
+                WaitKind.ROW_LOCK, f"another transaction has locked the row {key}, or a row that it needs"
+            )
+            wait = max(RECHECK, _WAIT_PER_WASTED_SECOND * (failed.seconds - allowance.lock_timeout))
+        else:
+            hold = Hold(WaitKind.DEADLINE, self._why_slow(key, chunk, allowance))
+            wait = deadline_backoff(job.attempts)
+        with self._isolating(job, chunk) as isolated:
+            error = DatabaseError(hold.text(record.id), failed.error.sqlstate)
+            attempts = job.attempts + (kind is ErrorKind.DEADLINE)
+            jobs.postpone(self._connection, isolated, error, wait=wait, attempts=attempts)
+        if job.was_waiting:
             self._failed_retries += 1
         else:
             self._stuck_keys += 1
             if self._stuck_keys >= _MOST_STUCK_KEYS[kind]:
-                raise Stop(hold)
+                raise Stop(replace(hold, is_private=True))
+
+    def _why_slow(self, key: str, chunk: Chunk, allowance: Allowance) -> str:
+        text = f"{key} cannot be done within the {format_duration(allowance.deadline)} batch timeout"
+        if chunk.rows > 1:
+            return f"{text}, because {chunk.rows:,} rows have that key"
+        if side_effects := self._step.work.side_effects:
+            return f"{text}. It sets off {', and '.join(side_effects[:5])}"
+        return f"{text}. If the statement joins other tables, bgops plan names missing indexes"
+
+    @contextmanager
+    def _isolating(self, job: Job, chunk: Chunk) -> Iterator[Job]:
+        """Splits off a job for just that key."""
+        with self._connection.transaction({**LOCAL_BOOKKEEPING, "application_name": self._slot.tag}):
+            operations.lock(self._connection, job.operation)
+            yield jobs.split(self._connection, job, chunk.span.high)

@@ -12,9 +12,9 @@ from bgops.errors import DatabaseError
 from bgops.executor import batch, statuses
 from bgops.executor.batch import Failed, Phase, TooMany
 from bgops.executor.context import RunnerContext
-from bgops.executor.isolation import MOST_WAITING_JOBS, Isolator, hold_for_waiting_jobs
+from bgops.executor.isolation import MOST_WAITING_JOBS, Isolator
 from bgops.executor.splitting import Splitter
-from bgops.executor.stops import Failure, Stop, StopReason, TooManyBadRows
+from bgops.executor.stops import Failure, KeysAreWaiting, Stop, StopReason, TooManyBadRows
 from bgops.executor.throughput import Throughput
 from bgops.options import unknown_limits
 from bgops.pacing.pacer import Allowance, Pacer, most_slots
@@ -60,6 +60,7 @@ class Orchestrator:
         self._slots, self._most_slots = 1, 1.0
         self.stuck_at = math.inf  # when the batch in flight is given up
         self.batches = 0
+        self.made_progress = False
         self.has_yielded = False
 
     def work(self) -> StopReason:
@@ -139,7 +140,7 @@ class Orchestrator:
                     lock_timeout=self._pacer.pacing.lock_timeout,
                 )
         if job is None and remaining.waiting >= MOST_WAITING_JOBS:
-            raise Stop(hold_for_waiting_jobs(remaining))
+            raise Stop(KeysAreWaiting())
         if job and self._slots < self._most_slots:
             self._context.wake_scheduler()
         return job
@@ -165,6 +166,7 @@ class Orchestrator:
             try:
                 chunk, stats = self._run_batch(job, allowance)
             except TooMany as excess:
+                pacer.record_rollback(excess.chunk.rows, 0.0)
                 pacer.sizing = pacer.sizing.narrowed(min(excess.chunk.rows, allowance.rows))
                 continue
             except Failed as failed:
@@ -186,6 +188,7 @@ class Orchestrator:
     def _after_batch(self, job: Job, state: SlotState, stats: BatchStats) -> None:
         self.batches += 1
         if stats.changed or job.was_waiting:
+            self.made_progress = True
             self._isolator.note_progress()
         if state.is_probing:
             with self._connection.transaction(FAST_BOOKKEEPING):

@@ -1,19 +1,21 @@
 """The one place in Python that decides an operation's status."""
 
 import logging
+from dataclasses import replace
 
 from bgops.db.keys import format_key
 from bgops.db.session import Connection, Session
-from bgops.executor.isolation import hold_for_waiting_jobs
-from bgops.executor.stops import Failure, StopReason, TooManyBadRows
+from bgops.executor.stops import Failure, KeysAreWaiting, StopReason, TooManyBadRows
 from bgops.log import Log
+from bgops.pacing.clock import deadline_backoff
 from bgops.pacing.protocol import CanaryReached
 from bgops.store import jobs, marks, operations, pace, slots, transitions
+from bgops.store.jobs import Remaining
 from bgops.store.operations import Record, Status
 from bgops.store.slots import Slot
 from bgops.store.transitions import Transition
 from bgops.text import plural
-from bgops.waits import Hold, WaitKind
+from bgops.waits import RECHECK, Hold, WaitKind
 
 
 def steer(session: Session, operation: int, command: str) -> str:
@@ -51,7 +53,9 @@ def requeue_abandoned(session: Session) -> None:
         transitions.apply(session, operation, Transition(Status.QUEUED, "its runner stopped answering"))
 
 
-def release(connection: Connection, slot: Slot, reason: StopReason, log: Log) -> None:
+def release(
+    connection: Connection, slot: Slot, reason: StopReason, log: Log, *, made_progress: bool = False
+) -> None:
     """Gives up the slot, and sets the status that follows from its reason and from the jobs that are left."""
     with connection.transaction():
         record = operations.load(connection, slot.operation)
@@ -64,13 +68,18 @@ def release(connection: Connection, slot: Slot, reason: StopReason, log: Log) ->
         if before["bounded"] and not remaining.pending and not remaining.waiting:
             reason, change = None, _when_all_is_done(connection, record, before["bad_rows"])
         elif before["running"] and had_slot and reason:
-            change = _for_reason(connection, record, reason)
+            change = _for_reason(connection, record, reason, remaining)
         elif before["running"] and not other_slots:
             only_waits = remaining.waiting and not remaining.pending
-            reason = None
-            change = _held(hold_for_waiting_jobs(remaining)) if only_waits else Transition(Status.QUEUED)
+            reason, change = None, _for_waiting_keys(remaining) if only_waits else Transition(Status.QUEUED)
         else:
             return
+        setbacks = 0 if made_progress else before["setbacks"]
+        if change.wait_kind is WaitKind.DEADLINE:
+            change = replace(change, hold=max(change.hold or 0, deadline_backoff(setbacks)))
+            setbacks += 1
+        if setbacks != before["setbacks"]:
+            operations.set_setbacks(connection, record, setbacks)
         if not transitions.apply(connection, record.id, change):
             return
         if isinstance(reason, CanaryReached):
@@ -88,7 +97,7 @@ def _when_all_is_done(session: Session, record: Record, bad_rows: int) -> Transi
     unrefreshed, error = marks.of_operation(session, record.id)
     if unrefreshed:
         return _held(
-            Hold(WaitKind.REFRESHES, error and f"they fail with an error ({error})", is_private=True)
+            record, Hold(WaitKind.REFRESHES, error and f"they fail with an error ({error})", is_private=True)
         )
     if bad_rows:
         summary = f"the rest is done, with {plural(bad_rows, 'bad row')} set aside"
@@ -96,12 +105,12 @@ def _when_all_is_done(session: Session, record: Record, bad_rows: int) -> Transi
     return Transition(Status.FINISHED)
 
 
-def _for_reason(
-    session: Session, record: Record, reason: Hold | CanaryReached | TooManyBadRows | Failure
-) -> Transition:
+def _for_reason(session: Session, record: Record, reason: StopReason, remaining: Remaining) -> Transition:
     match reason:
         case Hold():
-            return _held(reason)
+            return _held(record, reason)
+        case KeysAreWaiting() | None:
+            return _for_waiting_keys(remaining)
         case CanaryReached():
             text = f"its canary has changed {plural(reason.rows_changed, 'row')}, which you should check"
             return Transition(Status.PAUSED, text, paused_by="canary")
@@ -113,8 +122,14 @@ def _for_reason(
             return Transition(Status.FAILED, reason.message, reason.logged)
 
 
-def _held(hold: Hold) -> Transition:
-    return Transition(Status.HELD, hold.text, hold.logged, hold.kind, hold.seconds)
+def _held(record: Record, hold: Hold) -> Transition:
+    return Transition(Status.HELD, hold.text(record.id), hold.logged, hold.kind, hold.seconds)
+
+
+def _for_waiting_keys(remaining: Remaining) -> Transition:
+    """The operation takes its reason from the key that is tried next. That reason may name the key."""
+    kind = WaitKind.ROW_LOCK if remaining.sqlstate == "55P03" else WaitKind.DEADLINE
+    return Transition(Status.HELD, remaining.error, f"{kind.sentence}.", kind, max(remaining.wait, RECHECK))
 
 
 def _for_bad_rows(session: Session, record: Record, summary: str, link: str, advice: str) -> Transition:

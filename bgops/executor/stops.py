@@ -13,13 +13,18 @@ class TooManyBadRows:
 
 
 @dataclass(frozen=True)
+class KeysAreWaiting:
+    """So many keys are waiting that the whole operation should wait with them."""
+
+
+@dataclass(frozen=True)
 class Failure:
     message: str
     logged: str | None = None  # the message without any row's values, where that differs
 
 
 # None means that the slot has no reason of its own, and what is left of the jobs decides.
-StopReason: TypeAlias = Hold | CanaryReached | TooManyBadRows | Failure | None
+StopReason: TypeAlias = Hold | CanaryReached | TooManyBadRows | KeysAreWaiting | Failure | None
 
 
 class Stop(Exception):

@@ -34,5 +34,10 @@ def next_tick(cron: str, zone: ZoneInfo, after: float) -> float:
     return next((tick for tick in ticks if tick > after), float("inf"))
 
 
+def deadline_backoff(earlier_misses: int) -> float:
+    """Each miss costs the server a whole batch of work and WAL for nothing, so this grows quickly."""
+    return min(5.0 * 6.0 ** min(earlier_misses, 4), 3600.0)
+
+
 def backoff(failures: int, *, first: float, longest: float) -> float:
     return min(first * 2.0 ** min(failures - 1, 30), longest)

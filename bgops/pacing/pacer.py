@@ -105,3 +105,8 @@ class Pacer:
         """Called after a batch has committed. Returns the seconds until the next one may run."""
         self.sizing = self.sizing.after(batch, batch_time=self.pacing.batch_time, deadline=self.deadline)
         return max(check.record(batch) for check in self._checks)
+
+    def record_rollback(self, rows: int, seconds: float) -> None:
+        """A batch that was rolled back has still loaded the server, so it counts toward the limits."""
+        for check in self._checks:
+            check.record(BatchStats(rows, math.ceil(rows * self.sizing.density), seconds))

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 FIRST_SIZE = 100
 _GROWTH = 4
+_NO_CEILING = 2**62
 _LARGEST = 1_000_000
 
 # A range with no matching rows says nothing about the next one, where every row may match. So the batch size
@@ -40,6 +41,7 @@ class BatchStats:
 class Sizing:
     size: int = FIRST_SIZE
     fixed: int | None = None
+    ceiling: int = _NO_CEILING  # set once the server has run out of some resource for a larger batch
     density: float = 1.0  # rows changed for each row examined; it rises at once and falls slowly
     overhead: float | None = None  # what a batch costs whatever its size, once that has been measured
     seems_slow: bool = False
@@ -58,7 +60,7 @@ class Sizing:
         size = min(self.size, part) if self.suspect else self.size
         if self._must_measure_overhead:
             return 1
-        return max(1, math.ceil(min(size, most_changed / self.density)))
+        return max(1, math.ceil(min(size, self.ceiling, most_changed / self.density)))
 
     @property
     def _must_measure_overhead(self) -> bool:
@@ -112,6 +114,9 @@ class Sizing:
             follows_hint=follows,
             wrong_hints=self.wrong_hints + self.follows_hint,
         )
+
+    def capped(self, rows: int) -> "Sizing":
+        return replace(self, ceiling=rows, size=min(self.size, rows))
 
     def cleared(self) -> "Sizing":
         """Ends the search, because the failing row was found or the rows ahead belong to another job."""

@@ -1,12 +1,12 @@
 """Refusals that `--allow` can override, and the server's own check of a statement."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 from bgops.db.quoting import set_local
 from bgops.db.session import Session
 from bgops.errors import DatabaseError, InvalidStatement
 from bgops.options import Options
-from bgops.statement import self_reads
+from bgops.statement import vacuous
 from bgops.statement.facts import Facts
 
 
@@ -28,16 +28,38 @@ def require_all_rows_visible(session: Session, text: str) -> None:
         ) from None
 
 
-def require_allowed(session: Session, facts: Facts, options: Options) -> None:
-    scope = facts.shape.scope
-    joined_to_batch = scope.relation is not facts.walked
-    if scope.tag == "DeleteStmt" and not facts.shape.filter and "no-where" not in options.allow:
-        label = facts.tables[scope.relation].label
+def require_filter(facts: Facts, options: Options) -> None:
+    scope, terms = facts.shape.scope, facts.shape.filter
+    if "no-where" in options.allow:
+        return
+    for write in facts.shape.writes:
+        if cause := next(vacuous.misplaced_columns(facts, write), None):
+            raise InvalidStatement(
+                f"{cause}; correct the column's name, or give --allow no-where if you mean that"
+            )
+    if scope.tag != "DeleteStmt":
+        return
+    label = facts.tables[scope.relation].label
+    if not terms:
         raise InvalidStatement(
-            f"this DELETE has no filter{' but :batch' if joined_to_batch else ''}, so it would empty {label}; "
-            "add a WHERE, or give --allow no-where"
+            f"this DELETE has no filter{'' if scope.relation is facts.walked else ' but :batch'}, so it would empty "
+            f"{label}; add a WHERE, or give --allow no-where"
         )
-    require_no_self_read(self_reads.find(session, facts), options)
+    if vacuous.ignores_target(facts, scope, terms):
+        raise InvalidStatement(
+            f"the filter of this DELETE gives the same answer for every row of {label}, so it could empty the table; "
+            "correct the filter, or give --allow no-where if you mean that"
+        )
+
+
+def require_local(session: Session, written: Collection[int], options: Options) -> None:
+    if "foreign-table" not in options.allow and (
+        name := session.value("catalog.foreign_table", tables=sorted(written))
+    ):
+        raise InvalidStatement(
+            f"this writes the foreign table {name}, whose changes cannot commit together with a batch, so a row could "
+            "be changed twice; run it on the other server, or give --allow foreign-table if it is safe to repeat"
+        )
 
 
 def require_no_self_read(causes: Iterator[str], options: Options) -> None:

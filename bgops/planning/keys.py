@@ -49,7 +49,7 @@ def key_walker(session: Session, facts: Facts, key: Index) -> KeyWalker:
     )
 
 
-def _column_named(table: Table, given: str) -> str:
+def column_named(table: Table, given: str) -> str:
     quoted = len(given) > 1 and given[0] == given[-1] == '"'
     spellings = [given[1:-1].replace('""', '"')] if quoted else [given, given.lower()]
     for name in spellings:
@@ -67,7 +67,7 @@ def _choose(
         return [column.name for column in index.columns if column.nullable and column.name not in not_null]
 
     if given:
-        names = [_column_named(table, name) for name in given]
+        names = [column_named(table, name) for name in given]
         fitting = [
             replace(index, columns=index.columns[: len(names)], unique=index.unique and index.names == names)
             for index in candidates
@@ -81,12 +81,14 @@ def _choose(
             )
     elif not (fitting := [index for index in candidates if index.unique]):
         raise InvalidStatement(
-            f"{table.label} has no primary key or unique index; name an indexed column with --key"
+            f"{table.label} has no primary key or unique index that is a B-tree on all its rows; "
+            "name an indexed column with --key"
         )
     best = min(fitting, key=lambda i: (bool(may_be_null(i)), not i.primary, not i.unique, len(i.columns)))
     if nullable := may_be_null(best):
         raise InvalidStatement(
             f"the key column {nullable[0]} of {table.label} may be NULL, and no range would reach such rows; "
-            f"add AND {nullable[0]} IS NOT NULL to the filter, or name another column with --key"
+            f"name a NOT NULL column with --key. Only if rows where {nullable[0]} is NULL should be left alone, "
+            f"add AND {nullable[0]} IS NOT NULL to the filter"
         )
     return best

@@ -1,22 +1,21 @@
 """Queues work inside an open transaction, or recognises it as a repeat."""
 
-import hashlib
-import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from bgops.config import Database
 from bgops.db.quoting import set_local
-from bgops.db.session import Session
+from bgops.db.session import Connection, Session
 from bgops.errors import Conflict
 from bgops.options import Options
 from bgops.planning import plan as planning
+from bgops.planning import repeats
+from bgops.planning.keys import column_named
 from bgops.planning.plan import Plan
 from bgops.planning.requests import Request, Subject
 from bgops.planning.tuning import tune
 from bgops.schema.version import require_schema
 from bgops.store import identities, operations
-from bgops.store.identities import Earlier
 from bgops.store.operations import Status
 
 
@@ -53,40 +52,55 @@ def _enqueue(
     with session.rolled_back():
         settings = planning.enter(session, options)
         subject = request.locate(session, options)
-        fingerprint = _fingerprint(subject, options)
-        identity = identities.of(options.name, fingerprint)
-        earlier = identities.find(session, identity) if remember else None
-        is_new = earlier is None or _runs_again(earlier, fingerprint, options)
-        plan = planning.make(session, subject, settings, options, database) if is_new else None
-    if plan is None:
-        assert earlier is not None
-        tunes = options.pacing and not earlier.status.is_final
-        return Queued(earlier.id, False, tune(session, earlier.id, options.pacing, database) if tunes else ())
+    identity = repeats.identify(subject, options)
+    # Two commands that differ only in their name or tuning claim different identities, so they take turns here.
+    # An application's transaction does not, as it may stay open for long, and may queue more work than fits in locks.
+    if remember and isinstance(session, Connection):
+        identities.lock_work(session, subject.table.oid)
+    claimed = identities.find(session, identity.key) if remember else None
+    verdict = repeats.judge(session, identity, claimed, subject, options) if remember else repeats.Verdict()
+    if earlier := verdict.repeats:
+        return Queued(
+            earlier.id,
+            False,
+            () if earlier.status.is_final else _amend(session, earlier.id, subject, options, database),
+        )
+    with session.rolled_back():
+        session.run(set_local(settings))
+        plan = planning.make(session, subject, settings, options, database)
     operation = _insert(session, plan, options, database)
-    if remember and not identities.claim(session, identity, fingerprint, operation, earlier):
+    if remember and not identities.claim(session, identity, operation, claimed):
         raise _LostRace
-    return Queued(operation, True, plan.warnings)
+    return Queued(operation, True, [*verdict.warnings, *plan.warnings])
 
 
-def _fingerprint(subject: Subject, options: Options) -> str:
-    """Identifies the table by name. Its OID changes in a dump and restore, so the work would run twice."""
-    parts = [subject.fingerprint, subject.table.schema, subject.table.name, options.set]
-    return hashlib.sha256(json.dumps(parts).encode()).hexdigest()
-
-
-def _runs_again(earlier: Earlier, fingerprint: str, options: Options) -> bool:
-    if earlier.fingerprint != fingerprint:
+def _amend(
+    session: Session, operation: int, subject: Subject, options: Options, database: Database
+) -> Sequence[str]:
+    """Applies a repeat's options to the unfinished operation, or refuses those that cannot apply to it."""
+    record = operations.load(session, operation)
+    if options.key and [column_named(subject.table, name) for name in options.key] != record.key_names:
         raise Conflict(
-            f"the name {options.name} is taken by operation {earlier.id}, which does other work; choose another name"
+            f"this work is already operation {operation}, which walks the key ({', '.join(record.key_names)}), and "
+            f"--key cannot change that; leave out --key, or run bgops cancel {operation} and queue what is left"
         )
-    if not earlier.status.is_final:
-        return False
-    if not options.again and (earlier.status is Status.CANCELLED or options.name is None):
-        done = (
-            "was cancelled, perhaps partway" if earlier.status is Status.CANCELLED else "has already finished"
-        )
-        raise Conflict(f"this work {done} as operation {earlier.id}; to do it all once more, give --again")
-    return options.again
+    after = [_predecessor(session, reference, database) for reference in options.after]
+    for predecessor in after:
+        if operation in operations.line(session, predecessor):
+            raise Conflict(
+                f"--after {predecessor} would make operation {operation} wait for itself; leave it out"
+            )
+        if record.has_started and operations.load(session, predecessor).status is not Status.FINISHED:
+            raise Conflict(
+                f"this work is already operation {operation}, which has started, so --after {predecessor} comes too "
+                f"late; leave out --after, or run bgops wait {predecessor} first"
+            )
+    settings = repeats.tuning_settings(options.set) | (
+        {"row_security": "on"} if "row-security" in options.allow else {}
+    )
+    if after or options.unordered or not settings.items() <= record.settings.items():
+        operations.amend(session, record, settings=settings, ordered=not options.unordered, after_ids=after)
+    return tune(session, operation, options.pacing, database) if options.pacing else ()
 
 
 def _insert(session: Session, plan: Plan, options: Options, database: Database) -> int:
@@ -97,6 +111,7 @@ def _insert(session: Session, plan: Plan, options: Options, database: Database) 
         table_name=table.label,
         relation=table.oid,
         family=plan.step.family,
+        writes=plan.step.writes,
         work=plan.step.work.to_json(),
         walker=plan.step.walker.to_json(),
         settings=plan.settings,

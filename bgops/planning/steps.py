@@ -12,6 +12,7 @@ class Step:
     walker: Walker
     work: Work
     family: Sequence[int]  # the walked table with its partitions and children
+    writes: Sequence[int] = ()  # the other tables that it writes, by which it is ordered too
 
 
 @dataclass(frozen=True)

@@ -37,6 +37,7 @@ class Sweep:
             raise InvalidOption(f"{owner.label} has no column {column}; correct the reconciler's sweep=")
 
         def compile_sweep() -> Compiled:
+            session.run(set_local({"row_security": "off"}))
             key = identifier(column)
             if not any(index.names[0] == column for index in indexes(session, owner, only=False)):
                 raise InvalidOption(
@@ -44,7 +45,7 @@ class Sweep:
                     "create one, or name another owner with the reconciler's sweep="
                 )
             work = SweepWork(text=f"sweep of {reconciler.name}", requires=reconciler.target)
-            keyed = replace(options, key=(key,))
+            keyed = replace(options, key=(key,), allow=(*options.allow, "foreign-table"))
             return replace(
                 compile_table_walk(session, owner, f"{key} IS NOT NULL", keyed, lambda *_: work), warnings=[]
             )

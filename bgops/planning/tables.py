@@ -39,6 +39,7 @@ def compile_table_walk(
     found = shape.read(f"DELETE FROM {name} WHERE {condition}")
     facts = gather(session, found, found.scope.relation)
     guards.require_no_self_read(self_reads.mentions(facts, found.scope), options)
+    guards.require_local(session, facts.reach[facts.walked], options)
     key = keys.choose_key(session, facts, options)
     work = make_work(condition, None if where is None else recheck.matching(facts, Flow(facts)))
     family = sorted(facts.reach[facts.walked])

@@ -32,7 +32,9 @@ def pick(
             sent.add((database, operation))
             send(database, operation)
 
-    Runner([CeleryPick(database, imported, send_once) for database in databases]).run_embedded(PICK_EVERY)
+    runner = Runner([CeleryPick(database, imported, send_once) for database in databases])
+    for error in runner.run_embedded(PICK_EVERY).values():
+        raise error
 
 
 def work_slice(database: Database, imported: Imported, operation: int) -> bool:

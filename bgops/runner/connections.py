@@ -44,7 +44,7 @@ class Connections:
             while self._idle and time.monotonic() - self._idle[0][0] >= longer_than:
                 self._idle.pop(0)[1].close()
 
-    def cut_overdue(self) -> None:
+    def abort_overdue(self) -> None:
         with self._lock:
             for connection in self._lent:
                 connection.abort_if_overdue()

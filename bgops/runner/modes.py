@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from bgops.config import Database
 from bgops.db.session import Connection
+from bgops.errors import DatabaseError, Error
 from bgops.runner import recurring, retention
 from bgops.runner.imported import Imported
 from bgops.runner.scheduler import Scheduler
@@ -32,6 +33,21 @@ class Loop(_WholeQueue):
     """`bgops schedule --loop`, which stays up and waits for work."""
 
     longest_outage = math.inf
+
+    def _serve(self, connection: Connection) -> None:
+        """No error ends it for good, or one database would go unserved while the process looks healthy."""
+        try:
+            super()._serve(connection)
+        except DatabaseError:
+            raise
+        except Exception as error:
+            # The runner exits if no database can be served from the start, as that needs a person.
+            if self._reached_at is None:
+                self.error = error
+            raise DatabaseError(str(error) if isinstance(error, Error) else f"unexpected {error!r}") from None
+
+    def _observe(self, connection: Connection) -> None:
+        self.error = None
 
     def _is_done(self, *, is_busy: bool) -> bool:
         return False

@@ -27,11 +27,12 @@ class Runner:
                 scheduler.start()
             while alive := [scheduler for scheduler in self._schedulers if scheduler.is_alive()]:
                 remaining = ends_at - time.monotonic()
-                if remaining <= 0:
+                if remaining <= 0 or all(scheduler.error for scheduler in self._schedulers):
                     self.stop()
                     ends_at = math.inf
                 for scheduler in alive:
-                    scheduler.connections.cut_overdue()
+                    if not scheduler.is_waiting_for_standby:
+                        scheduler.connections.abort_overdue()
                 alive[0].join(min(max(remaining, 0), _TICK))
         return {scheduler.database.name: scheduler.error for scheduler in self._schedulers if scheduler.error}
 

@@ -4,8 +4,8 @@ import logging
 from dataclasses import dataclass, replace
 
 from bgops.config import Database, Recurring
-from bgops.db.errors import skip_if_locked
-from bgops.db.session import BOOKKEEPING, Connection
+from bgops.db.errors import as_refusal, skip_if_locked
+from bgops.db.session import LOCAL_BOOKKEEPING, Connection
 from bgops.errors import Refused
 from bgops.executor import statuses
 from bgops.log import Log
@@ -16,7 +16,7 @@ from bgops.store.operations import Status
 
 _RETRY_IF_LOCKED = 2.0
 # The first tick loads the parser while its transaction is open.
-_SETTINGS = {**BOOKKEEPING, "idle_in_transaction_session_timeout": "15s"}
+_SETTINGS = {**LOCAL_BOOKKEEPING, "idle_in_transaction_session_timeout": "15s"}
 
 
 @dataclass(frozen=True)
@@ -37,9 +37,15 @@ class Ticker:
             if last.status is not None and (last.status.goes_on or last.status is Status.PAUSED):
                 reason = f"operation {last.operation_id} is {last.status}"
                 log.event("tick skipped", recurring=entry.name, reason=reason)
+            elif error := self._missing_code():
+                # The tick stays due, for a runner that has the code.
+                log.event("tick refused", logging.ERROR, recurring=entry.name, reason=error)
+                control.record_tick(connection, entry, last.ticked_at, None, error)
+                return next_tick(entry.cron, entry.zone, last.now)
             else:
                 try:
-                    operation = self._enqueue(connection)
+                    with as_refusal():
+                        operation = self._enqueue(connection)
                 except Refused as refusal:
                     error = str(refusal)
                     log.event("tick refused", logging.ERROR, recurring=entry.name, reason=error)
@@ -50,6 +56,17 @@ class Ticker:
             control.record_tick(connection, entry, last.now, operation, error)
             return next_tick(entry.cron, entry.zone, last.now)
         return now + _RETRY_IF_LOCKED
+
+    def _missing_code(self) -> str | None:
+        look_up = {"handler": self.imported.handler, "reconcile": self.imported.reconciler}.get(
+            self.entry.kind
+        )
+        try:
+            if look_up:
+                look_up(self.entry.subject)
+        except Refused as refusal:
+            return str(refusal)
+        return None
 
     def _enqueue(self, connection: Connection) -> int:
         # The parser is slow to load, and most runners have no recurring entry.

@@ -22,4 +22,11 @@ def rotate_partitions(connection: Connection, log: Log, now: float) -> float:
             if not dropped:
                 break
             log.event("partition dropped", partition=dropped)
+    with skip_if_locked():
+        while True:
+            with connection.transaction():
+                deleted = control.delete_expired(connection)
+            if not deleted:
+                break
+            log.event("operations deleted", count=deleted)
     return now + min(max(shortest / 2, 0.5), _EVERY)

@@ -57,6 +57,7 @@ class Scheduler(threading.Thread, ABC):
         self._upkeep = Upkeep(self._upkeep_tasks(), self.connections, self._log, self._wake.set)
         self._active_at = 0.0  # when it last did something that may have given the services work
         self._renew_at = self._recovered_at = -math.inf
+        self._standby_wait_until = -math.inf
         self._failures = 0
         self._reached_at: float | None = None
 
@@ -100,8 +101,8 @@ class Scheduler(threading.Thread, ABC):
         try:
             self._reconnect_until_done()
         except BaseException as error:
-            self.error = error
-            self._report_failure(error)
+            self.error = self.error or error
+            self._report_failure(self.error)
             self.slot_threads.stop()
             self._services.stop()
         finally:
@@ -153,6 +154,8 @@ class Scheduler(threading.Thread, ABC):
         self._renew(connection)
         if self.slot_threads:
             self._active_at = time.monotonic()
+        if not self.is_waiting_for_standby:
+            self.slot_threads.abandon_stuck(connection)
         self.slot_threads.collect(connection)
         self.connections.close_idle()
         self._observe(connection)
@@ -179,11 +182,19 @@ class Scheduler(threading.Thread, ABC):
         if (now := time.monotonic()) < self._renew_at:
             return
         with connection.transaction(FAST_BOOKKEEPING):
-            held, seconds = slots.renew(
+            renewal = slots.renew(
                 connection, self._id, self.slot_threads.slots, self._imported.code, self._only()
             )
-        self._renew_at = now + seconds
-        self.slot_threads.stop(but=held)
+        self._renew_at = now + renewal.renew_in
+        self.slot_threads.stop(but=renewal.held)
+        if renewal.standby_wait and now > self._standby_wait_until:
+            self._log.event("waiting", logging.WARNING, reason=renewal.standby_wait)
+        self._standby_wait_until = now + 3 * renewal.renew_in if renewal.standby_wait else -math.inf
+
+    @property
+    def is_waiting_for_standby(self) -> bool:
+        """A batch that seems to hang is then only waiting in its COMMIT, and is left alone until the runner stops."""
+        return time.monotonic() < self._standby_wait_until and not self._stopping
 
     def _recover(self, connection: Connection, survey: Survey) -> Survey:
         """Takes over from runners that have stopped answering."""

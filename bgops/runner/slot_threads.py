@@ -48,7 +48,13 @@ class SlotThread(threading.Thread):
                 try:
                     self.orchestrator = Orchestrator(connection, self.slot, self._context, self._stop_asked)
                     self.reason = self.orchestrator.work()
-                    statuses.release(connection, self.slot, self.reason, self._context.log)
+                    statuses.release(
+                        connection,
+                        self.slot,
+                        self.reason,
+                        self._context.log,
+                        made_progress=self.orchestrator.made_progress,
+                    )
                 finally:
                     self._connection = None
         except Error as error:
@@ -100,11 +106,13 @@ class SlotThreads:
             if thread.slot.id not in but:
                 thread.stop()
 
-    def collect(self, connection: Connection) -> None:
-        """Forgets the threads that have ended, and gives back any slots that they could not."""
+    def abandon_stuck(self, connection: Connection) -> None:
         for thread in self._threads:
             if not thread.is_over and thread.orchestrator and time.monotonic() > thread.orchestrator.stuck_at:
-                self._abandon(thread)
+                self._abandon(thread, slots.blocked_by(connection, thread.slot))
+
+    def collect(self, connection: Connection) -> None:
+        """Forgets the threads that have ended, and gives back any slots that they could not."""
         for thread in [thread for thread in self._threads if thread.is_over]:
             operation, orchestrator = thread.slot.operation, thread.orchestrator
             if thread.error is None or (orchestrator and orchestrator.batches):
@@ -116,14 +124,21 @@ class SlotThreads:
             self.completed += thread.error is None
             self._threads.remove(thread)
 
-    def _abandon(self, thread: SlotThread) -> None:
+    def _abandon(self, thread: SlotThread, blocked: int | None) -> None:
         """A thread cannot be killed, but its transaction can, so nothing that it does later will commit."""
         operation = thread.slot.operation
         self._stuck[operation] += 1
         thread.error = DatabaseError(
             "its handler did not return in time, so the batch was rolled back", "57014"
         )
-        if self._stuck[operation] >= _MOST_STUCK_THREADS:
+        # A write through a second connection goes ahead once the batch ends, so trying again would repeat it.
+        if blocked:
+            thread.reason = Failure(
+                f"{thread.error}. Process {blocked} was waiting for the batch's locks. If the handler writes through a "
+                "second connection, it is waiting for itself, and that write will commit outside the batch; use "
+                f"batch.connection or batch.session() instead, check those rows, then run: bgops retry {operation}"
+            )
+        elif self._stuck[operation] >= _MOST_STUCK_THREADS:
             thread.reason = Failure(
                 f"{thread.error}; fix the handler or raise --batch-timeout with bgops tune, "
                 f"then run: bgops retry {operation}"

@@ -38,12 +38,18 @@ class Upkeep:
         return True
 
     def _run(self, now: float) -> None:
-        self._due_at = now + _RETRY_AFTER
         try:
-            with self._connections.borrow() as connection:
-                self._due_at = min(task(connection, self._log, now) for task in self._tasks)
-        except Error as error:
-            self._log.event("upkeep postponed", logging.WARNING, reason=str(error))
+            self._due_at = min(self._try(task, now) for task in self._tasks)
         finally:
             self.is_running = False
             self._on_end()
+
+    def _try(self, task: Task, now: float) -> float:
+        """One task's error must not stop the others."""
+        try:
+            with self._connections.borrow() as connection:
+                return task(connection, self._log, now)
+        except Exception as error:
+            reason = str(error) if isinstance(error, Error) else f"unexpected {error!r}"
+            self._log.event("upkeep postponed", logging.WARNING, reason=reason)
+            return now + _RETRY_AFTER

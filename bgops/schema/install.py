@@ -5,6 +5,7 @@ cannot run one migration inside another.
 """
 
 import io
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -18,10 +19,10 @@ from alembic.script import Script, ScriptDirectory
 from bgops.adapters.alchemy import BorrowedConnection
 from bgops.db.errors import is_permanent, translate, with_hint
 from bgops.db.queries import query, shipped
-from bgops.db.quoting import Sql, identifier
+from bgops.db.quoting import Sql, identifier, literal
 from bgops.db.session import Connection, Session
 from bgops.errors import DatabaseError, InvalidOption, Refused
-from bgops.schema.version import OLDEST_PROGRAM, REVISION, installed_revision
+from bgops.schema.version import OLDEST_PROGRAM, REVISION, has_rows, installed_revision
 
 # Objects must not land in one of the user's schemas, or be shadowed by something in one.
 _SETTINGS = {
@@ -56,7 +57,11 @@ def statements(grants: Sequence[str] = (), *, since: str | None = None) -> str:
         opts={"as_sql": True, "output_buffer": output},
     )
     with Operations.context(context):
-        write_offline(grants, since=since)
+        if since is not None:
+            emit(query("schema.require_revision", revision=since))
+        _apply(_revisions(since))
+        for role in grants:
+            emit(_grant(role))
     return output.getvalue().strip()
 
 
@@ -74,26 +79,34 @@ def run_online(session: Session, grants: Sequence[str]) -> Installed:
     with _as_refusal():
         session.rows("schema.lock_install")
         earlier = installed_revision(session)
-        is_changed = _upgrade(earlier)
+        if is_empty := earlier is not None and not has_rows(session):
+            _restore_rows(session)
+        _apply(missing := _revisions(earlier))
         for role in grants:
             # A GRANT by anyone else does nothing, and says so only in a warning.
             if not (owner := session.one("schema.owner"))["is_me"]:
                 raise Refused(f"only {owner['name']}, who owns the bgops schema, can grant its use")
             session.run(_grant(role))
-        publications = session.rows("schema.publications") if is_changed else []
+        publications = session.rows("schema.publications") if missing else []
     warnings = [
         f"the publication {row['name']} includes the bgops tables, so its subscribers stop until they have the "
-        "same tables; run bgops install on each subscriber too"
+        "same tables; run bgops install on each subscriber that has not had it"
         for row in publications
     ]
-    return Installed(earlier, warnings)
+    return Installed(None if is_empty else earlier, warnings)
 
 
-def write_offline(grants: Sequence[str], *, since: str | None = None) -> None:
-    """Writes the SQL to the current migration context's script."""
-    if since is not None:
-        emit(query("schema.require_revision", revision=since))
-    _upgrade(since)
+def write_offline(grants: Sequence[str]) -> None:
+    """Writes SQL to the current migration context's script. Each revision runs only where it is missing."""
+    impl = op.get_context().impl
+    script_buffer = impl.output_buffer
+    for script in _revisions(None):
+        impl.output_buffer = part = io.StringIO()
+        try:
+            _apply([script])
+        finally:
+            impl.output_buffer = script_buffer
+        emit(f"DO {literal(query('schema.apply_if_missing', revision=script.revision, sql=part.getvalue()))}")
     for role in grants:
         emit(_grant(role))
 
@@ -108,16 +121,22 @@ def _revisions(since: str | None) -> list[Script]:
     return [script for script in scripts if since is None or script.revision > since]
 
 
-def _upgrade(since: str | None) -> bool:
-    """Returns whether there was anything to do."""
-    if since is None:
-        emit(query("schema.create"))
-    scripts = _revisions(since)
+def _apply(scripts: Sequence[Script]) -> None:
     for script in scripts:
+        if script.down_revision is None:
+            emit(query("schema.create"))
         script.module.upgrade()
     if scripts:
         emit(query("schema.stamp", revision=OLDEST_PROGRAM))
-    return bool(scripts)
+
+
+def _restore_rows(session: Session) -> None:
+    """A copy that was made with `pg_dump --schema-only` lacks the rows that the first revision inserts."""
+    first = (shipped("migrations") / "versions" / "0001_tables.sql").read_text(encoding="utf-8")
+    for insert in re.findall(r"(?ms)^(INSERT INTO .*?);$", first):
+        session.run(f"{insert} ON CONFLICT DO NOTHING")
+    session.rows("schema.restore_partitions")
+    session.rows("schema.restore_stamp", revision=OLDEST_PROGRAM)
 
 
 def _grant(role: str) -> str:

@@ -32,9 +32,14 @@ def installed_revision(session: Session) -> str | None:
     return revision
 
 
+def has_rows(session: Session) -> bool:
+    """False in a copy that was made with `pg_dump --schema-only`."""
+    return bool(session.value("schema.has_rows"))
+
+
 def require_schema(session: Session) -> None:
     revision = installed_revision(session)
-    if revision is None:
+    if revision is None or not has_rows(session):
         database = session.one("schema.installed")["database"]
         raise NotInstalled(f"bgops is not installed in the database {database}; run: bgops install")
     if revision < REVISION:

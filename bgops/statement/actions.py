@@ -42,6 +42,15 @@ def set_off(session: Session, facts: Facts, write: Node) -> list[Action]:
     return found
 
 
+def tables_written(session: Session, facts: Facts) -> frozenset[int]:
+    """Every table that the statement or its foreign keys' actions write."""
+    own = [facts.reach[write.relation] for write in facts.shape.writes]
+    children = {
+        action.key["child"] for write in facts.shape.writes for action in set_off(session, facts, write)
+    }
+    return frozenset(children).union(*own)
+
+
 def assigned(session: Session, facts: Facts, write: Node) -> set[str]:
     """The columns that the write sets in its own table."""
     return _with_generated(session, facts.tables[write.relation].oid, tree.assigned(write))

@@ -51,3 +51,15 @@ def condition(text: str, what: str) -> str:
     bracketed = f"({source.text(start, source.end(0))})"
     tree.parse(f"SELECT WHERE {bracketed}")
     return bracketed
+
+
+def tables_required(query: tuple[str, str]) -> list[str]:
+    """The tables in which a row must exist for the filter to match. Those under NOT need not have one."""
+    (root,) = tree.parse("true".join(query))
+    required = (
+        table
+        for table in tree.tables(root)
+        if any(node.tag in ("SubLink", "CommonTableExpr") for node in table.ancestors())
+        and not any(node.boolop == "NOT_EXPR" for node in table.ancestors())
+    )
+    return list(dict.fromkeys(table.relname for table in required))

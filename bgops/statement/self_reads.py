@@ -34,7 +34,10 @@ def _through_foreign_keys(session: Session, facts: Facts, write: Node) -> Iterat
     # What a write inside WITH returns is read by the rest of the statement; the main RETURNING is not.
     passes_rows_on = write is not facts.shape.root
     read = _names_read(facts.shape.root)
-    whole_row = {tree.visible_name(write.relation), *(["*"] if passes_rows_on else [])} & read
+    whole_row = {
+        tree.visible_name(write.relation),
+        *(["*", *_old_and_new(write)] if passes_rows_on else []),
+    } & read
     for action in acting:
         key, name, child = action.key, action.key["name"], action.key["child"]
         if child not in facts.reach[write.relation]:
@@ -52,6 +55,12 @@ def _through_foreign_keys(session: Session, facts: Facts, write: Node) -> Iterat
             yield f"the statement reads {', '.join(sorted(seen))}, which the foreign key {name} sets as it runs"
         elif action.deletes and passes_rows_on:
             yield f"the foreign key {name} would delete later batches' rows before RETURNING could return them"
+
+
+def _old_and_new(write: Node) -> list[str]:
+    """From PostgreSQL 18, RETURNING has these names for the whole row."""
+    options = write.returningClause.items("options") if write.returningClause else []
+    return ["old", "new", *(option.value for option in options)]
 
 
 def _names_read(root: Node) -> set[str]:

@@ -5,8 +5,8 @@ from typing import Any
 
 from bgops.db.catalog import Index
 from bgops.db.session import Session
+from bgops.statement import actions, tree, vacuous
 from bgops.statement import flow as flows
-from bgops.statement import tree
 from bgops.statement.facts import Facts
 from bgops.statement.tree import Node
 
@@ -28,7 +28,33 @@ def find(session: Session, facts: Facts, flow: flows.Flow, key: Index) -> Iterat
         table, reach = facts.tables[write.relation].label, sorted(facts.reach[write.relation])
         yield from surprises(session, table, reach, tree.verb(write))
         yield from _foreign_keys(session, write, reach)
+        if write.onConflictClause and write.onConflictClause.action == "ONCONFLICT_UPDATE":
+            yield (
+                "if two source rows conflict with each other, PostgreSQL rejects the whole statement, but in "
+                "different batches the later one updates the earlier; make sure that the source has no duplicates"
+            )
+    if facts.shape.root.returningClause:
+        yield (
+            "the rows of RETURNING are discarded, not printed; to keep them, write "
+            "WITH changed AS (... RETURNING *) INSERT INTO another_table SELECT * FROM changed"
+        )
+    if vacuous.always_true_terms(facts.shape.filter):
+        yield "a condition in the filter is true for every row, as OR 1 = 1 is; check that you mean that"
     yield from about_reading(facts, flow, key)
+
+
+def side_effects(session: Session, facts: Facts) -> Iterator[str]:
+    """What can make a single row slow."""
+    for write in facts.shape.writes:
+        for action in actions.set_off(session, facts, write):
+            if not action.key["inherited"]:
+                unindexed = "" if action.key["indexed"] else "unindexed "
+                child, name = action.key["child_label"], action.key["name"]
+                yield f"a cascade to {child} through the {unindexed}foreign key {name}"
+        found = session.rows(
+            "catalog.surprises", tables=sorted(facts.reach[write.relation]), verb=tree.verb(write)
+        )
+        yield from (f"the trigger {row['name']}" for row in found if row["kind"] == "trigger")
 
 
 def surprises(session: Session, table: str, reach: list[int], verb: str) -> Iterator[str]:

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from bgops.config import STORED, Recurring
+from bgops.db.encoding import storable
 from bgops.db.session import Session
 from bgops.store import operations
 from bgops.store.operations import Status
@@ -46,6 +47,10 @@ def drop_partition(session: Session) -> int | None:
     return dropped
 
 
+def delete_expired(session: Session) -> int:
+    return int(session.value("control.delete_expired"))
+
+
 def lock_recurring(session: Session, entry: Recurring) -> LastTick:
     row = session.one("control.lock_recurring", name=entry.name, cron=entry.cron, timezone=entry.zone.key)
     row.update(status=None if row["status"] is None else Status(row["status"]))
@@ -55,4 +60,10 @@ def lock_recurring(session: Session, entry: Recurring) -> LastTick:
 def record_tick(
     session: Session, entry: Recurring, now: float, operation: int | None, error: str | None
 ) -> None:
-    session.rows("control.record_tick", name=entry.name, now=now, operation=operation, error=error)
+    session.rows(
+        "control.record_tick",
+        name=entry.name,
+        now=now,
+        operation=operation,
+        error=error and storable(session, error),
+    )

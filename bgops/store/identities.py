@@ -1,37 +1,76 @@
 """Identities record what has been queued before. They outlive their operations' partitions."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from bgops.db.queries import query
-from bgops.db.quoting import literal
-from bgops.db.session import Session
+from bgops.db.quoting import Sql, literal
+from bgops.db.session import Row, Session
 from bgops.store import operations
 from bgops.store.operations import Status
+from bgops.stored import from_fields
 
 _LARGEST_ID = 2**63 - 1
 
 
 @dataclass(frozen=True)
+class Identity:
+    name: str | None
+    fingerprint: str  # a hash of the work, its table and its settings
+    work: str  # the same without tuning settings
+
+    @property
+    def key(self) -> str:
+        return f"work:{self.fingerprint}" if self.name is None else of(self.name)
+
+
+@dataclass(frozen=True)
 class Earlier:
     id: int
+    name: str | None
     fingerprint: str
     status: Status
     verified: bool
 
 
-def of(name: str | None, fingerprint: str = "") -> str:
-    return f"work:{fingerprint}" if name is None else f"name:{name}"
+def of(name: str) -> str:
+    return f"name:{name}"
 
 
-def find(session: Session, identity: str) -> Earlier | None:
-    row = session.row("operations.identity", identity=identity)
-    return Earlier(row["id"], row["fingerprint"], Status(row["status"]), row["verified"]) if row else None
+def _earlier(row: Row) -> Earlier:
+    return from_fields(Earlier, row | {"status": Status(row["status"])})
 
 
-def claim(session: Session, identity: str, fingerprint: str, operation: int, earlier: Earlier | None) -> bool:
+def _select(session: Session, condition: str) -> list[Row]:
+    return session.rows("operations.identities", condition=Sql(condition))
+
+
+def find(session: Session, key: str) -> Earlier | None:
+    return next(map(_earlier, _select(session, f"identity = {literal(key)}")), None)
+
+
+def with_same_work(session: Session, identity: Identity) -> list[Earlier]:
+    """The latest come first."""
+    hashes = literal([identity.work, identity.fingerprint])
+    return list(map(_earlier, _select(session, f"coalesce(i.work, fingerprint) = ANY ({hashes})")))
+
+
+def without_work_hash(session: Session, table_name: str) -> list[tuple[Earlier, Mapping[str, str]]]:
+    """Unfinished operations on the table that the first release queued, each with its settings."""
+    condition = query("operations.unfinished_without_work_hash", table_name=table_name)
+    return [(_earlier(row), row["settings"]) for row in _select(session, condition)]
+
+
+def lock_work(session: Session, table: int) -> None:
+    session.rows("operations.lock_work", table=table)
+
+
+def claim(session: Session, identity: Identity, operation: int, earlier: Earlier | None) -> bool:
     """Returns False if a concurrent enqueue claimed the identity first. Waits for an uncommitted one."""
-    values = {"identity": identity, "fingerprint": fingerprint, "earlier": earlier and earlier.id}
-    return bool(session.value("operations.claim_identity", id=operation, **values))
+    values = {"identity": identity.key, "fingerprint": identity.fingerprint, "work": identity.work}
+    return bool(
+        session.value("operations.claim_identity", id=operation, earlier=earlier and earlier.id, **values)
+    )
 
 
 def forgetting(name: str) -> str:

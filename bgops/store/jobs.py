@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from enum import IntEnum
 
+from bgops.db.encoding import storable
 from bgops.db.keys import Chunk, Key, Range
 from bgops.db.queries import query
 from bgops.db.quoting import Sql
@@ -38,6 +39,7 @@ class Job:
     cursor: Key | None
     last: Key
     was_waiting: bool
+    attempts: int  # how many times in a row its key has missed the deadline
 
     @property
     def rest(self) -> Range:
@@ -58,7 +60,8 @@ class Remaining:
 
     pending: int
     waiting: int
-    sqlstate: str | None  # why one of them is waiting
+    sqlstate: str | None  # this and the error say why the first of them is waiting
+    error: str | None
     wait: float  # seconds until the first of them is tried again
 
 
@@ -76,7 +79,9 @@ def take(session: Session, operation: Record, slot: str, statuses: list[JobStatu
     if row is None:
         return None
     cursor = row["cursor_key"] and tuple(row["cursor_key"])
-    return Job(operation, slot, row["id"], cursor, tuple(row["last_key"]), row["was_waiting"])
+    return Job(
+        operation, slot, row["id"], cursor, tuple(row["last_key"]), row["was_waiting"], row["attempts"]
+    )
 
 
 def split(session: Session, job: Job, at: Key) -> Job:
@@ -119,15 +124,22 @@ def count_changed(job: Job, changed: int) -> str:
     return query("jobs.count_changed", rows=changed, **job.where)
 
 
-def set_aside(session: Session, job: Job, error: DatabaseError, *, wait: float | None) -> None:
-    """Retries the job after `wait` seconds, or marks it as failed if `wait` is None."""
-    status = JobStatus.FAILED if wait is None else JobStatus.WAITING
-    if not session.value(
-        "jobs.set_aside", status=status, sqlstate=error.sqlstate, error=str(error), wait=wait, owned=job.owned
-    ):
+def set_aside(session: Session, job: Job, error: DatabaseError, *, rows: int) -> None:
+    """Fails the job, which covers one key and that many rows."""
+    _stop(session, job, JobStatus.FAILED, error, wait=None, attempts=0)
+    session.rows("jobs.count_bad_rows", rows=rows, **_of(job.operation))
+
+
+def postpone(session: Session, job: Job, error: DatabaseError, *, wait: float, attempts: int) -> None:
+    _stop(session, job, JobStatus.WAITING, error, wait=wait, attempts=attempts)
+
+
+def _stop(
+    session: Session, job: Job, status: JobStatus, error: DatabaseError, *, wait: float | None, attempts: int
+) -> None:
+    values = {"status": status, "sqlstate": error.sqlstate, "error": storable(session, str(error))}
+    if not session.value("jobs.set_aside", wait=wait, attempts=attempts, owned=job.owned, **values):
         raise Lost
-    if wait is None:
-        session.rows("jobs.count_bad_row", **_of(job.operation))
 
 
 def give_back(session: Session, job: Job) -> None:

@@ -9,6 +9,7 @@ from enum import IntEnum
 from functools import cache
 from typing import Any
 
+from bgops.db.encoding import storable
 from bgops.db.keys import Key, Range
 from bgops.db.session import Row, Session
 from bgops.errors import UnknownOperation
@@ -58,6 +59,7 @@ class Record:
     estimated_rows: int | None
     batch_size: int | None
     paused_by: str | None
+    has_started: bool
 
     @property
     def key_names(self) -> list[str]:
@@ -75,7 +77,8 @@ def _user_and_host() -> str:
         user = getpass.getuser()
     except (KeyError, OSError):
         user = str(os.getuid())
-    return f"{user}@{socket.gethostname()}"
+    # Not every database can store more than ASCII.
+    return f"{user}@{socket.gethostname()}".encode("ascii", "replace").decode()
 
 
 def client() -> str:
@@ -132,7 +135,12 @@ def note(
     session: Session, operation: int, event: str, detail: str | None = None, *, routine: bool = False
 ) -> None:
     session.rows(
-        "operations.note", id=operation, event=event, detail=detail, client=client(), routine=routine
+        "operations.note",
+        id=operation,
+        event=event,
+        detail=detail and storable(session, detail),
+        client=client(),
+        routine=routine,
     )
 
 
@@ -143,6 +151,17 @@ def tune(session: Session, record: Record, options: Mapping[str, str]) -> None:
     note(session, record.id, "tuned", ", ".join(f"{name} = {text}" for name, text in options.items()))
     if layout.has_new_limits(options):
         session.rows("operations.hide", handler=layout.hidden_name(record.requires), **record.where)
+
+
+def amend(
+    session: Session, record: Record, *, settings: Mapping[str, str], ordered: bool, after_ids: Sequence[int]
+) -> None:
+    session.rows("operations.amend", settings=settings, ordered=ordered, after_ids=after_ids, **record.where)
+    session.rows("operations.line_up", id=record.id)
+
+
+def set_setbacks(session: Session, record: Record, count: int) -> None:
+    session.rows("operations.set_setbacks", count=count, **record.where)
 
 
 def line(session: Session, operation: int) -> dict[int, tuple[Status, bool]]:
@@ -159,4 +178,4 @@ def can_go_on(line: Mapping[int, tuple[Status, bool]]) -> bool:
 
 
 def set_incompatibility(session: Session, operation: int, why: str) -> None:
-    session.rows("operations.set_incompatibility", id=operation, why=why)
+    session.rows("operations.set_incompatibility", id=operation, why=storable(session, why))

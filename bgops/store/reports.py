@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from bgops.db.session import Session
+from bgops.db.session import Connection, Session
 from bgops.store import operations
 from bgops.stored import from_fields
 
@@ -49,9 +49,12 @@ def report(session: Session, operation: int, database: str) -> Operation:
     return _operation(found, database)
 
 
-def reports(session: Session, database: str, *, ended: int | None = None) -> list[Operation]:
+def reports(connection: Connection, database: str, *, ended: int | None = None) -> list[Operation]:
     """Every operation that has not ended, and the latest `ended` that have, or all of them."""
-    return [_operation(row["report"], database) for row in session.rows("operations.reports", ended=ended)]
+    # For a long list, the planner's estimate would start the JIT, which takes far longer than the query.
+    with connection.transaction({"jit": "off"}, read_only=True):
+        rows = connection.rows("operations.reports", ended=ended)
+    return [_operation(row["report"], database) for row in rows]
 
 
 def history(session: Session, operation: int) -> list[dict[str, Any]]:

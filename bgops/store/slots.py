@@ -39,6 +39,13 @@ class Survey:
         return self.capacity - self.used_slots
 
 
+@dataclass(frozen=True)
+class Renewal:
+    held: Sequence[str]  # the slots whose operations should keep running
+    renew_in: float  # seconds
+    standby_wait: str | None  # says so if a COMMIT is waiting for a synchronous standby
+
+
 def survey(session: Session) -> Survey:
     return Survey(**session.one("scheduling.survey"))
 
@@ -108,11 +115,8 @@ def renew(
     slots: Collection[str],
     code: Collection[str],
     only: Collection[int] | None,
-) -> tuple[set[str], float]:
-    """Renews the leases of a runner and its slots.
-
-    Returns the slots whose operations should keep running, and the seconds until the next renewal.
-    """
+) -> Renewal:
+    """Renews the leases of a runner and its slots."""
     row = session.one(
         "scheduling.renew",
         runner=runner,
@@ -121,7 +125,7 @@ def renew(
         handlers=layout.handler_names(code),
         operations=None if only is None else sorted(only),
     )
-    return set(row["held"]), row["renew_in"]
+    return Renewal(**row)
 
 
 def sign_off(session: Session, runner: str) -> None:
@@ -136,6 +140,12 @@ def terminate(session: Session, slot: Slot) -> None:
     except DatabaseError as error:
         if error.sqlstate != "42501":
             raise
+
+
+def blocked_by(session: Session, slot: Slot) -> int | None:
+    """A process outside bgops that is waiting for a lock which the slot's transaction holds."""
+    pid: int | None = session.value("scheduling.blocked_by", tag=slot.tag)
+    return pid
 
 
 def take_away_expired(session: Session) -> list[Row]:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from bgops.db.encoding import storable
 from bgops.db.session import Session
 from bgops.errors import Conflict, DatabaseError
 from bgops.store.operations import Status, client
@@ -25,7 +26,7 @@ def apply(session: Session, operation: int, change: Transition) -> bool:
             "operations.set_status",
             id=operation,
             status=int(change.status),
-            reason=change.reason,
+            reason=change.reason and storable(session, change.reason),
             kind=change.wait_kind and change.wait_kind.label,
             hold=change.hold,
             paused_by=change.paused_by,

@@ -20,6 +20,7 @@ def after_walking(settings: Mapping[str, object]) -> str:
 
 
 class Walker(Versioned, ABC):
+    table: str  # as the statement names it
     index: str  # the index that it follows
     bounding: Sequence[str]  # terms of the filter that fix where the walk starts and ends
 

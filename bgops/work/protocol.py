@@ -40,6 +40,7 @@ class Work(Versioned, ABC):
     text: str  # how it is shown to people
     requires: str | None = None  # the application's code that a runner must have imported
     recheck: Recheck | None = None
+    side_effects: Sequence[str] = ()  # what else each row sets off, to explain a row that is too slow
 
     @abstractmethod
     def run(self, transaction: DeadlineSession, chunk: Chunk, conditions: Sequence[str]) -> int:

@@ -9,15 +9,18 @@ BEGIN
         FROM pg_class, unnest(ARRAY['bgops.schema_version']) AS name
         WHERE oid = 'bgops.alembic_version'::regclass
         UNION ALL
-        SELECT 'FUNCTION', name, proowner, proacl
-        FROM pg_proc, unnest(ARRAY['bgops.set_status', 'bgops.first_release_wait_kind']) AS name
-        WHERE oid = 'bgops.transition'::regproc
+        SELECT 'FUNCTION', new.oid::regprocedure::text, model.proowner, model.proacl
+        FROM pg_proc model, pg_proc new
+        WHERE model.oid = 'bgops.note'::regproc AND new.pronamespace = model.pronamespace AND new.proname IN (
+            'set_status', 'first_release_wait_kind', 'with_parents', 'wake_jobs', 'describe_collation', 'key_order',
+            'key_order_change', 'lock_job', 'standby_wait', 'is_published', 'delete_expired', 'erase_statement')
     LOOP
         EXECUTE format('ALTER %s %s OWNER TO %s', object.type, object.name, object.owner::regrole);
         EXECUTE format('REVOKE ALL ON %s %s FROM PUBLIC', object.type, object.name);
-        FOR granted IN SELECT * FROM aclexplode(object.acl) WHERE grantee NOT IN (0, object.owner) LOOP
-            EXECUTE format('GRANT %s ON %s %s TO %s', granted.privilege_type, object.type, object.name,
-                           granted.grantee::regrole);
+        FOR granted IN SELECT * FROM aclexplode(object.acl) WHERE grantee <> object.owner LOOP
+            EXECUTE format('GRANT %s ON %s %s TO %s %s', granted.privilege_type, object.type, object.name,
+                           CASE granted.grantee WHEN 0 THEN 'PUBLIC' ELSE granted.grantee::regrole::text END,
+                           CASE WHEN granted.is_grantable THEN 'WITH GRANT OPTION' END);
         END LOOP;
     END LOOP;
 END $$;

@@ -9,9 +9,23 @@ revision = "0002"
 down_revision = "0001"
 
 
+# The locks are taken as late as possible, so that they are held for as short a time as possible.
+_PARTS = (
+    "ended",
+    "locks",
+    "comments",
+    "tables",
+    "key_order",
+    "functions",
+    "batches",
+    "views",
+    "retention",
+    "grants",
+)
+
+
 def upgrade() -> None:
-    # The comments come before the locks, so that those are held for as short a time as possible.
-    for part in ("comments", "locks", "tables", "functions", "views", "grants"):
+    for part in _PARTS:
         text = Path(__file__).with_name(f"{revision}_{part}.sql").read_text(encoding="utf-8")
         # DDL, unlike text(), does not take a colon for a parameter.
         op.execute(sa.DDL(text.strip().removesuffix(";").replace("%", "%%")))  # type: ignore[no-untyped-call]

@@ -20,8 +20,9 @@ SELECT w.id, w.name, w.table_name AS "table", s.name AS status,
        w.definition ->> 'text' AS statement, w.options, w.created_at, w.started_at, w.finished_at,
        wait.kind_and_text[1] AS waiting_kind
 FROM bgops.background_operation_workers w
-JOIN bgops.statuses s USING (status)
-CROSS JOIN bgops.control
+-- Until these tables are analyzed, the planner takes each for a thousand rows, and would compile the query with JIT.
+CROSS JOIN LATERAL (SELECT name FROM bgops.statuses WHERE status = w.status LIMIT 1) AS s
+CROSS JOIN (SELECT paused_at FROM bgops.control LIMIT 1) AS control
 CROSS JOIN LATERAL (
     SELECT coalesce(sum(rows_examined), 0)::bigint AS rows_examined,
            coalesce(sum(rows_changed), 0)::bigint AS rows_changed,
@@ -37,11 +38,17 @@ CROSS JOIN LATERAL (
     SELECT CASE WHEN w.status = 1 AND busy.slots > 0 THEN w.rows_per_second * busy.slots END AS rows_per_second
 ) AS pace
 CROSS JOIN LATERAL (
+    SELECT nullif(regexp_replace(w.handler, '^(bgops>=0\.2 ?)?(reconciler:)?', ''), '') AS code
+) AS needs
+CROSS JOIN LATERAL (
     SELECT CASE WHEN count(*) = 0 THEN 'There is no runner. Start bgops schedule'
-                    || coalesce(', importing ' || w.handler, '') || '.'
-                WHEN NOT bool_or(w.handler IS NULL OR w.handler = ANY (handlers))
-                THEN format('So far no runner has imported %s. Deploy it, and name its module in imports.', w.handler)
-           END AS lack
+                    || coalesce(' with --import for the module that defines ' || needs.code, '') || '.'
+                WHEN bool_or(w.handler IS NULL OR w.handler = ANY (handlers)) THEN NULL
+                WHEN starts_with(w.handler, 'bgops>=0.2') AND NOT bool_or('bgops>=0.2' = ANY (handlers))
+                THEN 'Every runner is too old for it. Upgrade the runners.'
+                ELSE format('So far no runner has imported %s. Deploy it, and name its module in imports.', needs.code)
+           END AS lack,
+           min(standby_wait) AS standby_wait
     FROM bgops.runners WHERE expires_at > now() AND (operation_ids IS NULL OR w.id = ANY (operation_ids))
 ) AS runner
 CROSS JOIN LATERAL (
@@ -59,7 +66,10 @@ CROSS JOIN LATERAL (
                           w.blocked_by, ' (' || max(ahead.name) || ')', coalesce(max(statuses.name), 'gone'))
             FROM bgops.background_operation_workers ahead JOIN bgops.statuses USING (status)
             WHERE ahead.id = w.blocked_by)]
-        WHEN w.status = 2 THEN ARRAY[w.waiting_kind, concat_ws(' ', w.waiting_for, runner.lack)]
+        WHEN runner.standby_wait IS NOT NULL THEN ARRAY['sync_standby', runner.standby_wait]
+        -- A runner of the first release stores only the end of a sentence.
+        WHEN w.status = 2 THEN ARRAY[w.waiting_kind, concat_ws(' ',
+            regexp_replace(w.waiting_for, '^(.*[^.])$', 'It is waiting for \1.'), runner.lack)]
         WHEN busy.slots > 0 THEN CASE
             WHEN w.vacuum_slot_id IN (SELECT id FROM bgops.slots) THEN ARRAY['vacuum',
                 'It is waiting for its vacuum to finish (--vacuum-every).']

@@ -27,11 +27,14 @@ class Batch:
         self.connection = connection
         self._conditions, self._selects, self._open_session = conditions, selects, open_session
         self._session: orm.Session | None = None
+        self._rows_read = 0
 
     def rows(self) -> list[dict[str, Any]]:
         """The range's rows that match the handler's `where`, in key order, locked until the batch ends."""
         with self.connection.cursor(row_factory=dict_row) as cursor:
-            return [row for select in self._selects for row in cursor.execute(select.encode())]
+            rows = [row for select in self._selects for row in cursor.execute(select.encode())]
+        self._rows_read = len(rows)
+        return rows
 
     def execute(self, statement: str, params: Sequence[Any] | Mapping[str, Any] | None = None) -> int:
         """Runs a statement on the range's matching rows without fetching them, and returns its row count.
@@ -48,6 +51,11 @@ class Batch:
         """A SQLAlchemy session in the batch's transaction. It is flushed when the handler returns."""
         self._session = self._session or self._open_session()
         return self._session
+
+
+def rows_read(batch: Batch) -> int:
+    """This is a function, because every attribute of the class would have to stay public."""
+    return batch._rows_read
 
 
 @lru_cache(maxsize=8)

@@ -40,6 +40,7 @@ class Guard:
         self._fatal_error: DatabaseError | None = None
         self._last_raised: Exception | None = None
         self._has_ended = self._session_rolled_back = False
+        self.rows_written: int | None = None  # None until the handler has sent a write
 
     @contextmanager
     def watching(self) -> Iterator[None]:
@@ -94,6 +95,10 @@ class Guard:
             # Remember this, because `connection.transaction()` would now begin a transaction that can commit.
             self._has_ended |= self._driver.info.transaction_status == TransactionStatus.IDLE
             self._idle_since = time.monotonic()
+
+    def count(self, cursor: psycopg.Cursor[Any]) -> None:
+        if (cursor.statusmessage or "").partition(" ")[0] in ("INSERT", "UPDATE", "DELETE", "MERGE"):
+            self.rows_written = (self.rows_written or 0) + cursor.rowcount
 
     def session_rolled_back(self) -> None:
         """Records a rollback. A failed flush also causes one, so a later error is reported instead."""
@@ -166,8 +171,11 @@ class _Cursor(psycopg.Cursor[Any]):
 
     def execute(self, *args: Any, **options: Any) -> Self:
         with self._guard.statement():
-            return super().execute(*args, **options)
+            super().execute(*args, **options)
+        self._guard.count(self)
+        return self
 
     def executemany(self, *args: Any, **options: Any) -> None:
         with self._guard.statement(is_many=True):
             super().executemany(*args, **options)
+        self._guard.count(self)

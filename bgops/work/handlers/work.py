@@ -12,7 +12,7 @@ import psycopg
 from bgops.db.deadline import DeadlineSession
 from bgops.db.keys import Chunk
 from bgops.walkers.protocol import Walker
-from bgops.work.handlers.batch import Batch
+from bgops.work.handlers.batch import Batch, rows_read
 from bgops.work.handlers.definition import Handler, incompatibility
 from bgops.work.handlers.guard import Guard, Misuse
 from bgops.work.protocol import Code, Work, WorkContext
@@ -38,6 +38,7 @@ class HandlerWork(Work):
 
     _function: Handler[...] = field(init=False)
     _walker: Walker = field(init=False)
+    _has_written: bool = field(init=False, default=False)
     _borrowed: "BorrowedConnection | None" = field(init=False, default=None)
 
     def incompatibility(self, code: Code) -> str | None:
@@ -76,7 +77,11 @@ class HandlerWork(Work):
             if changed is not None and (type(changed) is not int or not 0 <= changed < 2**40):
                 found = changed if type(changed) is int else type(changed).__name__
                 raise Misuse(f"a handler returns the number of rows that it changed, not {found}")
-        return changed or 0
+        if changed is not None:
+            return changed
+        # --canary and --rate need a count. A handler that has never written through its batch works elsewhere.
+        self._has_written |= guard.rows_written is not None
+        return guard.rows_written or 0 if self._has_written else rows_read(batch)
 
     def _open_session(self, driver: psycopg.Connection[Any], guard: Guard, stack: ExitStack) -> "orm.Session":
         from bgops.adapters.alchemy import BatchSession, BorrowedConnection
