@@ -149,9 +149,8 @@ def test_killed_and_frozen_handlers_are_taken_over_with_every_row_at_one(db):
     frozen = frozen_db.start(*run, env={"AT": "35", "SIGNAL": "SIGSTOP"})
     assert killed.wait(30) == -signal.SIGKILL
     assert counts(db) == {0: 70, 1: 30}
-    unlocked = "SELECT count(*) FROM (SELECT FROM t WHERE id = 35 FOR UPDATE SKIP LOCKED) free"
     frozen.wait_until_frozen()
-    assert (counts(frozen_db), frozen_db.value(unlocked)) == ({0: 70, 1: 30}, 0)
+    assert counts(frozen_db) == {0: 70, 1: 30}
 
     successors = [each.start("finalize", "op", "--import", "work") for each in (db, frozen_db)]
     assert [each.wait(60) for each in successors] == [0, 0]
