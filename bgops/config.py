@@ -18,6 +18,8 @@ from bgops.text import decode
 
 DEFAULT_DATABASE = "main"
 
+_LARGEST_FILE = 16 * 1024 * 1024
+
 # These settings are stored in the database, so that a runner with no config cannot undo them.
 STORED: dict[str, Callable[[str], float]] = {
     "capacity": above_zero(units.parse_count),
@@ -107,16 +109,36 @@ def load(path: str | None = None) -> Config:
     found = path or next((name for name in ("bgops.toml", "pyproject.toml") if Path(name).is_file()), None)
     if found is None:
         return Config()
-    try:
-        document = tomllib.loads(decode(Path(found).read_bytes(), found))
-    except OSError as error:
-        raise InvalidOption(f"cannot read the config file {found}: {error.strerror}") from None
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
-        raise InvalidOption(f"{found} is not valid TOML: {error}") from None
+    document = _parse(_read(found), found)
     with _inside(found):
         if Path(found).name == "pyproject.toml" or "tool" in document:
             document = _table(_table(document, "tool"), "bgops")
         return _config(document)
+
+
+def _read(path: str) -> str:
+    try:
+        with Path(path).open("rb") as stream:
+            data = stream.read(_LARGEST_FILE + 1)
+    except OSError as error:
+        raise InvalidOption(f"cannot read the config file {path}: {error.strerror}") from None
+    if len(data) > _LARGEST_FILE:
+        raise InvalidOption(f"{path} is over 16 MB; check that it is the config file")
+    return decode(data, path)
+
+
+def _parse(text: str, path: str) -> dict[str, Any]:
+    try:
+        document = tomllib.loads(text)
+        # The parser accepts some values that Python cannot print or store, such as a huge hexadecimal number.
+        repr(document)
+    except tomllib.TOMLDecodeError as error:
+        raise InvalidOption(f"{path} is not valid TOML: {error}") from None
+    except RecursionError:
+        raise InvalidOption(f"{path} is nested too deeply; use fewer levels of lists and tables") from None
+    except ValueError:
+        raise InvalidOption(f"{path} has a number with too many digits; shorten it") from None
+    return document
 
 
 @contextmanager
@@ -204,7 +226,8 @@ def _recurring(name: str, table: Mapping[str, Any]) -> Recurring:
         raise InvalidOption(f"give exactly one of {', '.join(_WORK)}")
     if "args" in table and "handler" not in table:
         raise InvalidOption("args is only for a handler")
-    cron = (_text(table, "cron") or "").strip()
+    if not (cron := (_text(table, "cron") or "").strip()):
+        raise InvalidOption('cron is missing; add a line such as cron = "*/10 * * * *"')
     cron = _CRON_NAMES.get(cron.lower(), cron)
     try:
         next(CronSim(cron, datetime.now(UTC)))

@@ -336,11 +336,15 @@ def _columns(text: str) -> list[str]:
 def _settings(value: object) -> tuple[tuple[str, str], ...]:
     if isinstance(value, Mapping):
         value = [f"{name}={as_text(setting)}" for name, setting in value.items()]
-    settings = {}
+    settings: dict[str, str] = {}
     for text in _texts(value):
         name, equals, setting = (part.strip() for part in text.partition("="))
         if not name or not equals:
             raise InvalidOption(f"--set cannot be {text!r}: write SETTING=VALUE, such as work_mem=256MB")
         quoted = re.fullmatch(r"'((?:[^']|'')*)'", setting)
-        settings[name.lower()] = quoted[1].replace("''", "'") if quoted else setting
+        setting = quoted[1].replace("''", "'") if quoted else setting
+        if settings.setdefault(name.lower(), setting) != setting:
+            raise InvalidOption(
+                f"--set {name.lower()} was given more than once, with different values; give it once"
+            )
     return tuple(sorted(settings.items()))

@@ -1,18 +1,33 @@
 """The `bgops` command. Commands import what they need when they run, so that `--help` is quick."""
 
-import os
 import re
 import sys
 from collections.abc import Sequence
 
 import click
 
-from bgops.cli import demo, install, look, plan, queue, registry, schedule, startup, steer, verify, web
+from bgops.cli import (
+    demo,
+    install,
+    look,
+    plan,
+    queue,
+    registry,
+    schedule,
+    startup,
+    steer,
+    streams,
+    verify,
+    web,
+)
 from bgops.cli.output import INTERRUPTED, complain, exit_code
+from bgops.cli.repeats import CheckingGroup
 from bgops.errors import Error
 
 
-@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
+@click.group(
+    cls=CheckingGroup, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110}
+)
 @click.version_option(package_name="bgops")
 def bgops() -> None:
     """Run a big UPDATE or DELETE on a live PostgreSQL database as small, paced, resumable batches."""
@@ -26,13 +41,17 @@ for _module in (demo, install, plan, queue, schedule, look, steer, verify, regis
 def main(argv: Sequence[str] | None = None) -> int:
     if argv is None:
         startup.postpone_gc()
+        streams.protect()
     # A statement may open with a comment, and would then look like an option.
     arguments = [
         f" {word}" if re.match(r"--[^=\n]*\s", word) else word
         for word in (sys.argv[1:] if argv is None else argv)
     ]
     try:
-        return int(bgops.main(arguments, "bgops", standalone_mode=False) or 0)
+        code = int(bgops.main(arguments, "bgops", standalone_mode=False) or 0)
+        # Click prints the help and the version itself.
+        streams.require_output()
+        return code
     except click.exceptions.NoArgsIsHelpError as error:
         error.show()
         return error.exit_code
@@ -43,8 +62,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (click.Abort, KeyboardInterrupt):
         return INTERRUPTED
     except Error as error:
-        complain(str(error))
+        # A reader such as `head` leaves on purpose.
+        if not (isinstance(error, streams.OutputLost) and error.reader_has_left):
+            complain(str(error))
         return exit_code(error)
-    except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 1

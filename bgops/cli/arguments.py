@@ -2,7 +2,6 @@
 
 import functools
 import json
-import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -12,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from bgops import config, options, units
+from bgops.cli import streams
 from bgops.cli.help import GroupedOption
 from bgops.config import Config, Database
 from bgops.errors import DatabaseError, Error, InvalidOption, InvalidStatement, Refused, UnknownOperation
@@ -216,10 +216,19 @@ def read_work(target: Target, given: dict[str, Any]) -> tuple["Request", Options
         return Statement(sql if file is None else _read(file)), Options.read(given), target.single()
     handler = target.imported().handler(name)
     return (
-        Call(handler, dict(map(_argument, arguments))),
+        Call(handler, _arguments(arguments)),
         Options.read(given),
         target.single(handler.database),
     )
+
+
+def _arguments(texts: tuple[str, ...]) -> dict[str, object]:
+    values: dict[str, object] = {}
+    for name, value in map(_argument, texts):
+        # Python holds 1, 1.0 and true to be equal, but a handler can tell them apart.
+        if repr(values.setdefault(name, value)) != repr(value):
+            raise InvalidOption(f"--arg {name} was given more than once, with different values; give it once")
+    return values
 
 
 def _argument(text: str) -> tuple[str, object]:
@@ -233,17 +242,18 @@ def _argument(text: str) -> tuple[str, object]:
 
 
 def _read(file: str) -> str:
+    source = "standard input" if file == "-" else file
     try:
         if file == "-":
-            data = sys.stdin.buffer.read(_LARGEST_FILE + 1)
+            data = streams.read_input(_LARGEST_FILE + 1)
         else:
             with Path(file).open("rb") as stream:
                 data = stream.read(_LARGEST_FILE + 1)
     except OSError as error:
-        raise InvalidOption(f"cannot read {file}: {error.strerror}") from None
+        raise InvalidOption(f"cannot read {source}: {error.strerror}") from None
     if len(data) > _LARGEST_FILE:
-        raise InvalidStatement(f"{file} is over 1 MB; load its long list into a table and join to that")
-    return decode(data, "standard input" if file == "-" else file)
+        raise InvalidStatement(f"{source} is over 1 MB; load its long list into a table and join to that")
+    return decode(data, source)
 
 
 def duration(_: click.Context, parameter: click.Parameter, text: str | None) -> float:

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, TextIO
 
+from bgops.cli import streams
 from bgops.errors import Refused
 from bgops.log import JsonFormatter, logger
 from bgops.text import one_line, plural, printable, redact
@@ -33,6 +34,7 @@ def _write(stream: TextIO, text: str) -> None:
 
 def say(text: str = "") -> None:
     _write(sys.stdout, text)
+    streams.require_output()
 
 
 def remark(text: str) -> None:
@@ -40,7 +42,8 @@ def remark(text: str) -> None:
 
 
 def complain(text: str) -> None:
-    remark(f"error: {text}")
+    # The text may repeat a name that has a line break in it.
+    remark("error: " + redact(text).strip().replace("\n", "\\n"))
 
 
 def warn(warnings: Iterable[str]) -> None:

@@ -20,7 +20,10 @@ class Sql(str):
 
 
 def identifier(*parts: str) -> str:
-    return sql.Identifier(*parts).as_string(None)
+    try:
+        return sql.Identifier(*parts).as_string(None)
+    except UnicodeEncodeError:
+        raise InvalidOption("a name is not valid text; set the terminal to UTF-8") from None
 
 
 def name_parts(text: str, what: str, counts: tuple[int, ...]) -> tuple[str, ...]:

@@ -75,10 +75,10 @@ def _by_name(objects: Iterable[object], kind: type[Any]) -> dict[str, Any]:
 def attributes(modules: Iterable[str]) -> list[object]:
     found: list[object] = []
     for name in modules:
-        # A console script does not look in the working folder, where `python -m` would.
-        if str(Path.cwd()) not in sys.path:
-            sys.path.append(str(Path.cwd()))
         try:
+            # A console script does not look in the working folder, where `python -m` would.
+            if str(Path.cwd()) not in sys.path:
+                sys.path.append(str(Path.cwd()))
             found += vars(importlib.import_module(name)).values()
         except Exception as error:
             raise InvalidOption(

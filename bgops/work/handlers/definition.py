@@ -71,9 +71,10 @@ def stored_arguments(function: Handler[...], arguments: Mapping[str, Any]) -> st
         raise InvalidOption(f"the arguments of {function.name} must be a dict, by name")
     try:
         text = json.dumps(dict(arguments), allow_nan=False, sort_keys=True)
-    except (TypeError, ValueError) as error:
+        has_odd_keys = _has_odd_keys(arguments)
+    except (TypeError, ValueError, RecursionError) as error:
         raise InvalidOption(f"the arguments of {function.name} must be JSON values: {error}") from None
-    if _has_odd_keys(arguments):
+    if has_odd_keys:
         raise InvalidOption(
             f"the arguments of {function.name} must be JSON values: make every dict key a str"
         )
