@@ -44,9 +44,26 @@ def register(
 
     for task in (schedule, orchestrate):
         app.task(task, name=f"bgops.{task.__name__}", ignore_result=True, shared=False, lazy=False)
-    entry = {
-        "task": "bgops.schedule",
-        "schedule": celery_tasks.PICK_EVERY,
-        "options": {"expires": _STALE_AFTER},
-    }
-    app.conf.beat_schedule = {**app.conf.beat_schedule, "bgops": entry}
+    _keep_beat_entry(app)
+
+
+def _keep_beat_entry(app: Any) -> None:
+    """Adds the entry now, and again whenever the app's schedule may have been replaced."""
+    from celery.signals import beat_init  # type: ignore[import-untyped]
+
+    def entry() -> dict[str, Any]:
+        options = {"expires": _STALE_AFTER}
+        return {"task": "bgops.schedule", "schedule": celery_tasks.PICK_EVERY, "options": options}
+
+    def add_to_config(**_: object) -> None:
+        # An assignment to `beat_schedule` would be hidden by the same setting under a config namespace.
+        app.conf.beat_schedule.setdefault("bgops", entry())
+
+    def add_to_beat(sender: Any, **_: object) -> None:
+        # Celery sends no signal when the app assigns a new `beat_schedule`, so look again as beat starts.
+        if sender.app is app and "bgops" not in app.conf.beat_schedule:
+            sender.scheduler.update_from_dict({"bgops": entry()})
+
+    add_to_config()
+    app.on_after_configure.connect(add_to_config, weak=False)
+    beat_init.connect(add_to_beat, weak=False)
