@@ -19,8 +19,6 @@ _LEFT_OUT = {"__main__", "alembic", "celery"}
 
 
 def import_bgops() -> None:
-    # Alembic loads a plugin from bgops as it is imported, which fails if that plugin is what imports it.
-    importlib.import_module("alembic")
     package = importlib.import_module("bgops")
     for module in pkgutil.walk_packages(package.__path__, "bgops."):
         if module.name.split(".")[1] not in _LEFT_OUT:
