@@ -11,6 +11,7 @@ from psycopg.pq import TransactionStatus
 from psycopg.rows import dict_row
 from psycopg.types.json import set_json_loads
 
+from bgops.db import urls
 from bgops.db.errors import translate
 from bgops.db.session import Result, Session
 from bgops.errors import DatabaseError, InvalidOption
@@ -60,10 +61,15 @@ class Caller(Session):
         # psycopg2 may bring another libpq, with parameters that this one lacks.
         known = {option.keyword.decode() for option in psycopg.pq.Conninfo.get_defaults()}
         parameters = {name: value for name, value in given.items() if name in known}
-        role = self.run("SELECT nullif(current_user, session_user)::text AS role").rows[0]["role"]
-        if role:
-            escaped = role.replace("\\", "\\\\").replace(" ", "\\ ")
-            parameters["options"] = f"{parameters.get('options', '')} -c role={escaped}"
+        found = self.run(
+            "SELECT nullif(current_user, session_user)::text AS role, pg_backend_pid() AS pid"
+        ).rows[0]
+        if found["role"]:
+            # A pooler gives its clients a process id of its own making.
+            is_pooled = found["pid"] != info.backend_pid
+            parameters["options"] = urls.with_role(
+                parameters.get("options", ""), found["role"], is_pooled=is_pooled
+            )
         return psycopg.conninfo.make_conninfo(**parameters, password=info.password or None)
 
 

@@ -20,7 +20,7 @@ from psycopg.rows import dict_row
 from bgops.db import urls
 from bgops.db.errors import translate
 from bgops.db.queries import query
-from bgops.db.quoting import set_local
+from bgops.db.quoting import identifier, set_local
 from bgops.errors import DatabaseError, InvalidOption
 
 Row = dict[str, Any]
@@ -92,9 +92,10 @@ class Connection(Session):
     """A connection that bgops opened."""
 
     def __init__(self, url: str) -> None:
+        parameters, self._role = urls.split_transaction_role(urls.parameters(url))
         try:
             self.driver = psycopg.Connection.connect(
-                psycopg.conninfo.make_conninfo(**urls.parameters(url)),
+                psycopg.conninfo.make_conninfo(**parameters),
                 autocommit=True,
                 prepare_threshold=None,
             )
@@ -142,7 +143,7 @@ class Connection(Session):
         self._overdue_at = time.monotonic() + self.reply_timeout
         try:
             with psycopg.Cursor(self.driver, row_factory=dict_row) as cursor:
-                yield cursor.execute(text.encode())
+                yield cursor.execute(self._with_role(text).encode())
         except psycopg.Error as error:
             raise translate(error) from None
         except UnicodeEncodeError:
@@ -150,8 +151,31 @@ class Connection(Session):
         finally:
             self._overdue_at = math.inf
 
+    @property
+    def _needs_role(self) -> bool:
+        return self._role is not None and not self.in_transaction
+
+    def _with_role(self, text: str) -> str:
+        """The statements of one message share a transaction, and a BEGIN among them keeps that one open.
+
+        The role therefore covers all of the text, and ends before a pooler can lend the backend to anyone else.
+        """
+        return f"SET LOCAL ROLE {identifier(self._role or '')}; {text}" if self._needs_role else text
+
+    @contextmanager
+    def without_transaction_role(self) -> Iterator[None]:
+        """For a statement such as VACUUM, which cannot be in a transaction and so cannot have its role."""
+        role, self._role = self._role, None
+        try:
+            yield
+        finally:
+            self._role = role
+
     def first_row(self, text: str) -> tuple[Any, ...] | None:
         """Runs a user's query. Asking for binary results makes the server refuse a second statement."""
+        if self._needs_role:
+            with self.transaction():
+                return self.first_row(text)
         try:
             return self.driver.execute(text.encode(), binary=True).fetchone()
         except psycopg.ProgrammingError as error:

@@ -2,6 +2,7 @@
 
 import os
 import re
+from urllib.parse import quote, unquote
 
 import psycopg
 from psycopg.conninfo import conninfo_to_dict
@@ -14,6 +15,23 @@ _DEFAULTS = {
     "keepalives_interval": "5",
     "keepalives_count": "3",
 }
+
+# A connection string has no place for a parameter of bgops's own, so this one travels at the end of `options`.
+# It is taken out again before connecting.
+_TRANSACTION_ROLE = " -c bgops.transaction_role="
+
+
+def with_role(options: str, role: str, *, is_pooled: bool) -> str:
+    """Adds a role to libpq's `options`. A pooler refuses it at start-up, so each transaction must set it."""
+    if is_pooled:
+        return options + _TRANSACTION_ROLE + quote(role)
+    return f"{options} -c role=" + re.sub(r"[\\\s]", r"\\\g<0>", role)
+
+
+def split_transaction_role(given: dict[str, str]) -> tuple[dict[str, str], str | None]:
+    """Returns the parameters for libpq, and the role that each transaction must set, if there is one."""
+    options, found, role = given.get("options", "").partition(_TRANSACTION_ROLE)
+    return (given | {"options": options}, unquote(role)) if found else (given, None)
 
 
 def _malformed(why: str) -> InvalidOption:

@@ -63,7 +63,7 @@ class Vacuum(Check):
         """Returns what kept the vacuum from doing its job, if anything did."""
         connection, table = self.connection, self.context.record.relation
         try:
-            with connection.interruptible():
+            with connection.interruptible(), connection.without_transaction_role():
                 if not connection.value("catalog.may_vacuum", table=table):
                     return "the runner's role does not own the table, so it cannot vacuum"
                 # Truncating takes a lock that stalls readers, and the space is about to be used again.
