@@ -9,7 +9,7 @@ BIN := .venv/bin
 # Tests start the command hundreds of times, and it would be compiled anew for each.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup demo test lint schema torture bench
+.PHONY: setup demo test floors lint schema torture bench
 
 setup: .venv/.installed
 
@@ -24,6 +24,9 @@ demo: setup
 
 test: setup
 	$(BIN)/pytest -n $(WORKERS) --dist worksteal $(ARGS)
+
+floors: setup
+	$(BIN)/pytest tests/floors/smoke.py $(ARGS)
 
 torture: setup
 	$(BIN)/python -m tests.torture --faults $(FAULTS) --seed $(SEED) $(ARGS)

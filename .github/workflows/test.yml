@@ -18,6 +18,7 @@ jobs:
         with:
           python-version: "3.11"
       - run: make lint
+      - run: make floors
 
   test:
     name: PostgreSQL ${{ matrix.postgres }}

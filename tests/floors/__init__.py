@@ -1,0 +1,1 @@
+"""The built wheel with the oldest dependencies that it allows. `make floors` runs this."""
