@@ -16,7 +16,7 @@ SELECT pg_try_advisory_xact_lock(hashtextextended('bgops.' || %(target)s, 0));
 
 -- name: oldest_keys
 SELECT ARRAY(SELECT DISTINCT key FROM (
-    SELECT key FROM bgops.marks WHERE target = %(target)s AND key <> ALL (%(but)s::text[])
+    SELECT key FROM bgops.marks WHERE target = %(target)s AND NOT is_background AND key <> ALL (%(but)s::text[])
     ORDER BY is_background, id LIMIT %(limit)s) AS oldest);
 
 -- name: take_keys
@@ -30,13 +30,40 @@ WITH taken AS (
 )
 SELECT DISTINCT ON (key) key, is_removal FROM taken ORDER BY key, id DESC;
 
+-- name: keep_removals
+-- A registry's background marks are removals that were applied, and may have to be applied again. Their ids are
+-- negative, so that any mark of the application's counts as later.
+INSERT INTO bgops.marks (target, is_background, id, key, is_removal)
+SELECT %(target)s, true, -nextval('bgops.mark_ids'), key, true FROM unnest(%(keys)s::text[]) AS key;
+
+-- name: has_kept_removals
+SELECT EXISTS (SELECT FROM bgops.marks WHERE target = %(target)s AND is_background);
+
+-- name: repeat_removals
+-- The keys are returned even if another runner is repeating their removals too.
+WITH kept AS MATERIALIZED (
+    SELECT id, key FROM bgops.marks WHERE target = %(target)s AND key = ANY (%(keys)s::text[]) AND id < 0
+), repeated AS (
+    UPDATE bgops.marks SET is_background = false
+    WHERE target = %(target)s AND is_background AND id = ANY (ARRAY(
+        SELECT id FROM bgops.marks
+        WHERE target = %(target)s AND is_background AND id = ANY (ARRAY(SELECT id FROM kept)) FOR UPDATE SKIP LOCKED))
+)
+SELECT ARRAY(SELECT key FROM kept);
+
+-- name: repeat_oldest_removals
+UPDATE bgops.marks SET is_background = false
+WHERE target = %(target)s AND is_background AND id = ANY (ARRAY(
+    SELECT id FROM bgops.marks WHERE target = %(target)s AND is_background
+    ORDER BY id DESC LIMIT %(limit)s FOR UPDATE SKIP LOCKED));
+
 -- name: any
 -- An idle reconciler runs this query many times a second, so it must stay cheap.
 SELECT EXISTS (SELECT FROM bgops.marks WHERE target = %(target)s);
 
 -- name: due_scopes
 -- The application's marks come first, then the parts of its oversized scopes, and a sweep's marks last.
-SELECT key, scope, operation_id, attempts, extract(epoch FROM now() - created_at)::float8 AS age,
+SELECT id, key, scope, operation_id, attempts, extract(epoch FROM now() - created_at)::float8 AS age,
        EXISTS (SELECT FROM bgops.slots WHERE slots.operation_id = marks.operation_id) AS is_being_swept
 FROM bgops.marks, bgops.control
 WHERE target = %(target)s AND coalesce(retry_at <= now(), true) AND paused_at IS NULL
@@ -45,15 +72,43 @@ WHERE target = %(target)s AND coalesce(retry_at <= now(), true) AND paused_at IS
       WHERE target = %(target)s AND is_background AND operation_id IS NULL AND coalesce(retry_at <= now(), true)))
 ORDER BY is_background, id LIMIT %(limit)s;
 
+-- name: join_failing
+-- A new mark takes over the failures of its scope, so that the backoff keeps growing. After the first few, it
+-- also waits until a tenth of the backoff has passed.
+WITH failing AS MATERIALIZED (
+    SELECT key, max(attempts) AS attempts, max(retry_at) AS retry_at, min(error) AS error
+    FROM bgops.marks WHERE target = %(target)s AND key = ANY (%(keys)s::text[]) AND retry_at IS NOT NULL
+    GROUP BY key
+)
+UPDATE bgops.marks m
+SET attempts = f.attempts, error = f.error,
+    retry_at = CASE WHEN f.attempts <= %(prompt)s THEN now() ELSE f.retry_at - make_interval(
+        secs => 0.9 * least(%(first)s::float8 * 2 ^ least(f.attempts - 1, 30), %(longest)s::float8)) END
+FROM failing f WHERE m.target = %(target)s AND m.key = f.key AND m.retry_at IS NULL
+RETURNING m.id, m.attempts, m.retry_at <= now() AS is_due;
+
 -- name: take_scopes
-WITH taken AS (DELETE FROM bgops.marks WHERE target = %(target)s AND key = ANY (%(keys)s::text[]) RETURNING operation_id)
-SELECT count(*) AS marks, coalesce(array_agg(DISTINCT operation_id) FILTER (WHERE operation_id IS NOT NULL), '{}') AS operations
-FROM taken;
+WITH taken AS (
+    DELETE FROM bgops.marks WHERE target = %(target)s AND key = ANY (%(keys)s::text[]) RETURNING id, operation_id
+)
+SELECT ARRAY(SELECT id FROM taken) AS ids, ARRAY(SELECT DISTINCT operation_id FROM taken) AS operations;
 
 -- name: postpone
-UPDATE bgops.marks
-SET attempts = attempts + 1, error = %(error)s, retry_at = now() + make_interval(secs => %(wait)s::float8)
-WHERE target = %(target)s AND key = ANY (%(keys)s::text[]);
+-- The oldest mark of a scope stands for the rest, so that a failure costs the same however often the scope was
+-- marked. Each sweep keeps a mark of its own, because it waits for it. A mark that the failed refresh did not
+-- see is left alone, because its change may be the fix.
+WITH tried AS MATERIALIZED (
+    SELECT id, key, is_background, max(attempts) OVER (PARTITION BY key) AS attempts,
+           id = min(id) OVER (PARTITION BY key, is_background, operation_id) AS is_kept
+    FROM bgops.marks
+    WHERE target = %(target)s AND key = ANY (%(keys)s::text[]) AND id IN (SELECT unnest(%(ids)s::bigint[]))
+), repeated AS (
+    DELETE FROM bgops.marks m USING tried
+    WHERE (m.target, m.is_background, m.id) = (%(target)s, tried.is_background, tried.id) AND NOT is_kept
+)
+UPDATE bgops.marks m
+SET attempts = tried.attempts + 1, error = %(error)s, retry_at = now() + make_interval(secs => %(wait)s::float8)
+FROM tried WHERE (m.target, m.is_background, m.id) = (%(target)s, tried.is_background, tried.id) AND is_kept;
 
 -- name: of_operation
 SELECT count(*) AS marks, min(error) AS error FROM bgops.marks WHERE operation_id = %(operation)s;

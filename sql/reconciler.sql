@@ -47,29 +47,65 @@ SELECT (SELECT found FROM bgops_unsound) AS unsound, (SELECT count(*) FROM bgops
 -- name: update
 UPDATE %(table)s t SET %(changes)s FROM bgops_writes d WHERE d.is_expected AND d.is_present AND %(same_row)s RETURNING 1;
 
--- name: refresh
--- Writes either all of the difference or nothing. A difference that is too large is split into parts by one
--- column. A value that spans a split becomes its own part, so there are always at least two parts.
+-- name: compare
+-- Gives two rows: a summary for the runner, and then the difference, which stays on the server for `write`.
+-- A difference with too many rows or bytes is split into parts by one column. A value that spans a split
+-- becomes its own part, so there are always at least two parts.
 WITH %(difference)s, bgops_size AS MATERIALIZED (
-    SELECT count(*) AS rows FROM bgops_difference
-), bgops_writes AS MATERIALIZED (
-    SELECT * FROM bgops_difference
-    WHERE (SELECT rows <= %(most)s FROM bgops_size) AND NOT EXISTS (SELECT FROM bgops_unsound)
+    SELECT count(*) AS rows,
+           least(%(most)s, greatest(1, count(*) * %(most_bytes)s / greatest(1, sum(pg_column_size(d.*))))) AS most
+    FROM bgops_difference d
+), bgops_parts AS (
+    SELECT array_agg(to_jsonb(value) #>> '{}' ORDER BY value) AS texts
+    FROM (SELECT %(by)s AS value, count(*) AS rows, (sum(count(*)) OVER (ORDER BY %(by)s))::bigint AS so_far
+          FROM bgops_difference WHERE (SELECT rows > most FROM bgops_size) GROUP BY %(by)s) AS counted,
+         (SELECT most FROM bgops_size) AS size
+    GROUP BY (so_far - rows) / most, (so_far - 1) / most
+)
+SELECT (SELECT found FROM bgops_unsound) AS unsound, (SELECT rows FROM bgops_size) AS rows,
+       (SELECT jsonb_agg(CASE WHEN %(is_listed)s OR cardinality(texts) = 1 THEN to_jsonb(texts)
+                              ELSE jsonb_build_object('from', texts[1], 'to', texts[cardinality(texts)]) END)
+        FROM bgops_parts) AS parts,
+       NULL::record[] AS writes
+UNION ALL
+SELECT NULL, NULL, NULL, array_agg(ROW(%(typed)s, is_expected, is_present)) FROM bgops_difference;
+
+-- name: open_comparison
+DECLARE bgops_comparison NO SCROLL CURSOR FOR %(compare)s;
+FETCH bgops_comparison;
+
+-- name: write
+WITH bgops_writes AS MATERIALIZED (
+    SELECT * FROM unnest(%(writes)s) AS d (%(definitions)s, is_expected boolean, is_present boolean)
 ), bgops_deleted AS (
     DELETE FROM %(table)s t USING bgops_writes d WHERE NOT d.is_expected AND %(same_row)s RETURNING 1
 ), bgops_updated AS (
     %(update)s
 ), bgops_inserted AS (
     INSERT INTO %(table)s (%(columns)s) SELECT %(aliases)s FROM bgops_writes d WHERE NOT d.is_present RETURNING 1
-), bgops_parts AS (
-    SELECT array_agg(to_jsonb(value) #>> '{}' ORDER BY value) AS texts
-    FROM (SELECT %(by)s AS value, count(*) AS rows, (sum(count(*)) OVER (ORDER BY %(by)s))::bigint AS so_far
-          FROM bgops_difference WHERE (SELECT rows > %(most)s FROM bgops_size) GROUP BY %(by)s) AS counted
-    GROUP BY (so_far - rows) / %(most)s, (so_far - 1) / %(most)s
 )
-SELECT (SELECT found FROM bgops_unsound) AS unsound,
-       (SELECT count(*) FROM bgops_deleted) + (SELECT count(*) FROM bgops_updated)
-           + (SELECT count(*) FROM bgops_inserted) AS written,
-       (SELECT jsonb_agg(CASE WHEN %(is_listed)s OR cardinality(texts) = 1 THEN to_jsonb(texts)
-                              ELSE jsonb_build_object('from', texts[1], 'to', texts[cardinality(texts)]) END)
-        FROM bgops_parts) AS parts;
+SELECT (SELECT count(*) FROM bgops_deleted) + (SELECT count(*) FROM bgops_updated)
+       + (SELECT count(*) FROM bgops_inserted);
+
+-- name: write_block
+-- One block is one statement, so one timeout covers all of it. Deferred triggers would otherwise run in COMMIT,
+-- which no timeout covers.
+#variable_conflict use_variable
+DECLARE
+    bgops_cursor refcursor := 'bgops_comparison';
+    bgops_compared record;
+    bgops_written bigint;
+BEGIN
+    FETCH bgops_cursor INTO bgops_compared;
+    CLOSE bgops_cursor;
+    %(write)s INTO bgops_written;
+    SET CONSTRAINTS ALL IMMEDIATE;
+    %(count)s;
+    PERFORM set_config('bgops.rows_written', bgops_written::text, true);
+END;
+
+-- name: write_within
+SET LOCAL statement_timeout = %(milliseconds)s;
+DO %(block)s;
+SET LOCAL statement_timeout = 0;
+SELECT current_setting('bgops.rows_written')::bigint AS written;

@@ -110,6 +110,15 @@ WHERE (item.state, item.priority) <> (0, 0);
 -- name: remove
 DELETE FROM %(table)s WHERE %(key)s = ANY (%(keys)s);
 
+-- name: is_registering
+-- Whether an operation may still register items. A failed one can be retried, and a cancelled one may have a
+-- batch under way for as long as it has a slot.
+SELECT EXISTS (
+    SELECT FROM bgops.background_operation_workers
+    WHERE starts_with(definition ->> 'text', %(beginning)s)
+      AND (status = ANY (ARRAY(SELECT status FROM bgops.statuses WHERE name NOT IN ('finished', 'cancelled')))
+           OR id = ANY (ARRAY(SELECT operation_id FROM bgops.slots))));
+
 -- name: counts
 SELECT state::int, verification_state::int, count(*) FROM %(table)s GROUP BY 1, 2;
 

@@ -18,6 +18,7 @@ from tests.support.reconciling import (
     refreshes,
     rewritten,
     schedule,
+    set_deadlock_timeout,
     versions,
     wrong_rows,
 )
@@ -134,6 +135,7 @@ def test_a_key_of_any_type_is_found_as_it_is_stored(db, kind, given, value):
 
 
 def test_a_very_large_scope_is_written_in_batches(db):
+    set_deadlock_timeout(db, "4s")
     fill(db)
     # One user's rows are too many as well, so that part is cut again, by the other column.
     db.execute("""

@@ -1,4 +1,4 @@
-"""Compares a derived table with its query, within a scope, and writes the difference."""
+"""Compares a derived table with its query, within a scope, and gives the SQL that writes the difference."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -10,8 +10,14 @@ from bgops.db.session import Row, Session
 from bgops.errors import DatabaseError
 from bgops.reconciler.columns import DerivedColumn, Scope, columns_of
 
-# The most rows that one transaction writes.
-MOST_WRITES = 10_000
+# The difference is handed to the writes as one value, which the server limits to 1 GB.
+_MOST_BYTES = 64 * 2**20
+
+
+@dataclass(frozen=True)
+class Difference:
+    rows: int
+    parts: Sequence[Scope]  # if it is too large to write at once, smaller scopes that together cover it
 
 
 @dataclass(frozen=True)
@@ -35,10 +41,11 @@ class Comparison:
         """Returns whether the columns are unchanged. If a type changed, values would round to the old one."""
         return set(self.columns) <= set(columns_of(session, self.table).values())
 
-    def write(self, session: Session, scope: Scope) -> tuple[int, list[Scope]]:
-        """Returns the rows written or, if too many rows differ, smaller scopes that together cover them."""
-        row = self._run(session, self.refresh(scope))
-        return row["written"], [{**scope, self._splitting(scope).name: part} for part in row["parts"] or ()]
+    def open(self, session: Session, scope: Scope, most: int) -> Difference:
+        """Compares, and leaves the difference in a cursor. It is split if it has more than `most` rows."""
+        row = self._run(session, query("reconciler.open_comparison", compare=self.compare(scope, most)))
+        by = self._splitting(scope).name
+        return Difference(row["rows"], [{**scope, by: part} for part in row["parts"] or ()])
 
     def drift(self, session: Session, scope: Scope, by: str) -> tuple[int, list[str]]:
         """Returns how many rows differ, and their values of one key column. It writes nothing."""
@@ -52,24 +59,35 @@ class Comparison:
             " ", (p if isinstance(p, str) else f"({p[0].within(scope, p[1])})" for p in self.pieces)
         )
 
-    def refresh(self, scope: Scope) -> str:
-        """Returns the refresh as one statement, so that the comparison and the writes share a snapshot."""
+    def compare(self, scope: Scope, most: int) -> Sql:
+        splitting = self._splitting(scope)
+        text = query(
+            "reconciler.compare",
+            difference=self._difference(scope),
+            typed=_joined(", ", (f"{c.alias}::{c.stored_type}" for c in self.columns)),
+            most=most,
+            most_bytes=_MOST_BYTES,
+            by=Sql(splitting.alias),
+            is_listed=not isinstance(scope.get(splitting.name, {}), Mapping),
+        )
+        return Sql(text)
+
+    def write(self, writes: str) -> Sql:
+        """Returns the statement that writes a difference. `writes` is SQL for the array that `compare` gave."""
         same_row = _joined(" AND ", (f"t.{c.quoted} = d.{c.alias}" for c in self.key))
         changes = _joined(", ", (f"{c.quoted} = d.{c.alias}" for c in self.values))
         update = query("reconciler.update", table=self.name, changes=changes, same_row=same_row)
-        splitting = self._splitting(scope)
-        return query(
-            "reconciler.refresh",
-            difference=self._difference(scope),
+        text = query(
+            "reconciler.write",
+            writes=Sql(writes),
+            definitions=_joined(", ", (f"{c.alias} {c.stored_type}{c.collate}" for c in self.columns)),
             table=self.name,
             same_row=same_row,
             update=Sql(update if self.values else "SELECT WHERE false"),
             columns=_joined(", ", (c.quoted for c in self.columns)),
             aliases=_joined(", ", (c.alias for c in self.columns)),
-            most=MOST_WRITES,
-            by=Sql(splitting.alias),
-            is_listed=not isinstance(scope.get(splitting.name, {}), Mapping),
         )
+        return Sql(text)
 
     def _difference(self, scope: Scope) -> Sql:
         given = (f"q.{c.quoted}::{c.stored_type}{c.collate} AS {c.alias}" for c in self.columns)

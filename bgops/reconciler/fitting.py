@@ -62,5 +62,6 @@ def _with_values(session: Session, keys_only: Comparison, columns: Mapping[str, 
     comparison = replace(keys_only, values=[columns[name] for name in names if columns[name] not in key])
     # The refresh uses explicit casts, which accept more types than an INSERT does, so check an INSERT too.
     session.run(f"EXPLAIN INSERT INTO {comparison.name} ({', '.join(map(identifier, names))}) ({whole})")
-    session.run(f"EXPLAIN {comparison.refresh({column.name: [] for column in key})}")
+    session.run(f"EXPLAIN {comparison.compare({column.name: [] for column in key}, most=1)}")
+    session.run(f"EXPLAIN {comparison.write('NULL::record[]')}")
     return comparison

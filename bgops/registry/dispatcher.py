@@ -13,6 +13,7 @@ from contextlib import contextmanager
 from functools import partial
 
 from bgops.db.errors import is_permanent, skip_if_locked, without_values
+from bgops.db.quoting import set_local
 from bgops.db.session import FAST_BOOKKEEPING, Connection
 from bgops.db.settings import INDEX_ORDER
 from bgops.errors import DatabaseError, InvalidOption, Refused
@@ -28,6 +29,11 @@ from bgops.work.service import POLL, Round, Service
 
 # A table that was just filled has no statistics, and every query here is meant for one index.
 _ROUND = {**FAST_BOOKKEEPING, **INDEX_ORDER}
+# Applying a mark can wait for the application, through a foreign key, while the round has other items locked.
+# It must give way long before the application would look for a deadlock.
+_MARKS_LOCK_TIMEOUT = "20ms"
+# `schedule` stays up for this many seconds to try such marks again.
+_MARKS_RETRIED_FOR = 2.0
 
 # While items keep finishing, the marks and the lanes that were empty are polled only this often.
 _POLL_EVERY = 0.2
@@ -52,7 +58,8 @@ class Dispatcher(Service):
         self._empty: set[Lane] = set()
         self._rotation = 0
         self._polled_at = self._recovered_at = self._renew_at = -math.inf
-        self._marks_are_left = False
+        self._marks_are_left = self._items_came_back = False
+        self._marks_blocked_at: float | None = None
         self._gives_up_at = math.inf
 
     def begin(self, connection: Connection) -> None:
@@ -117,7 +124,7 @@ class Dispatcher(Service):
             waiting = {result.slot for result in self._items.settle(connection, results)}
             if thorough or now - self._recovered_at > _RECOVER_EVERY:
                 changed += self._recover_leases(connection, now)
-            if is_open and (polls or changed or self._marks_are_left):
+            if is_open and (polls or changed or self._marks_are_left or self._items_came_back):
                 changed += self._consume_marks(connection)
             # If an item's row is still locked when the runner must stop, another runner recovers its lease.
             ended = [result for result in results if result.slot not in waiting or now > self._gives_up_at]
@@ -134,12 +141,15 @@ class Dispatcher(Service):
         for run in runs:
             self._running[run.slot] = run
             self._threads.start(run)
-        return self._next(is_active=bool(changed or ended), waits_for_rows=bool(waiting), stopping=stopping)
+        is_active = bool(changed or ended or self._items_came_back)
+        return self._next(is_active=is_active, waits_for_rows=bool(waiting), stopping=stopping)
 
     def _next(self, *, is_active: bool, waits_for_rows: bool, stopping: bool) -> Round:
         if not self._running:
             if stopping:
                 self._threads.close()
+            elif self._marks_blocked_at and time.monotonic() < self._marks_blocked_at + _MARKS_RETRIED_FOR:
+                return Round(is_idle=False, wait=0 if is_active else _POLL_EVERY)
             return Round(is_idle=not is_active, wait=0 if is_active else POLL)
         soonest = min(self._gives_up_at, *(run.ends_at for run in self._running.values())) - time.monotonic()
         return Round(is_idle=False, wait=0.02 if waits_for_rows else min(max(soonest, 0.02), _POLL_EVERY))
@@ -182,8 +192,12 @@ class Dispatcher(Service):
 
     def _consume_marks(self, connection: Connection) -> int:
         with skip_if_locked(), self._isolated(connection):
+            connection.run(set_local({"lock_timeout": _MARKS_LOCK_TIMEOUT}))
             items, self._marks_are_left = self._items.consume_marks(connection, self._report)
+            connection.run(set_local({"lock_timeout": _ROUND["lock_timeout"]}))
+            self._marks_blocked_at = None
             return items
+        self._marks_blocked_at = self._marks_blocked_at or time.monotonic()
         return 0
 
     def _recover_leases(self, connection: Connection, now: float) -> int:
@@ -201,6 +215,10 @@ class Dispatcher(Service):
 
     def _claim(self, connection: Connection, free: list[str], wanted: int, ended: set[str]) -> list[Run]:
         picked = self._pick(connection, wanted, ended)
+        # An item that a registration brought back is removed again instead of run.
+        back = marks.repeat_removals(connection, self._pool, picked) if picked else []
+        picked = {key: is_sync for key, is_sync in picked.items() if key not in back}
+        self._items_came_back = bool(back)
         if len(picked) > len(free):
             free = free + pools.take(connection, self._pool, len(picked) - len(free))
         pools.free(connection, free[len(picked) :])

@@ -6,11 +6,13 @@ from dataclasses import dataclass
 from enum import Enum
 
 from bgops.db.catalog import Table
+from bgops.db.encoding import storable
 from bgops.db.errors import ErrorKind, classify, without_values
 from bgops.db.queries import query
 from bgops.db.quoting import Sql, identifier, literal
 from bgops.db.session import Row, Session
 from bgops.errors import DatabaseError
+from bgops.registry import source
 from bgops.registry.table import KeyType
 from bgops.store import marks
 
@@ -75,7 +77,7 @@ def lanes(sync_every: float, verify_every: float | None) -> list[list[Lane]]:
 class Items:
     def __init__(self, table: Table, key: str, key_type: KeyType, target: str) -> None:
         self._names = {"table": Sql(identifier(table.schema, table.name)), "key": Sql(identifier(key))}
-        self._key_type, self._target = key_type, target
+        self._table, self._key, self._key_type, self._target = table, key, key_type, target
         backoffs = {
             "sync_backoff": Sql(query("registry.backoff", failures=Sql("retry_count"))),
             "verification_backoff": Sql(query("registry.backoff", failures=Sql("verification_retry_count"))),
@@ -140,7 +142,7 @@ class Items:
             "registry.settle",
             keys=self._keys([result.key for result in results]),
             slots=[result.slot for result in results],
-            errors=[result.error for result in results],
+            errors=[storable(session, result.error) for result in results],
             condition=Sql(condition),
             change=self._changes[outcome],
             **self._names,
@@ -152,7 +154,13 @@ class Items:
         return session.rows("registry.leases", **self._names)
 
     def consume_marks(self, session: Session, report: Callable[[str], None]) -> tuple[int, bool]:
-        """Applies the oldest marks. Returns the number of items changed, and whether any had to wait."""
+        """Applies the oldest marks. Returns the number of items changed, and whether any had to wait.
+
+        A registration can bring a removed item back: it may not have committed its insert, or not have reached
+        the key yet. So removals are kept while it lasts, and are applied once more after it.
+        """
+        if marks.has_kept_removals(session, self._target) and not self._is_registering(session):
+            marks.repeat_oldest_removals(session, self._target, _MARKS_AT_ONCE)
         waiting: set[str] = set()
         # A blocked item can have any number of marks, so skip past them to reach the marks of other items.
         while keys := marks.oldest_keys(session, self._target, _MARKS_AT_ONCE, but=waiting):
@@ -161,15 +169,25 @@ class Items:
             rows = session.one("registry.lock_marked", keys=self._keys(keys), **self._names)
             taken = marks.take_keys(session, self._target, set(keys) - set(rows["busy"]), rows["leased"])
             waiting |= keys - taken.keys()
-            for name, removals in (("registry.mark_changed", False), ("registry.remove", True)):
-                if chosen := [key for key, is_removal in taken.items() if is_removal == removals]:
-                    self._apply(session, name, chosen, report)
+            if changed := [key for key, is_removal in taken.items() if not is_removal]:
+                self._apply(session, "registry.mark_changed", changed, report)
+            if removed := [key for key, is_removal in taken.items() if is_removal]:
+                # This is read first: if the registration has ended, the removal sees all that it inserted.
+                is_registering = self._is_registering(session)
+                removed = self._apply(session, "registry.remove", removed, report)
+                if is_registering:
+                    marks.keep_removals(session, self._target, removed)
             if taken:
                 return len(taken), bool(waiting)
         return 0, bool(waiting)
 
-    def _apply(self, session: Session, name: str, keys: list[str], report: Callable[[str], None]) -> None:
-        """Applies marks. If a user's constraint rejects a key, bisects to find it and applies the rest."""
+    def _is_registering(self, session: Session) -> bool:
+        return source.is_registering(session, self._table, self._key)
+
+    def _apply(
+        self, session: Session, name: str, keys: list[str], report: Callable[[str], None]
+    ) -> list[str]:
+        """Returns the keys applied. If a user's constraint rejects one, bisects to find it and applies the rest."""
         try:
             with session.atomic():
                 session.rows(name, keys=self._keys(keys), **self._names)
@@ -178,6 +196,7 @@ class Items:
                 raise
             if len(keys) == 1:
                 report(f"a mark was dropped, as the registry's table refused it with {without_values(error)}")
-                return
-            for half in (keys[: len(keys) // 2], keys[len(keys) // 2 :]):
-                self._apply(session, name, half, report)
+                return []
+            halves = keys[: len(keys) // 2], keys[len(keys) // 2 :]
+            return [key for half in halves for key in self._apply(session, name, half, report)]
+        return keys

@@ -32,9 +32,19 @@ def register(
         )
     name = identifier(source.schema, source.name)
     text = (
-        f"INSERT INTO {identifier(table.schema, table.name)} ({identifier(key)}) SELECT {identifier(column)} "
+        f"{_beginning(table, key)}{identifier(column)} "
         f"FROM {name} WHERE :batch AND {identifier(column)} IS NOT NULL ON CONFLICT DO NOTHING"
     )
     has_key = any(index.primary for index in indexes(session, source, only=False))
     enqueue(session, text, Options(table=name, key=() if has_key else (identifier(column),), unordered=True))
     marks.set_source(session, registry.name, wanted)
+
+
+def is_registering(session: Session, table: Table, key: str) -> bool:
+    """Returns whether a registration may still insert into the table, from this source or an earlier one."""
+    return bool(session.value("registry.is_registering", beginning=_beginning(table, key)))
+
+
+def _beginning(table: Table, key: str) -> str:
+    """A stored registration is recognised by this text, so it must stay the same in every release."""
+    return f"INSERT INTO {identifier(table.schema, table.name)} ({identifier(key)}) SELECT "

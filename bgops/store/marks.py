@@ -4,6 +4,7 @@ import json
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
+from bgops.db.encoding import storable
 from bgops.db.queries import query
 from bgops.db.quoting import Sql
 from bgops.db.session import Row, Session
@@ -32,7 +33,9 @@ def add_scopes(
     attempts: int = 0,
 ) -> None:
     if scopes:
-        values = {"scopes": json.dumps(scopes), "is_background": is_background, "operation": operation}
+        # A database in SQL_ASCII rejects escapes for anything but ASCII.
+        text = json.dumps(scopes, ensure_ascii=False)
+        values = {"scopes": text, "is_background": is_background, "operation": operation}
         session.rows("marks.add_scopes", target=target, attempts=attempts, **values)
 
 
@@ -51,6 +54,24 @@ def take_keys(session: Session, target: str, keys: Collection[str], leased: Sequ
     return {row["key"]: row["is_removal"] for row in rows}
 
 
+def keep_removals(session: Session, target: str, keys: Collection[str]) -> None:
+    """Remembers removals that were applied, until they are repeated or their keys are marked again."""
+    session.rows("marks.keep_removals", target=target, keys=list(keys))
+
+
+def has_kept_removals(session: Session, target: str) -> bool:
+    return bool(session.value("marks.has_kept_removals", target=target))
+
+
+def repeat_removals(session: Session, target: str, keys: Collection[str]) -> list[str]:
+    """Makes the kept removals of these keys due again, and returns the keys that had one."""
+    return list(session.value("marks.repeat_removals", target=target, keys=list(keys)))
+
+
+def repeat_oldest_removals(session: Session, target: str, limit: int) -> None:
+    session.rows("marks.repeat_oldest_removals", target=target, limit=limit)
+
+
 def is_unmarked(target: str, key: str) -> str:
     """Returns SQL that is true if the key has no pending mark. `key` is a SQL expression."""
     return query("marks.is_unmarked", target=target, key=Sql(key))
@@ -64,14 +85,26 @@ def due_scopes(session: Session, target: str, limit: int) -> list[Row]:
     return session.rows("marks.due_scopes", target=target, limit=limit)
 
 
-def take_scopes(session: Session, target: str, keys: Sequence[str]) -> tuple[int, list[int]]:
-    """Returns how many marks there were, and the sweeps that made any of them."""
+def join_failing(
+    session: Session, target: str, keys: Collection[str], *, prompt: int, first: float, longest: float
+) -> dict[int, Row]:
+    """Gives new marks the backoff of their scopes' earlier ones, and returns those marks by id."""
+    backoff = {"prompt": prompt, "first": first, "longest": longest}
+    rows = session.rows("marks.join_failing", target=target, keys=list(keys), **backoff)
+    return {row["id"]: row for row in rows}
+
+
+def take_scopes(session: Session, target: str, keys: Sequence[str]) -> tuple[list[int], list[int | None]]:
+    """Returns the marks' ids, and who made them: sweeps, and None for the application."""
     row = session.one("marks.take_scopes", target=target, keys=keys)
-    return row["marks"], row["operations"]
+    return row["ids"], row["operations"]
 
 
-def postpone(session: Session, target: str, keys: Sequence[str], wait: float, error: str | None) -> None:
-    session.rows("marks.postpone", target=target, keys=keys, wait=wait, error=error)
+def postpone(
+    session: Session, target: str, keys: Sequence[str], ids: Sequence[int], wait: float, error: str | None
+) -> None:
+    error = error and storable(session, error)
+    session.rows("marks.postpone", target=target, keys=keys, ids=ids, wait=wait, error=error)
 
 
 def of_operation(session: Session, operation: int) -> tuple[int, str | None]:
@@ -87,6 +120,11 @@ def wake_operations(session: Session, operations: Sequence[int]) -> None:
 
 def count_refresh(session: Session, name: str, rows: int) -> None:
     session.rows("marks.count_refresh", name=name, rows=rows)
+
+
+def counting_refresh(name: str, rows: Sql) -> Sql:
+    """Returns the statement of `count_refresh`, for a count that only the server knows."""
+    return Sql(query("marks.count_refresh", name=name, rows=rows))
 
 
 def backlog(session: Session, table: int, target: str) -> int:

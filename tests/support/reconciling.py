@@ -44,6 +44,11 @@ def declare(db: Database, expected: str = EXPECTED, *, config: str = "", **given
     return bgops.Reconciler(**arguments)
 
 
+def set_deadlock_timeout(db: Database, timeout: str) -> None:
+    """A refresh's writes get half of it, and at most two seconds."""
+    db.cluster.execute(f"ALTER DATABASE {db.name} SET deadlock_timeout = '{timeout}'")
+
+
 def schedule(db: Database) -> list[dict[str, Any]]:
     """Runs it to its end, and returns its log."""
     result = db.cli("schedule", "--log-format", "json")
