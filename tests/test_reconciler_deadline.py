@@ -124,3 +124,22 @@ def test_values_are_written_exactly_whatever_the_runners_output_settings(db):
     declare(db, expected, table="derived", key="id", sweep=None).mark(db.connect(), {})
     assert refreshes(schedule(db)) == [1]
     assert wrong_rows(db, expected, "derived") == []
+
+
+def test_a_difference_of_very_wide_rows_is_split_by_its_size(db):
+    set_deadlock_timeout(db, "4s")
+    db.execute("CREATE TABLE derived (id int PRIMARY KEY, body text)")
+    expected = "SELECT id, repeat('x', 1000000) AS body FROM generate_series(1, 70) AS id"
+    declare(db, expected, table="derived", key="id", sweep=None).mark(db.connect(), {})
+    written = refreshes(schedule(db))
+    assert (written[0], sum(written)) == (0, 70)
+
+
+def test_the_writes_find_their_rows_in_a_large_table_by_its_index(db):
+    fill(db, users=10_000)
+    db.execute("UPDATE members SET level = 40 WHERE user_id = 10; ANALYZE")
+    on_update(db, "PERFORM setval('scans', pg_stat_get_xact_numscans('access'::regclass) + 1)")
+    db.execute("CREATE SEQUENCE scans")
+    declare(db).mark(db.connect(), {"user_id": 10})
+    db.ok("schedule")
+    assert db.rows("SELECT is_called, last_value - 1 FROM scans") == [(True, 0)]

@@ -14,6 +14,7 @@ from tests.support.reconciling import (
     refreshes,
     rewritten,
     schedule,
+    set_deadlock_timeout,
     sweep,
     versions,
     wrong_rows,
@@ -106,6 +107,7 @@ def test_a_paused_sweep_resumes_from_its_cursor(db):
 
 
 def test_what_a_sweep_finds_is_cut_into_parts_if_large_and_they_are_not_joined_again(db):
+    set_deadlock_timeout(db, "4s")
     fill(db, users=2)
     declare(db)
     db.execute("INSERT INTO access SELECT id, generate_series(3, 5003) FROM users")
