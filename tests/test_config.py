@@ -66,7 +66,7 @@ def test_a_config_is_read_however_it_was_saved(tmp_path: Path, encoding: str, li
         ("[databases.'a:b']", "only letters"),
         ("[databases.a]\n[databases.b]", "url is missing"),
         ("imports = [1]", "imports must be a list of names"),
-        (PURGE, "write five fields"),
+        (PURGE, "cron is missing"),
         (f"{PURGE}cron = '0 0 31 2 *'", "cron cannot be '0 0 31 2 *'"),
         (f"{PURGE}cron = '@daily'\ntimezone = 'Berlin'", "'Berlin' is not a time zone"),
         (f"{PURGE}cron = '@daily'\nresync = 't'", "give exactly one of"),

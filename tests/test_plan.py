@@ -136,7 +136,7 @@ def test_run_and_enqueue_print_the_plans_warnings(db):
     assert len(warnings) == 3
     assert [line for line in warnings if line not in db.cli("plan", *arguments).stdout] == []
     for command in ("enqueue", "run"):
-        result = db.cli(command, *arguments, "--name", command)
+        result = db.cli(command, *arguments, "--name", command, "--again")
         assert result.returncode == 0
         printed = [line for line in result.stderr.splitlines() if line.startswith("warning: ")]
         assert printed == [f"warning: {warning}" for warning in warnings]

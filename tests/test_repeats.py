@@ -87,7 +87,7 @@ def test_cancelled_work_is_refused_until_again(db: Database, arguments: tuple[st
 
 def test_a_name_is_never_given_to_other_work(db: Database) -> None:
     first = enqueue(db, *NAMED)
-    others = [(f"{BUMP}0 + 1", "--name", "bump", "--again"), (*NAMED, "--set", "work_mem=8MB")]
+    others = [(f"{BUMP}0 + 1", "--name", "bump", "--again"), (*NAMED, "--set", "app.tenant=8")]
     for ending in ("show", "finalize"):
         assert db.cli(ending, first).returncode == 0
         for other in others:
@@ -115,8 +115,8 @@ def test_constants_tables_settings_and_names_are_part_of_an_identity(db: Databas
         enqueue(db, "UPDATE ONLY t SET n = n + 1 WHERE id > 0"),
         *(enqueue(db, f"UPDATE t SET note = {note}") for note in ("'a'", "'A'", "''", "NULL", "0", "false")),
         enqueue(db, BUMP, env={"PGOPTIONS": "-c search_path=twin"}),
-        enqueue(db, BUMP, "--set", "work_mem=8MB"),
-        enqueue(db, *NAMED),
+        enqueue(db, BUMP, "--set", "app.tenant=8"),
+        *(enqueue(db, f"{BUMP} + 1", "--name", name) for name in ("one", "two")),
     ]
     assert len(set(ids)) == len(ids)
 
@@ -167,12 +167,12 @@ def test_another_runner_works_under_the_settings_of_the_enqueue(db: Database) ->
 
 
 def test_racing_enqueues_make_one_operation(db: Database) -> None:
-    # Each has found no earlier operation by the time it waits for this lock.
+    # None can have queued the work by the time that all three are waiting.
     gate = db.connect(autocommit=False)
     gate.execute("LOCK bgops.background_operation_workers IN SHARE MODE")
     racers = [db.start("enqueue", BUMP) for _ in range(3)]
     waiting = (
-        "SELECT count(*) FROM pg_stat_activity WHERE datname = current_database() AND wait_event = 'relation'"
+        "SELECT count(*) FROM pg_stat_activity WHERE datname = current_database() AND wait_event_type = 'Lock'"
     )
     wait_until(lambda: db.value(waiting) == 3, "all three to reach the lock")
     gate.rollback()

@@ -69,7 +69,7 @@ def test_a_locked_row_delays_only_itself_and_sees_the_applications_write(db, opt
 def test_a_locked_parent_row_holds_instead_of_splitting_off_every_key(db):
     db.execute("ALTER TABLE t ADD FOREIGN KEY (parent) REFERENCES parents")
     application = holding(db, "SELECT FROM parents FOR UPDATE")
-    assert "a row that they refer to" in until_held(db, f"{WORK}, parent = 1", "--lock-timeout", "10ms")
+    assert "a row that it needs" in until_held(db, f"{WORK}, parent = 1", "--lock-timeout", "10ms")
     assert db.value("SELECT count(*) FROM bgops.background_operation_jobs") < 100
     application.commit()
     finish(db)
@@ -129,7 +129,7 @@ def test_a_slow_row_is_cut_off_at_the_deadline_and_waits_alone(db, trigger):
     db.execute(f"""
         CREATE FUNCTION dawdle() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN PERFORM pg_sleep(60); RETURN NULL; END';
         CREATE {trigger} FOR EACH ROW WHEN (NEW.id = 70) EXECUTE FUNCTION dawdle()""")
-    assert "deadline: a single key" in until_held(db, WORK, "--batch-timeout", "300ms")
+    assert "id = 70 cannot be done within the 300ms batch timeout" in until_held(db, WORK, "--batch-timeout", "300ms")
     assert not_done_once(db) == [70]
     db.execute("DROP TRIGGER slow ON t")
     assert db.cli("tune", 1, "--batch-timeout", "900ms").returncode == 0
