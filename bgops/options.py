@@ -141,8 +141,8 @@ class Pacing:
         SPEED,
         "Slow down to keep the whole server's WAL below this much a second, such as 20MB.",
     )
-    max_archive_backlog: float = _pacing(
-        512 * 1024**2,
+    max_archive_backlog: float | None = _pacing(
+        None,
         above_zero(units.parse_size),
         "SIZE",
         HOLDS,

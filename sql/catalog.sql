@@ -201,13 +201,6 @@ FROM pg_class WHERE oid = format('%I.%I', %(schema)s::text, %(name)s::text)::reg
 -- name: label
 SELECT %(table)s::oid::regclass::text;
 
--- name: may_vacuum
--- Whether this role may vacuum the table. Without the right, VACUUM does nothing and only gives a warning.
-SELECT pg_has_role(c.relowner, 'USAGE') OR pg_has_role(d.datdba, 'USAGE')
-       OR CASE WHEN current_setting('server_version_num')::int >= 170000
-               THEN has_table_privilege(c.oid, 'MAINTAIN') ELSE false END
-FROM pg_class c, pg_database d WHERE c.oid = %(table)s AND d.datname = current_database();
-
 -- name: name_connection
 -- Sets the name only on a direct connection. Behind a pooler, the next client would inherit it.
 SELECT set_config('application_name', 'bgops', false)

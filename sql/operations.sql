@@ -108,24 +108,6 @@ SET paced_until = greatest(
 WHERE id = %(id)s AND partition = %(partition)s
 RETURNING extract(epoch FROM paced_until - clock_timestamp())::float8;
 
--- name: meter_wal
--- Charges all WAL written since the last reading. The debt is capped, so that a hold ends soon after a spike
--- does.
-WITH reading AS MATERIALIZED (
-    SELECT pg_current_wal_insert_lsn() AS position, wal_position AS previous
-    FROM bgops.background_operation_workers WHERE id = %(id)s AND partition = %(partition)s FOR UPDATE
-), written AS (
-    SELECT greatest(position, previous) AS position, greatest(position - previous, 0)::float8 AS bytes FROM reading
-)
-UPDATE bgops.background_operation_workers
-SET wal_position = position,
-    wal_paid_until = least(clock_timestamp() + interval '4 seconds', greatest(
-        clock_timestamp() - interval '0.25 seconds',
-        coalesce(wal_paid_until, clock_timestamp()) + make_interval(secs => least(bytes / %(rate)s::float8, 1e9))))
-FROM written
-WHERE id = %(id)s AND partition = %(partition)s
-RETURNING bytes, extract(epoch FROM wal_paid_until - clock_timestamp())::float8 AS debt;
-
 -- name: pass_canary
 UPDATE bgops.background_operation_workers SET canary_passed = %(canary)s WHERE id = %(id)s;
 

@@ -1,5 +1,6 @@
 """What a pacing check is given, and what it may answer."""
 
+import logging
 import math
 import time
 from collections.abc import Iterable, Mapping
@@ -7,10 +8,11 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from bgops.config import Database
-from bgops.db.session import Connection, Session
+from bgops.db.session import FAST_BOOKKEEPING, Connection, Session
 from bgops.log import Log
 from bgops.options import Pacing
 from bgops.pacing.sizing import BatchStats
+from bgops.store import operations
 from bgops.store.operations import Record
 from bgops.store.pace import SlotState
 from bgops.waits import Hold
@@ -61,8 +63,18 @@ class Review:
     session: Session
     pacing: Pacing
     database: Database
-    relation: int
-    table_name: str
+    relation: int = 0  # 0 where a database's defaults are judged, with no table
+    table_name: str = ""
+
+
+class Blocker(str):
+    """A warning about something that will hold work until a person fixes it."""
+
+    __slots__ = ()
+
+
+class _Warned(set[tuple[int, str]]):
+    """The warnings that this process has given, each with its operation."""
 
 
 class Check:
@@ -88,6 +100,20 @@ class Check:
         """Called after each batch. Returns the seconds for which it will delay the next one."""
         return 0.0
 
+    def warn_once(self, problem: str, level: int = logging.WARNING) -> None:
+        """Writes to the log and the operation's history, once however many slots this process takes."""
+        operation, warned = self.context.record.id, self.context.shared.setdefault(_Warned, _Warned())
+        if (operation, problem) in warned:
+            return
+        warned.add((operation, problem))
+        self.context.log.event("warning", level, operation=operation, reason=problem)
+        with self.connection.transaction(FAST_BOOKKEEPING):
+            operations.note(self.connection, operation, "warning", problem, routine=True)
+
+    def repeat_warning(self, problem: str) -> None:
+        """For what `review` also warns of. `run` has printed that, and hides this level; `schedule` shows it."""
+        self.warn_once(problem, logging.INFO)
+
 
 class ServerCheck(Check):
     """A check of the server's health, which is too costly to make before every batch."""
@@ -98,8 +124,10 @@ class ServerCheck(Check):
     def objection(self, state: SlotState) -> Objection | None:
         if time.monotonic() - self._checked_at < self._EVERY:
             return None
-        self._checked_at = time.monotonic()
-        return self.probe(state)
+        objection = self.probe(state)
+        if objection is None:
+            self._checked_at = time.monotonic()
+        return objection
 
-    def probe(self, state: SlotState) -> Hold | None:
+    def probe(self, state: SlotState) -> Delay | Hold | None:
         raise NotImplementedError

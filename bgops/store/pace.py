@@ -54,7 +54,7 @@ def charge(session: Session, record: Record, *, cost: float, credit: float, slee
 
 def meter_wal(session: Session, record: Record, rate: float) -> tuple[float, float]:
     """Returns the bytes written since the last reading, and the seconds until all is paid for."""
-    row = session.one("operations.meter_wal", rate=rate, **record.where)
+    row = session.one("health.meter_wal", rate=rate, **record.where)
     return row["bytes"], row["debt"]
 
 

@@ -5,15 +5,22 @@ import threading
 import time
 from collections import deque
 from collections.abc import Collection, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from bgops.db.session import Session
-from bgops.pacing.protocol import Review, ServerCheck
+from bgops.pacing import health
+from bgops.pacing.protocol import Delay, Review, ServerCheck
 from bgops.store.pace import SlotState
+from bgops.stored import from_fields
 from bgops.units import format_duration
 from bgops.waits import Hold, WaitKind
 
-_UNREADABLE = "the lag of the standby {} cannot be read; grant pg_monitor to this role"
+_HIDDEN = "the lag of the standby {} cannot be read; grant pg_monitor to this role"
+_UNREADABLE = "replica lag cannot be read ({}); let this role read it, or set --max-lag to off"
+
+# While a standby's lag is in doubt, a slot looks again this often, and for this long before it holds.
+_LOOK_AGAIN = 0.02
+_REPLY_TIMEOUT = 1.0
 
 
 @dataclass(frozen=True)
@@ -37,49 +44,107 @@ def lag(standby: Standby, probes: Iterable[tuple[float, int]], now: float) -> fl
     return min(reported, *reached) if reached else reported
 
 
+@dataclass(frozen=True)
+class Reply:
+    """A standby's latest reply, which came between two times on this process's clock."""
+
+    stamp: str | None
+    after: float
+    before: float
+
+
+@dataclass(frozen=True)
+class Lag:
+    """The bounds on a standby's lag in seconds, which are None if this role may not see it."""
+
+    name: str
+    least: float | None
+    most: float | None
+
+
 class LagProbes:
-    """One for each database in a process, as lag is judged against earlier probes."""
+    """One for each database in a process, as lag is judged against earlier probes.
+
+    A frozen standby's figure stands still, so the time since its last reply is added. That time is measured
+    here, because the reply's own timestamp is by the standby's clock, which may be wrong.
+    """
 
     def __init__(self) -> None:
         self._probes: deque[tuple[float, int]] = deque(maxlen=64)
+        self._replies: dict[int, Reply] = {}  # by the process id of the standby's sender
         self._lock = threading.Lock()
 
-    def lags(self, session: Session, ignored: Collection[str]) -> list[tuple[str, float | None]]:
-        row = session.row("health.standbys")
+    def lags(self, session: Session, ignored: Collection[str]) -> list[Lag]:
+        row = health.row(session, "health.standbys")
         if row is None:
             return []
-        now = time.monotonic()
         with self._lock:
+            now = time.monotonic()
+            replies = {seen["pid"]: self._reply(seen["pid"], seen["reply"], now) for seen in row["standbys"]}
             # After a failover, positions that were never reached here mean nothing.
             probes = [probe for probe in self._probes if probe[1] <= row["position"]]
             probes.append((now, row["position"]))
-            self._probes = deque(probes, maxlen=64)
-        standbys = (Standby(**standby) for standby in row["standbys"])
-        return [
-            (standby.name, lag(standby, probes, now)) for standby in standbys if standby.name not in ignored
-        ]
+            self._probes, self._replies = deque(probes, maxlen=64), replies
+        lags = []
+        for seen in row["standbys"]:
+            standby, reply = from_fields(Standby, seen), replies[seen["pid"]]
+            least, most = (
+                lag(replace(standby, lag=(standby.lag or 0.0) + now - replied_at), probes, now)
+                for replied_at in (reply.before, reply.after)
+            )
+            lags.append(Lag(standby.name, least, most))
+        return [each for each in lags if each.name not in ignored]
+
+    def _reply(self, pid: int, stamp: str | None, now: float) -> Reply:
+        last = self._replies.get(pid)
+        if last is None:
+            return Reply(stamp, -math.inf, now)
+        return last if last.stamp == stamp else Reply(stamp, self._probes[-1][0], now)
 
 
 class ReplicaLag(ServerCheck):
+    _in_doubt_since: float | None = None
+
     @staticmethod
     def review(given: Review) -> Iterator[str]:
         if given.pacing.lag_limit == math.inf:
             return
-        for name, seconds in LagProbes().lags(given.session, given.database.ignore_replicas):
-            if seconds is None:
-                then = "it will not be held for lag" if given.pacing.max_lag is None else "it will be held"
-                yield f"{_UNREADABLE.format(name)}. Until then {then}"
+        _, problems = _read(LagProbes(), given.session, given.database.ignore_replicas)
+        for problem in problems:
+            yield health.warning(problem, "lag", is_given=given.pacing.max_lag is not None)
 
-    def probe(self, state: SlotState) -> Hold | None:
-        limit = self.pacing.lag_limit
-        if not state.sends_wal or limit == math.inf:
+    def probe(self, state: SlotState) -> Delay | Hold | None:
+        limit, is_given = self.pacing.lag_limit, self.pacing.max_lag is not None
+        # A server that hides its lag may hide its senders too, so a limit that was given is always tested.
+        if limit == math.inf or not (state.sends_wal or is_given):
             return None
         probes: LagProbes = self.context.shared.setdefault(LagProbes, LagProbes())
-        for name, seconds in probes.lags(self.connection, self.context.defaults.get("ignore_replicas", ())):
-            if seconds is None and self.pacing.max_lag is not None:
-                return Hold(WaitKind.REPLICA_LAG, _UNREADABLE.format(name))
-            if seconds is not None and seconds > limit:
-                return Hold(
-                    WaitKind.REPLICA_LAG, f"the standby {name} is more than {format_duration(limit)} behind"
-                )
-        return None
+        lags, problems = _read(probes, self.connection, self.context.defaults.get("ignore_replicas", ()))
+        for problem in problems:
+            if is_given:
+                return Hold(WaitKind.REPLICA_LAG, problem)
+            self.repeat_warning(health.warning(problem, "lag", is_given=False))
+        if behind := [each.name for each in lags if (each.least or 0) > limit]:
+            return Hold(
+                WaitKind.REPLICA_LAG, f"the standby {behind[0]} is more than {format_duration(limit)} behind"
+            )
+        return self._await_reply([each.name for each in lags if (each.most or 0) > limit])
+
+    def _await_reply(self, in_doubt: list[str]) -> Delay | Hold | None:
+        """A standby that has WAL left to replay and has not been heard from may have been frozen for hours."""
+        if not in_doubt:
+            self._in_doubt_since = None
+            return None
+        self._in_doubt_since = self._in_doubt_since or time.monotonic()
+        if time.monotonic() - self._in_doubt_since < _REPLY_TIMEOUT:
+            return Delay(_LOOK_AGAIN)
+        return Hold(WaitKind.REPLICA_LAG, f"the standby {in_doubt[0]} is behind, and is not replying")
+
+
+def _read(probes: LagProbes, session: Session, ignored: Collection[str]) -> tuple[list[Lag], list[str]]:
+    """Returns each standby's lag, and a sentence for whatever could not be read."""
+    try:
+        lags = probes.lags(session, ignored)
+    except health.Unreadable as cause:
+        return [], [_UNREADABLE.format(cause)]
+    return lags, [_HIDDEN.format(each.name) for each in lags if each.least is None]
