@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import click
 
-from bgops.cli import demo, install, look, plan, queue, registry, schedule, startup, steer, verify, web
+from bgops.cli import check, demo, install, look, plan, queue, registry, schedule, startup, steer, verify, web
 from bgops.cli.output import INTERRUPTED, complain, exit_code
 from bgops.errors import Error
 
@@ -18,7 +18,7 @@ def bgops() -> None:
     """Run a big UPDATE or DELETE on a live PostgreSQL database as small, paced, resumable batches."""
 
 
-for _module in (demo, install, plan, queue, schedule, look, steer, verify, registry, web):
+for _module in (demo, install, check, plan, queue, schedule, look, steer, verify, registry, web):
     for _command in _module.COMMANDS:
         bgops.add_command(_command)
 

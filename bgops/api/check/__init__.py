@@ -1,0 +1,1 @@
+"""`bgops check`: finds what would fail, without writing anything. `survey.findings` is the way in."""
