@@ -1,13 +1,14 @@
 """Each hold names its reason, gives up its slot, keeps no transaction open and ends by itself."""
 
 import json
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 
 import psutil
 import pytest
 
 from tests.support import local_cluster, wait_until
 from tests.support.counters import counts
+from tests.support.wrong_clock import WrongClock
 
 WORK = "UPDATE t SET n = n + 1"
 IS_AT_REST = """
@@ -95,21 +96,69 @@ def test_a_standby_with_replay_paused_holds(replicated, standby):
 
 
 def test_a_standby_with_its_receiver_frozen_holds(replicated, standby):
+    with ExitStack() as freezing:
+        freezing.enter_context(frozen(standby))
+        fall_behind(replicated)
+        reason = "the standby reports is more than 200ms behind"
+        with held(replicated, "--max-lag", "200ms", kind="replica_lag", reason=reason):
+            freezing.close()
+
+
+@contextmanager
+def clock_ahead(db, standby, hours):
+    def connect(conninfo, hours):
+        standby.execute(f"ALTER SYSTEM SET primary_conninfo = $${conninfo}$$")
+        standby.execute("SELECT pg_reload_conf()")
+        seen = """SELECT round(extract(epoch FROM reply_time - now()) / 3600) FROM pg_stat_replication
+                  WHERE state = 'streaming'"""
+        wait_until(lambda: db.rows(seen) == [(hours,)], "the primary to see the standby's clock")
+
+    direct = standby.value("SHOW primary_conninfo")
+    with WrongClock(db.port, hours * 3600) as proxy:
+        try:
+            connect(f"{direct} port={proxy.port}", hours)
+            yield
+        finally:
+            standby.execute("SELECT pg_wal_replay_resume()")
+            connect(direct, 0)
+
+
+@contextmanager
+def frozen(standby):
     receiver = psutil.Process(standby.value("SELECT pid FROM pg_stat_wal_receiver"))
     receiver.suspend()
     try:
         wait_until(lambda: receiver.status() == psutil.STATUS_STOPPED, "the receiver to stop")
-        fall_behind(replicated)
-        with held(
-            replicated,
-            "--max-lag",
-            "200ms",
-            kind="replica_lag",
-            reason="the standby reports is more than 200ms behind",
-        ):
-            receiver.resume()
+        yield
     finally:
         receiver.resume()
+
+
+@pytest.mark.parametrize("trouble", ["paused", "frozen"])
+def test_a_standby_whose_clock_is_ahead_still_holds(replicated, standby, trouble):
+    with clock_ahead(replicated, standby, 1), frozen(standby) if trouble == "frozen" else nullcontext():
+        if trouble == "paused":
+            pause_replay(replicated, standby)
+        else:
+            fall_behind(replicated)
+        shown = attempt(replicated, "--max-lag", "200ms")
+    assert (shown["waiting_kind"], shown["rows_changed"]) == ("replica_lag", 0)
+
+
+def test_a_standby_whose_clock_is_behind_does_not_hold(replicated, standby):
+    with clock_ahead(replicated, standby, -1):
+        pause_replay(replicated, standby)
+        assert attempt(replicated, "--max-lag", "10min")["status"] == "finished"
+
+
+def test_a_standby_that_was_silent_before_the_runner_began_holds(replicated, standby):
+    with frozen(standby):
+        fall_behind(replicated)
+        shown = attempt(replicated, "--max-lag", "10min")
+    assert (shown["rows_changed"], "reports is behind, and is not replying" in shown["waiting_for"]) == (
+        0,
+        True,
+    )
 
 
 @pytest.mark.parametrize(("ignored", "status"), [("reports", "finished"), ("another", "held")])
@@ -167,6 +216,27 @@ def test_a_failing_archive_command_holds(archiving):
             finish_segments(archiving, 1)
 
 
+@pytest.mark.parametrize("may_monitor", [True, False], ids=["with pg_monitor", "without"])
+def test_an_archive_command_that_is_not_found_holds(own_server, may_monitor):
+    cluster = own_server({"archive_mode": "on", "archive_command": "no-such-archiver %p"})
+    if may_monitor:
+        cluster.execute("GRANT pg_monitor TO app")
+    with cluster.database() as db:
+        finish_segments(cluster, 3)
+        if may_monitor:
+            cluster.execute("CHECKPOINT")
+        shown = attempt(fill(db))
+        assert (shown["waiting_kind"], shown["rows_changed"]) == ("wal_archive", 0)
+        assert db.value("SELECT failed_count FROM pg_stat_archiver") == 0
+        checked = db.cli("check")
+        assert (checked.returncode, "archive_command is failing" in checked.stdout) == (1, True)
+        # The server waits ten seconds before it starts an archiver again, unless it restarts itself.
+        set_archive_command(cluster, "true")
+        cluster.crash()
+        cluster.start()
+        assert db.bgops("run", WORK).returncode == 0
+
+
 def test_an_archived_backup_label_is_no_backlog(archiving):
     """The label is named after the segment in which its backup began, however long ago that was."""
     label, wal = "000000010000000000000001.00000028.backup", archiving.server.folder / "data" / "pg_wal"
@@ -195,6 +265,15 @@ def test_a_flood_of_wal_holds_until_it_has_passed(archiving):
         db.execute("CREATE TABLE flood AS SELECT generate_series(1, 100000)")
         with held(db, *options, kind="wal_rate", reason="over 1MB a second"):
             pass
+
+
+def test_a_wal_position_from_an_older_cluster_does_not_lift_the_limit(archiving):
+    with archiving.database() as db:
+        options = ["--max-wal-rate", "10kB", "--batch-size", 100]
+        assert fill(db, 1000).cli("enqueue", WORK, *options).returncode == 0
+        db.execute("UPDATE bgops.background_operation_workers SET wal_position = 'FFFF/0'")
+        assert db.cli("schedule").returncode == 0
+        assert db.show(1)["waiting_kind"] == "wal_rate"
 
 
 def test_hold_while_holds_between_batches_while_its_query_is_true(db):
