@@ -9,6 +9,7 @@ SELECT (pg_current_wal_flush_lsn() - '0/0')::bigint AS position, coalesce((
         'pid', r.pid,
         'reply', extract(epoch FROM r.reply_time)::text,
         'name', r.application_name,
+        'received', (r.write_lsn - '0/0')::bigint,
         'replayed', (r.replay_lsn - '0/0')::bigint,
         'lag', extract(epoch FROM r.replay_lag),
         'catching_up', r.state = 'catchup'))

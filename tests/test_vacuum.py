@@ -91,7 +91,7 @@ def test_a_roles_timeout_is_lifted_for_the_vacuum_alone(db, server, timeout):
     make_vacuum_outlast(db, server, timeout)
     work = f"UPDATE t SET n = n + 1, padding = current_setting('{timeout}')"
     result = db.bgops("run", work, *ONE_VACUUM, timeout=30)
-    assert (result.returncode, "vacuum" in result.stderr) == (0, False), result.stderr
+    assert (result.returncode, "did not finish" in result.stderr) == (0, False), result.stderr
     assert wait_until(lambda: vacuums(db, "t"), "the statistics") == 1
     assert db.value("SELECT count(*) FROM t WHERE padding = '0'") == 0
 

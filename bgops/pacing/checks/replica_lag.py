@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, replace
 
-from bgops.db.session import Session
+from bgops.db.session import Row, Session
 from bgops.pacing import health
 from bgops.pacing.protocol import Delay, Review, ServerCheck
 from bgops.store.pace import SlotState
@@ -80,7 +80,7 @@ class LagProbes:
             return []
         with self._lock:
             now = time.monotonic()
-            replies = {seen["pid"]: self._reply(seen["pid"], seen["reply"], now) for seen in row["standbys"]}
+            replies = {seen["pid"]: self._reply(seen, row["position"], now) for seen in row["standbys"]}
             # After a failover, positions that were never reached here mean nothing.
             probes = [probe for probe in self._probes if probe[1] <= row["position"]]
             probes.append((now, row["position"]))
@@ -95,11 +95,14 @@ class LagProbes:
             lags.append(Lag(standby.name, least, most))
         return [each for each in lags if each.name not in ignored]
 
-    def _reply(self, pid: int, stamp: str | None, now: float) -> Reply:
-        last = self._replies.get(pid)
+    def _reply(self, seen: Row, position: int, now: float) -> Reply:
+        stamp, last = seen["reply"], self._replies.get(seen["pid"])
         if last is None:
-            return Reply(stamp, -math.inf, now)
-        return last if last.stamp == stamp else Reply(stamp, self._probes[-1][0], now)
+            last = Reply(stamp, -math.inf, now)
+        elif last.stamp != stamp:
+            last = Reply(stamp, self._probes[-1][0], now)
+        # A standby that has received everything has nothing to reply to, so its silence raises no doubt.
+        return replace(last, after=last.before) if (seen["received"] or 0) >= position else last
 
 
 class ReplicaLag(ServerCheck):
@@ -131,7 +134,7 @@ class ReplicaLag(ServerCheck):
         return self._await_reply([each.name for each in lags if (each.most or 0) > limit])
 
     def _await_reply(self, in_doubt: list[str]) -> Delay | Hold | None:
-        """A standby that has WAL left to replay and has not been heard from may have been frozen for hours."""
+        """A standby that has WAL left to receive and has not been heard from may have been frozen for hours."""
         if not in_doubt:
             self._in_doubt_since = None
             return None
