@@ -15,7 +15,7 @@ from zoneinfo import ZoneInfo
 from bgops import units
 from bgops.errors import InvalidOption
 
-GUARDS = ("no-where", "self-read", "row-security")
+GUARDS = ("no-where", "self-read", "row-security", "foreign-table")
 
 # The headings under which `--help` lists the options.
 WORK, IDENTITY, SIZE, SPEED, HOLDS, SAFETY, CONNECTION = HEADINGS = (
@@ -193,6 +193,14 @@ class Pacing:
 PACING = {option.name: option.metadata for option in fields(Pacing)}
 
 
+def with_batch_time(default: str, names: Iterable[str] = PACING) -> dict[str, Mapping[str, Any]]:
+    """The pacing options of a command whose batches aim at another time than usual."""
+    return {
+        name: {**PACING[name], "help": PACING[name]["help"].replace("[50ms]", f"[{default}]")}
+        for name in names
+    }
+
+
 def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
@@ -336,11 +344,15 @@ def _columns(text: str) -> list[str]:
 def _settings(value: object) -> tuple[tuple[str, str], ...]:
     if isinstance(value, Mapping):
         value = [f"{name}={as_text(setting)}" for name, setting in value.items()]
-    settings = {}
+    settings: dict[str, str] = {}
     for text in _texts(value):
         name, equals, setting = (part.strip() for part in text.partition("="))
         if not name or not equals:
             raise InvalidOption(f"--set cannot be {text!r}: write SETTING=VALUE, such as work_mem=256MB")
         quoted = re.fullmatch(r"'((?:[^']|'')*)'", setting)
-        settings[name.lower()] = quoted[1].replace("''", "'") if quoted else setting
+        setting = quoted[1].replace("''", "'") if quoted else setting
+        if settings.setdefault(name.lower(), setting) != setting:
+            raise InvalidOption(
+                f"--set {name.lower()} was given more than once, with different values; give it once"
+            )
     return tuple(sorted(settings.items()))

@@ -111,7 +111,8 @@ class Vacuum(Check):
                 pace.end_vacuum(connection, record, slot, changed)
         for warning in timeouts.values():
             self.repeat_warning(warning)
-        problems = self._vacuum()
+        with connection.without_transaction_role():
+            problems = self._vacuum()
         self._since_xid = health.value_or_none(connection, "health.next_xid")
         with connection.transaction(FAST_BOOKKEEPING):
             pace.end_vacuum(connection, record, slot, changed)
