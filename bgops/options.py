@@ -15,6 +15,7 @@ from zoneinfo import ZoneInfo
 from bgops import units
 from bgops.errors import InvalidOption
 
+METHODS = ("auto", "range", "list", "snapshot")
 GUARDS = ("no-where", "self-read", "row-security", "foreign-table")
 
 # The headings under which `--help` lists the options.
@@ -278,7 +279,13 @@ class Options:
         (), "COL[,COL]", WORK, "The indexed columns by which rows are split into batches. [the primary key]"
     )
     table: str | None = _what(
-        None, "TABLE", WORK, "For a statement with :batch, the table to split into batches."
+        None, "TABLE", WORK, "For an INSERT, a MERGE or :batch, the table to split into batches."
+    )
+    method: str = _what(
+        "auto",
+        "|".join(METHODS),
+        WORK,
+        "How to split it into batches. bgops plan says which auto chooses, and why. [auto]",
     )
     after: tuple[str, ...] = _what((), "OP", IDENTITY, "Start only when that operation has finished.")
     unordered: bool = _what(
@@ -289,12 +296,19 @@ class Options:
     )
     pacing: Mapping[str, str] = field(default_factory=dict)
 
+    @property
+    def batch_size(self) -> int | None:
+        return Pacing.read(self.pacing).batch_size
+
     @classmethod
     def read(cls, given: Mapping[str, Any]) -> "Options":
         reject_unknown(given, [*WHAT, *PACING], "option")
         allow = [name.strip() for text in _texts(given.get("allow")) for name in text.split(",")]
         reject_unknown(allow, GUARDS, "--allow name")
+        method = str(given.get("method") or "auto")
+        reject_unknown([method], METHODS, "--method")
         return cls(
+            method=method,
             name=check_name(given.get("name")),
             again=_switch(given, "again"),
             allow=tuple(allow),

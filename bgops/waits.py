@@ -56,6 +56,11 @@ class WaitKind(Enum):
         "The sweep is waiting for the refreshes of what it found",
         "Keep a runner up that imports the reconciler.",
     )
+    STAGING = (
+        "staging",
+        "Its rows could not be staged",
+        "Staging starts again from the beginning, so it needs bgops run, bgops finalize or bgops schedule --loop.",
+    )
     ERROR = "error", "Retrying after an error", "If this lasts, check the server and the connection to it."
 
     def __init__(self, label: str, sentence: str, advice: str) -> None:

@@ -72,6 +72,11 @@ CREATE TABLE bgops.background_operation_workers (
     writes regclass[] DEFAULT '{}'::regclass[] NOT NULL,
     key_order jsonb,
     setbacks integer DEFAULT 0 NOT NULL,
+    method text DEFAULT 'range'::text NOT NULL,
+    key_bounds jsonb,
+    staging_rounds integer DEFAULT 0 NOT NULL,
+    staged_rows bigint DEFAULT 0 NOT NULL,
+    snapshot_at timestamp with time zone,
     CONSTRAINT operation_ended_has_a_time CHECK (((status = ANY (ARRAY[3, 6])) = (finished_at IS NOT NULL))),
     CONSTRAINT operation_failed_has_an_error CHECK (((status <> 4) OR (error IS NOT NULL))),
     CONSTRAINT operation_held_has_an_end CHECK (((status = 2) = (on_hold_until IS NOT NULL))),
@@ -103,6 +108,10 @@ COMMENT ON COLUMN bgops.background_operation_workers.writes IS 'The other tables
 COMMENT ON COLUMN bgops.background_operation_workers.key_order IS 'What bgops.key_order gave when the range was fixed.';
 
 COMMENT ON COLUMN bgops.background_operation_workers.setbacks IS 'How many times in a row it was held for missing its deadline, with no row changed in between.';
+
+COMMENT ON COLUMN bgops.background_operation_workers.key_bounds IS 'For staged rows, the first and last key when the operation was queued, unless it had to wait for another.';
+
+COMMENT ON COLUMN bgops.background_operation_workers.snapshot_at IS 'When its rows were first staged.';
 
 CREATE FUNCTION bgops.ahead_of(operation bgops.background_operation_workers) RETURNS SETOF bigint
     LANGUAGE plpgsql STABLE
@@ -235,7 +244,7 @@ BEGIN
         'definition', '{"kind": "statement", "text": "", "batch": ["", ""], "returns_count": false}'::jsonb,
         'walk', (NEW.operation -> 'walk') || '{"bounding": [], "skipping": []}',
         'settings', (SELECT jsonb_object_agg(key, value) FROM jsonb_each(NEW.operation -> 'settings') WHERE key !~ '\.'),
-        'options', '{}'::jsonb, 'defaults', '{}'::jsonb, 'first_key', NULL, 'error', NULL);
+        'options', '{}'::jsonb, 'defaults', '{}'::jsonb, 'first_key', NULL, 'key_bounds', NULL, 'error', NULL);
     RETURN NEW;
 END $$;
 
@@ -251,6 +260,29 @@ CREATE FUNCTION bgops.first_release_wait_kind(why text) RETURNS text
     ) AS known (opening, kind)
     WHERE starts_with(why, opening)
 $$;
+
+CREATE FUNCTION bgops.free_staged_rows() RETURNS boolean
+    LANGUAGE plpgsql SECURITY DEFINER
+    SET search_path TO 'pg_catalog', 'pg_temp'
+    SET jit TO 'off'
+    AS $$
+DECLARE
+    operation bigint := 0;
+    deleted integer;
+BEGIN
+    LOOP
+        SELECT min(operation_id) INTO operation FROM bgops.staged_rows WHERE operation_id > operation;
+        IF operation IS NULL THEN
+            RETURN false;
+        END IF;
+        EXIT WHEN NOT EXISTS (SELECT FROM bgops.background_operation_workers WHERE id = operation AND finished_at IS NULL);
+    END LOOP;
+    DELETE FROM bgops.changed_rows WHERE operation_id = operation;
+    DELETE FROM bgops.staged_rows WHERE ctid = ANY (ARRAY(
+        SELECT ctid FROM bgops.staged_rows WHERE operation_id = operation LIMIT 200 FOR UPDATE SKIP LOCKED));
+    GET DIAGNOSTICS deleted = ROW_COUNT;
+    RETURN deleted > 0;
+END $$;
 
 CREATE FUNCTION bgops.glance(part integer, operation bigint, slot uuid) RETURNS jsonb
     LANGUAGE plpgsql
@@ -383,8 +415,8 @@ BEGIN
         SET blocked_by = blocker, due_at = CASE WHEN blocker IS NULL THEN created_at END
         WHERE id = operation AND partition = queued.partition;
         -- Its enqueue could not see this predecessor, so its range was fixed too early.
-        IF blocker IS NOT NULL AND queued.bounded THEN
-            UPDATE bgops.background_operation_workers SET bounded = false
+        IF blocker IS NOT NULL AND (queued.bounded OR queued.key_bounds IS NOT NULL) THEN
+            UPDATE bgops.background_operation_workers SET bounded = false, key_bounds = NULL
             WHERE id = operation AND partition = queued.partition;
             DELETE FROM bgops.background_operation_jobs WHERE operation_id = operation AND partition = queued.partition;
         END IF;
@@ -550,6 +582,15 @@ BEGIN
     RETURN true;
 END $$;
 
+CREATE FUNCTION bgops.stage(operation bigint, first bigint, last bigint, place integer, items text[], sources text[], staged_by name) RETURNS bigint
+    LANGUAGE plpgsql SECURITY DEFINER
+    SET search_path TO 'pg_catalog', 'pg_temp'
+    AS $$
+BEGIN
+    INSERT INTO bgops.staged_rows VALUES (operation, first, last, place, staged_by, sources, items);
+    RETURN last;
+END $$;
+
 CREATE FUNCTION bgops.standby_wait() RETURNS text
     LANGUAGE plpgsql
     AS $$
@@ -607,6 +648,7 @@ BEGIN
         PERFORM bgops.transition(operation, 0, NULL, client);
     ELSIF (command, was.name) = ('retry', 'failed') THEN
         UPDATE bgops.background_operation_workers SET bad_rows = 0 WHERE id = operation;
+        UPDATE bgops.changed_rows SET is_due = true WHERE operation_id = operation;
         UPDATE bgops.background_operation_jobs SET status = 0, sqlstate = NULL, error = NULL
         WHERE operation_id = operation AND partition = was.partition AND status = 4;
         PERFORM bgops.wake_jobs(was.partition, operation);
@@ -648,6 +690,11 @@ BEGIN
         SELECT coalesce(array_agg(id::regclass), '{}') FROM found);
 END $$;
 
+CREATE AGGREGATE bgops.concatenated(anycompatiblearray) (
+    SFUNC = array_cat,
+    STYPE = anycompatiblearray
+);
+
 CREATE TABLE bgops.alembic_version (
     version_num character varying(32) NOT NULL
 );
@@ -670,6 +717,7 @@ CREATE TABLE bgops.background_operation_jobs (
     sqlstate text,
     error text,
     attempts integer DEFAULT 0 NOT NULL,
+    shown_key text[],
     CONSTRAINT job_in_trouble_has_an_error CHECK (((status = ANY (ARRAY[2, 4])) = (error IS NOT NULL))),
     CONSTRAINT job_status_is_known CHECK ((status = ANY (ARRAY[0, 2, 3, 4]))),
     CONSTRAINT job_succeeded_is_at_its_end CHECK (((status <> 3) OR (NOT (cursor_key IS DISTINCT FROM last_key)))),
@@ -682,6 +730,18 @@ COMMENT ON TABLE bgops.background_operation_jobs IS 'A job covers the keys above
 COMMENT ON COLUMN bgops.background_operation_jobs.status IS '0 pending, 2 waiting, 3 succeeded, 4 failed.';
 
 COMMENT ON COLUMN bgops.background_operation_jobs.attempts IS 'How many times in a row its key has missed the deadline.';
+
+COMMENT ON COLUMN bgops.background_operation_jobs.shown_key IS 'The user''s key of a bad row, where last_key is a number.';
+
+CREATE TABLE bgops.changed_rows (
+    operation_id bigint NOT NULL,
+    number bigint NOT NULL,
+    key text[] NOT NULL,
+    rows bigint NOT NULL,
+    is_due boolean NOT NULL
+);
+
+COMMENT ON TABLE bgops.changed_rows IS 'Staged rows that had changed when their batch ran. Those that are due get staged again, and the others are bad rows.';
 
 CREATE TABLE bgops.control (
     is_only_row boolean DEFAULT true NOT NULL,
@@ -863,15 +923,23 @@ CREATE VIEW bgops.operations AS
         END AS seconds_left,
     wait.kind_and_text[2] AS waiting_for,
     w.error,
-    COALESCE(( SELECT jsonb_agg(jsonb_build_object('key', background_operation_jobs.last_key, 'sqlstate', background_operation_jobs.sqlstate, 'error', background_operation_jobs.error) ORDER BY background_operation_jobs.id) AS jsonb_agg
+    (COALESCE(( SELECT jsonb_agg(jsonb_build_object('key', COALESCE(background_operation_jobs.shown_key, background_operation_jobs.last_key), 'sqlstate', background_operation_jobs.sqlstate, 'error', background_operation_jobs.error) ORDER BY background_operation_jobs.id) AS jsonb_agg
            FROM bgops.background_operation_jobs
-          WHERE ((background_operation_jobs.partition = w.partition) AND (background_operation_jobs.operation_id = w.id) AND (background_operation_jobs.status = 4))), '[]'::jsonb) AS bad_rows,
+          WHERE ((background_operation_jobs.partition = w.partition) AND (background_operation_jobs.operation_id = w.id) AND (background_operation_jobs.status = 4))), '[]'::jsonb) || COALESCE(( SELECT jsonb_agg(jsonb_build_object('key', changed_rows.key, 'sqlstate', '40001', 'error',
+                CASE changed_rows.key
+                    WHEN '{}'::text[] THEN (changed_rows.rows || ' of the staged rows changed or went before their batch, and cannot be found again'::text)
+                    ELSE 'the row changed after the snapshot, so it was left alone'::text
+                END) ORDER BY changed_rows.number) AS jsonb_agg
+           FROM bgops.changed_rows
+          WHERE ((w.method <> 'range'::text) AND (changed_rows.operation_id = w.id) AND (NOT changed_rows.is_due))), '[]'::jsonb)) AS bad_rows,
     (w.definition ->> 'text'::text) AS statement,
     w.options,
     w.created_at,
     w.started_at,
     w.finished_at,
-    wait.kind_and_text[1] AS waiting_kind
+    wait.kind_and_text[1] AS waiting_kind,
+    w.method,
+    w.snapshot_at
    FROM ((((((((bgops.background_operation_workers w
      CROSS JOIN LATERAL ( SELECT statuses.name
            FROM bgops.statuses
@@ -924,6 +992,7 @@ CREATE VIEW bgops.operations AS
                     WHEN (w.status = 2) THEN ARRAY[w.waiting_kind, concat_ws(' '::text, regexp_replace(w.waiting_for, '^(.*[^.])$'::text, 'It is waiting for \1.'::text), runner.lack)]
                     WHEN (busy.slots > 0) THEN
                     CASE
+                        WHEN ((w.method <> 'range'::text) AND (NOT w.bounded)) THEN ARRAY['staging'::text, 'It is staging its rows, which takes about as long as selecting them.'::text]
                         WHEN (w.vacuum_slot_id IN ( SELECT slots.id
                            FROM bgops.slots)) THEN ARRAY['vacuum'::text, 'It is waiting for its vacuum to finish (--vacuum-every).'::text]
                         WHEN (w.paced_until > (now() + '00:00:01'::interval)) THEN ARRAY['pacing'::text, 'It is pausing before its next batch (--sleep or --rate).'::text]
@@ -977,6 +1046,19 @@ COMMENT ON TABLE bgops.samples IS 'An operation''s totals over time. The latest 
 CREATE VIEW bgops.schema_version AS
  SELECT '0002'::text AS revision;
 
+CREATE TABLE bgops.staged_rows (
+    operation_id bigint NOT NULL,
+    first_number bigint NOT NULL,
+    last_number bigint NOT NULL,
+    place integer NOT NULL,
+    staged_by name NOT NULL,
+    sources text[] NOT NULL,
+    items text[] NOT NULL
+);
+ALTER TABLE ONLY bgops.staged_rows ALTER COLUMN items SET STORAGE EXTERNAL;
+
+COMMENT ON TABLE bgops.staged_rows IS 'One column, at this place, of the staged rows with these numbers.';
+
 CREATE TABLE bgops.transitions (
     from_status smallint NOT NULL,
     to_status smallint NOT NULL,
@@ -1001,6 +1083,9 @@ ALTER TABLE ONLY bgops.background_operation_jobs
 
 ALTER TABLE ONLY bgops.background_operation_workers
     ADD CONSTRAINT background_operation_workers_pkey PRIMARY KEY (id, partition);
+
+ALTER TABLE ONLY bgops.changed_rows
+    ADD CONSTRAINT changed_rows_pkey PRIMARY KEY (operation_id, number);
 
 ALTER TABLE ONLY bgops.control
     ADD CONSTRAINT control_pkey PRIMARY KEY (is_only_row);
@@ -1044,6 +1129,9 @@ ALTER TABLE ONLY bgops.samples
 ALTER TABLE ONLY bgops.slots
     ADD CONSTRAINT slots_pkey PRIMARY KEY (id);
 
+ALTER TABLE ONLY bgops.staged_rows
+    ADD CONSTRAINT staged_rows_pkey PRIMARY KEY (operation_id, last_number, place);
+
 ALTER TABLE ONLY bgops.statuses
     ADD CONSTRAINT statuses_pkey PRIMARY KEY (status);
 
@@ -1073,3 +1161,12 @@ CREATE INDEX operations_running ON ONLY bgops.background_operation_workers USING
 CREATE INDEX operations_swept ON ONLY bgops.background_operation_workers USING btree (handler, id) WHERE ((status = 3) AND (handler ~~ 'reconciler:%'::text));
 
 CREATE TRIGGER erase_statement BEFORE UPDATE ON bgops.identities FOR EACH ROW WHEN (((new.operation IS NOT NULL) AND ((new.identity !~~ 'name:%'::text) OR (new.verified_at IS NOT NULL)))) EXECUTE FUNCTION bgops.erase_statement();
+
+CREATE POLICY readers_of_the_sources ON bgops.staged_rows FOR SELECT USING (((staged_by = CURRENT_USER) OR (NOT (EXISTS ( SELECT
+   FROM unnest(staged_rows.sources) source(source)
+  WHERE (NOT (EXISTS ( SELECT
+           FROM (pg_class c
+             JOIN pg_namespace n ON ((n.oid = c.relnamespace)))
+          WHERE ((n.nspname = ((parse_ident(source.source))[1])::name) AND (c.relname = ((parse_ident(source.source))[2])::name) AND has_schema_privilege(n.oid, 'USAGE'::text) AND has_table_privilege(c.oid, 'SELECT'::text) AND (NOT row_security_active(c.oid)))))))))));
+
+ALTER TABLE bgops.staged_rows ENABLE ROW LEVEL SECURITY;

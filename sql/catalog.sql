@@ -102,6 +102,61 @@ WHERE i.indrelid = %(table)s AND i.indisvalid
 GROUP BY i.indexrelid, i.indisprimary, i.indisunique, i.indnkeyatts
 ORDER BY 1;
 
+-- name: column_names
+-- The query's columns, without running it.
+SELECT ARRAY(SELECT json_object_keys(row_to_json(padded)))
+FROM (SELECT q.* FROM (SELECT) AS one LEFT JOIN (SELECT * FROM (%(query)s) AS q LIMIT 0) AS q ON true) AS padded;
+
+-- name: column_types
+SELECT attname::text AS name, format_type(atttypid, -1) AS type
+FROM pg_attribute WHERE attrelid = %(table)s AND attnum > 0 AND NOT attisdropped;
+
+-- name: types
+-- The names have no length, as a cast must never cut a value.
+SELECT format_type(t.oid, -1) AS name, typcollation <> 0 AS is_collatable, typtype = 'p' AS is_pseudo
+FROM unnest(%(types)s::oid[]) WITH ORDINALITY AS given (oid, place) JOIN pg_type t USING (oid) ORDER BY place;
+
+-- name: columns_alike
+-- The columns of other tables that have the same type and collation as this one.
+SELECT other.attrelid::bigint AS table, other.attname::text AS name
+FROM pg_attribute own JOIN pg_attribute other USING (atttypid, attcollation)
+WHERE own.attrelid = %(table)s AND own.attname = %(name)s AND other.attrelid = ANY (%(others)s::oid[]);
+
+-- name: indexed_columns
+SELECT ARRAY(SELECT DISTINCT attname::text FROM pg_index JOIN pg_attribute ON attrelid = indrelid AND attnum = ANY (indkey)
+             WHERE indrelid = ANY (%(tables)s::oid[]));
+
+-- name: partition_columns
+-- The columns that decide which partition a row is in, at any level. Each depends on its own table.
+SELECT attname::text AS name, min(format_type(atttypid, -1)) AS type, NOT bool_and(attnotnull) AS nullable
+FROM pg_depend JOIN pg_attribute ON (attrelid, attnum) = (objid, objsubid)
+WHERE classid = 'pg_class'::regclass AND refclassid = classid AND objid = ANY (%(tables)s::oid[]) AND refobjid = objid
+  AND refobjsubid = 0 AND deptype = 'i'
+GROUP BY attname ORDER BY attname;
+
+-- name: keys_of_every_partition
+-- The lists of columns that are unique and not NULL in every partition, each with one such partition.
+WITH leaves AS (SELECT oid FROM pg_class WHERE oid = ANY (%(tables)s::oid[]) AND relkind <> 'p')
+SELECT names, min(indrelid)::regclass::text AS example
+FROM pg_index, LATERAL (
+    SELECT array_agg(attname::text ORDER BY place) AS names, bool_and(attnotnull) AS not_null
+    FROM generate_series(0, indnkeyatts - 1) AS place JOIN pg_attribute ON attrelid = indrelid AND attnum = indkey[place]
+) AS key
+WHERE indrelid IN (TABLE leaves) AND indisunique AND indisvalid AND indpred IS NULL AND indexprs IS NULL AND not_null
+GROUP BY names HAVING count(DISTINCT indrelid) = (SELECT count(*) FROM leaves) ORDER BY cardinality(names), names;
+
+-- name: family_extent
+-- Where a table was never analyzed, its rows are guessed from its size.
+SELECT coalesce(sum(CASE WHEN reltuples > 0 THEN reltuples ELSE pg_relation_size(oid) / 100 END), 0)::bigint AS rows,
+       coalesce(sum(pg_relation_size(oid)), 0)::bigint AS bytes,
+       coalesce(sum(pg_relation_size(oid) + pg_indexes_size(oid)), 0)::bigint AS total_bytes,
+       pg_size_bytes(current_setting('shared_buffers')) AS cache_bytes
+FROM pg_class WHERE oid = ANY (%(tables)s::oid[]) AND relkind IN ('r', 'm');
+
+-- name: correlation
+-- How closely the order of a column follows the order in which the rows are stored, from -1 to 1.
+SELECT min(correlation)::float8 FROM pg_stats WHERE schemaname = %(schema)s AND tablename = %(table)s AND attname = %(name)s;
+
 -- name: foreign_table
 SELECT min(oid::regclass::text) FROM pg_class WHERE oid = ANY (%(tables)s::oid[]) AND relkind = 'f';
 

@@ -62,6 +62,8 @@ WHERE %(owned)s
 RETURNING true;
 
 -- name: count_bad_rows
+UPDATE bgops.background_operation_jobs SET shown_key = %(shown_key)s::text[]
+WHERE partition = %(partition)s AND operation_id = %(operation)s AND id = %(job)s;
 UPDATE bgops.background_operation_workers SET bad_rows = bad_rows + %(rows)s
 WHERE id = %(operation)s AND partition = %(partition)s;
 
@@ -90,7 +92,7 @@ EXCEPT
 SELECT after_key FROM bgops.background_operation_jobs WHERE partition = %(partition)s AND operation_id = %(operation)s;
 
 -- name: latest_failure
-SELECT last_key, sqlstate, error FROM bgops.background_operation_jobs
+SELECT coalesce(shown_key, last_key) AS last_key, sqlstate, error FROM bgops.background_operation_jobs
 WHERE partition = %(partition)s AND operation_id = %(operation)s AND status = 4 ORDER BY id DESC LIMIT 1;
 
 -- name: totals

@@ -6,10 +6,10 @@
 -- The statement that locks the table also reads the partition number, so retention cannot drop it in between.
 INSERT INTO bgops.background_operation_workers (
     partition, due_at, name, table_name, relation, family, writes, handler, definition, walk, settings, options,
-    defaults, ordered, after_ids)
+    defaults, ordered, after_ids, method)
 SELECT max(number), clock_timestamp(), %(name)s, %(table_name)s, %(relation)s::oid, %(family)s::oid[]::regclass[],
        %(writes)s::oid[]::regclass[], %(handler)s, %(definition)s::jsonb, %(walk)s::jsonb, %(settings)s::jsonb, %(options)s::jsonb,
-       %(defaults)s::jsonb, %(ordered)s, %(after_ids)s::bigint[]
+       %(defaults)s::jsonb, %(ordered)s, %(after_ids)s::bigint[], %(method)s
 FROM bgops.partitions
 RETURNING id;
 
@@ -17,7 +17,8 @@ RETURNING id;
 -- What is needed to work or verify an operation, even one whose partition is gone.
 SELECT w.id, w.partition, w.status, w.name, w.table_name, w.relation::oid::bigint AS relation,
        w.family::oid[]::bigint[] AS family, w.handler, w.definition, w.walk, w.settings, w.options, w.defaults,
-       w.bounded, w.first_key, w.estimated_rows, w.batch_size, w.paused_by, w.started_at IS NOT NULL AS has_started
+       w.bounded, w.first_key, w.estimated_rows, w.batch_size, w.paused_by, w.started_at IS NOT NULL AS has_started,
+       coalesce(w.method, 'range') AS method, w.key_bounds, w.staging_rounds, w.staged_rows
 FROM (
     SELECT * FROM bgops.background_operation_workers WHERE id = %(id)s
     UNION ALL

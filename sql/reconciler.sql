@@ -18,11 +18,6 @@ JOIN pg_type base ON base.oid = CASE t.typtype WHEN 'd' THEN t.typbasetype ELSE 
 LEFT JOIN pg_type element ON element.oid = base.typelem
 WHERE attrelid = %(table)s AND attnum > 0 AND NOT attisdropped;
 
--- name: column_names
--- The query's columns, without running it.
-SELECT ARRAY(SELECT json_object_keys(row_to_json(padded)))
-FROM (SELECT q.* FROM (SELECT) AS one LEFT JOIN (SELECT * FROM (%(expected)s) AS q LIMIT 0) AS q ON true) AS padded;
-
 -- name: normalised
 SELECT ARRAY(SELECT DISTINCT to_jsonb(value) #>> '{}' FROM unnest(%(values)s) AS value ORDER BY 1);
 

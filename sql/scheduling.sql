@@ -24,7 +24,8 @@ WHERE due_at <= now() AND handler <> ALL (%(handlers)s::text[]) AND handler IS N
 
 -- name: could_use_more
 -- Running operations that have an unclaimed job, those with the fewest slots first.
-SELECT w.id, w.options, w.defaults, w.canary_passed, busy.slots
+SELECT w.id, w.options, w.defaults, w.canary_passed, busy.slots,
+       w.definition @> '{"walker": {"is_ordered": true}}' AS is_ordered
 FROM (SELECT operation_id, count(*) AS slots FROM bgops.slots GROUP BY operation_id) AS busy
 JOIN bgops.background_operation_workers w ON w.id = busy.operation_id
 WHERE w.status = 1 AND (w.handler IS NULL OR w.handler = ANY (%(handlers)s::text[])) AND EXISTS (

@@ -171,9 +171,7 @@ def test_racing_enqueues_make_one_operation(db: Database) -> None:
     gate = db.connect(autocommit=False)
     gate.execute("LOCK bgops.background_operation_workers IN SHARE MODE")
     racers = [db.start("enqueue", BUMP) for _ in range(3)]
-    waiting = (
-        "SELECT count(*) FROM pg_stat_activity WHERE datname = current_database() AND wait_event_type = 'Lock'"
-    )
+    waiting = "SELECT count(*) FROM pg_stat_activity WHERE datname = current_database() AND wait_event_type = 'Lock'"
     wait_until(lambda: db.value(waiting) == 3, "all three to reach the lock")
     gate.rollback()
     assert [racer.wait(30) for racer in racers] == [0, 0, 0]

@@ -129,7 +129,9 @@ def test_a_slow_row_is_cut_off_at_the_deadline_and_waits_alone(db, trigger):
     db.execute(f"""
         CREATE FUNCTION dawdle() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN PERFORM pg_sleep(60); RETURN NULL; END';
         CREATE {trigger} FOR EACH ROW WHEN (NEW.id = 70) EXECUTE FUNCTION dawdle()""")
-    assert "id = 70 cannot be done within the 300ms batch timeout" in until_held(db, WORK, "--batch-timeout", "300ms")
+    assert "id = 70 cannot be done within the 300ms batch timeout" in until_held(
+        db, WORK, "--batch-timeout", "300ms"
+    )
     assert not_done_once(db) == [70]
     db.execute("DROP TRIGGER slow ON t")
     assert db.cli("tune", 1, "--batch-timeout", "900ms").returncode == 0

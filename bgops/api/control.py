@@ -9,7 +9,7 @@ from bgops.db.session import LOCAL_BOOKKEEPING, Connection, Session
 from bgops.errors import Conflict, DatabaseError
 from bgops.executor import statuses
 from bgops.runner.scheduler import OUTAGE
-from bgops.store import control, jobs, operations
+from bgops.store import control, jobs, operations, staged
 from bgops.store.operations import Status
 
 # A person's command waits for longer than a frozen runner can keep its transaction open.
@@ -22,6 +22,8 @@ def steer(connection: Connection, operation: int, command: str) -> str:
         status = statuses.steer(connection, operation, command)
     if command in ("pause", "cancel"):
         _await_batches(connection, operation)
+    if command == "cancel":
+        staged.free(connection)
     return status
 
 
@@ -46,7 +48,7 @@ def resume_for_run(session: Session, operation: int) -> None:
     elif (
         record.paused_by == "interrupt"
         and (operations.lock(session, record) or {}).get("paused_by") == "interrupt"
-    ):
+    ) or (record.status is Status.HELD and not record.bounded):
         statuses.steer(session, operation, "resume")
     if obstacle := obstacle_ahead(session, operation):
         raise Conflict(

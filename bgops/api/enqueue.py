@@ -32,6 +32,7 @@ class EnqueueOptions(TypedDict, total=False):
     allow: str | Iterable[str]
     key: str | Sequence[str]
     table: str
+    method: str
     after: int | str | Operation | Sequence[int | str | Operation]
     unordered: bool
     set: Mapping[str, object]

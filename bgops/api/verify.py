@@ -20,6 +20,7 @@ from bgops.store import identities, operations
 from bgops.store.operations import Record, Status
 from bgops.text import plural
 from bgops.walkers.protocol import Walker
+from bgops.walkers.whole_table import WholeTableWalker
 from bgops.work.verify import VerifyWork
 
 _QUIET_WAIT = 0.5
@@ -74,7 +75,7 @@ def _compile(record: Record, where: str | None) -> tuple[Walker, VerifyWork]:
     step = load_step(record)
     if where is not None:
         matching = f"SELECT FROM {step.walker.source} WHERE ", f" AND {recheck.condition(where, '--where')}"
-        return step.walker.unfiltered(), VerifyWork(text=where, matching=matching)
+        return step.walker.for_verifying(is_filtered=False), VerifyWork(text=where, matching=matching)
     if not step.work.text:
         raise InvalidStatement(
             f"the statement of operation {record.id} was erased when its retention ended; "
@@ -85,7 +86,9 @@ def _compile(record: Record, where: str | None) -> tuple[Walker, VerifyWork]:
             f"the rows that operation {record.id} changed would still match its filter; "
             'say which rows are wrong with --where, as in --where "total_cents IS DISTINCT FROM total * 100"'
         )
-    return step.walker, VerifyWork(text=step.work.text, matching=step.work.recheck)
+    return step.walker.for_verifying(is_filtered=True), VerifyWork(
+        text=step.work.text, matching=step.work.recheck
+    )
 
 
 def _wait_for_older_writers(
@@ -123,7 +126,9 @@ def _count(
         span = walker.bounds(connection)
         examined, matching = 0, work.count(connection, walker.unreachable())
     if span:
-        step = Step(walker, work, record.family)
+        # One piece cannot be made smaller, so no deadline applies to it.
+        pacing = {**pacing, "batch_timeout": "off"} if isinstance(walker, WholeTableWalker) else pacing
+        step = Step(walker, work, record.relation, record.family)
         for batch in read_only.run(connection, record, step, span, pacing, log, most_rows=most_rows + 1):
             examined, matching = examined + batch.examined, matching + batch.changed
     return Verdict(examined, matching, is_complete=examined <= most_rows)

@@ -105,6 +105,8 @@ def show(target: Target, reference: str, as_json: bool) -> None:
         ("Operation", f"{database.name}:{operation.id}"),
         ("Name", operation.name),
         ("Table", operation.table),
+        ("Method", operation.method),
+        ("Staged at", (operation.snapshot_at or "")[:19].replace("T", " ")),
         ("Status", operation.status),
         ("Why", operation.waiting_for),
         ("Progress", ", ".join(filter(None, [output.percent(operation), rate or None]))),

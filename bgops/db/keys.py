@@ -28,6 +28,11 @@ class KeyColumn:
     descending: bool
     nulls_first: bool
 
+    @classmethod
+    def plain(cls, name: str, type: str, *, nullable: bool = False) -> "KeyColumn":
+        """A column that no index describes."""
+        return cls(name, type, False, nullable, None, True, _STRATEGIES, True, False, False)
+
     def reference(self, qualifier: str) -> str:
         name = f"{qualifier}.{identifier(self.name)}"
         # A domain over an enum has no operators until it is cast.
@@ -73,4 +78,4 @@ class Chunk:
 
 
 def format_key(key: Sequence[str]) -> str:
-    return key[0] if len(key) == 1 else f"({', '.join(key)})"
+    return key[0] if len(key) == 1 else f"({', '.join(map(str, key))})"

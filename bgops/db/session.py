@@ -111,6 +111,7 @@ class Connection(Session):
             raise DatabaseError(f"cannot connect: {cause}{way_out}", "08001") from None
         self.reply_timeout = math.inf
         self.is_interruptible = False
+        self.messages, self.fastest_reply = 0, math.inf  # the second is about the network's round trip
         self._overdue_at = math.inf
         try:
             self.rows("catalog.name_connection", pid=self.driver.info.backend_pid)
@@ -144,7 +145,8 @@ class Connection(Session):
 
     @contextmanager
     def _reply(self, text: str) -> Iterator[psycopg.Cursor[Row]]:
-        self._overdue_at = time.monotonic() + self.reply_timeout
+        sent_at = time.monotonic()
+        self._overdue_at = sent_at + self.reply_timeout
         try:
             with psycopg.Cursor(self.driver, row_factory=dict_row) as cursor:
                 yield cursor.execute(self._with_role(text).encode())
@@ -154,6 +156,8 @@ class Connection(Session):
             raise InvalidOption("an argument is not valid text; set the terminal to UTF-8") from None
         finally:
             self._overdue_at = math.inf
+            self.messages += 1
+            self.fastest_reply = min(self.fastest_reply, time.monotonic() - sent_at)
 
     @property
     def _needs_role(self) -> bool:

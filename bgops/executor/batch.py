@@ -6,7 +6,7 @@ from enum import Enum, auto
 
 from bgops.db.deadline import DeadlineSession
 from bgops.db.errors import ErrorKind, classify
-from bgops.db.keys import Chunk
+from bgops.db.keys import Chunk, Range
 from bgops.db.queries import query
 from bgops.db.quoting import milliseconds, set_local
 from bgops.db.session import Connection
@@ -85,10 +85,14 @@ def run(
     phase, chunk, read = Phase.WALK, None, 0
     began = time.monotonic()
     try:
-        chunk = step.work.look_ahead(job.rest, allowance.rows)
+        chunk, rest = step.work.look_ahead(job.rest, allowance.rows), job.rest
+        if allowance.skips_gap and chunk is None:
+            rest = _from_first_row(connection, slot, job, step, allowance)
+            began = time.monotonic()
+        messages = connection.messages
         with connection.transaction(settings(record, slot, allowance.lock_timeout), WALKING):
             timed = DeadlineSession(connection, allowance.deadline)
-            chunk = chunk or walker.next_chunk(timed, job.rest, allowance.rows)
+            chunk = chunk or walker.next_chunk(timed, rest, allowance.rows)
             conditions = walker.conditions(timed, chunk.span)
 
             # The walk has locked the table's name, so what is checked here stays true until COMMIT.
@@ -116,15 +120,23 @@ def run(
             )["seconds"]
     except DatabaseError as error:
         raise Failed(error, phase, chunk, read, time.monotonic() - began) from None
+    network = (connection.messages - messages) * connection.fastest_reply
     committing = max(time.monotonic() - worked_at - deferred, 0)
-    return chunk, BatchStats(chunk.rows, changed, worked_at - began + deferred, committing)
+    return chunk, BatchStats(chunk.rows, changed, worked_at - began + deferred, committing, network)
+
+
+def _from_first_row(connection: Connection, slot: Slot, job: Job, step: Step, allowance: Allowance) -> Range:
+    """This locks no row, so it may take longer than a batch."""
+    patient = {**settings(job.operation, slot, allowance.lock_timeout), "statement_timeout": "10min"}
+    with connection.transaction(patient, WALKING, read_only=True), connection.interruptible():
+        return step.walker.from_first_row(connection, job.rest)
 
 
 def table_is_locked(connection: Connection, record: Record, slot: Slot, step: Step) -> bool:
     """A locked table and a locked row give the same error, but planning the statement waits only for a table."""
     try:
         with connection.transaction(settings(record, slot, lock_timeout=0.01)):
-            connection.run(f"EXPLAIN {step.work.sql(step.walker, 'NULL IS NULL')}")
+            connection.run(f"EXPLAIN {step.work.sql(step.walker, step.walker.probe_condition())}")
     except DatabaseError as error:
         if classify(error) is ErrorKind.TRANSIENT:
             raise

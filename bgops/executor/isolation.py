@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 from bgops.db.errors import ErrorKind, classify
-from bgops.db.keys import Chunk, format_key
+from bgops.db.keys import Chunk, Key, format_key
 from bgops.db.session import LOCAL_BOOKKEEPING, Connection
 from bgops.errors import DatabaseError
 from bgops.executor import batch
@@ -37,6 +37,7 @@ class Isolator:
     def __init__(self, connection: Connection, slot: Slot, step: Step, pacer: Pacer, log: Log) -> None:
         self._connection, self._slot, self._step, self._pacer, self._log = connection, slot, step, pacer, log
         self._stuck_keys = self._failed_retries = 0
+        self.has_missed_deadline = False
 
     def jobs_to_take(self, remaining: Remaining) -> list[JobStatus]:
         statuses = [JobStatus.PENDING] if remaining.waiting < MOST_WAITING_JOBS else []
@@ -51,6 +52,7 @@ class Isolator:
         Raises if no single key is to blame.
         """
         kind, chunk = classify(failed.error), failed.chunk
+        self.has_missed_deadline |= kind is ErrorKind.DEADLINE
         if chunk and failed.phase is Phase.WORK:
             self._pacer.record_rollback(chunk.rows, failed.seconds)
         if failed.error.sqlstate in _TOO_LARGE and chunk and min(chunk.rows, allowance.rows) > 1:
@@ -85,13 +87,14 @@ class Isolator:
             error = DatabaseError(
                 f"{error} (in one of the {chunk.rows:,} rows with this key)", error.sqlstate
             )
+        shown_key = self._name_of(chunk)
         with self._isolating(job, chunk) as key:
-            jobs.set_aside(self._connection, key, error, rows=chunk.rows)
+            jobs.set_aside(self._connection, key, error, rows=chunk.rows, shown_key=shown_key)
         self._log.event("bad row", logging.WARNING, operation=job.operation.id, sqlstate=error.sqlstate)
 
     def _postpone(self, job: Job, chunk: Chunk, failed: Failed, allowance: Allowance) -> None:
         kind, record = classify(failed.error), job.operation
-        key = f"{format_key(record.key_names)} = {format_key(chunk.span.high)}"
+        key = f"{format_key(record.key_names)} = {format_key(self._name_of(chunk))}"
         if kind is ErrorKind.LOCKED:
             hold = Hold(
                 WaitKind.ROW_LOCK, f"another transaction has locked the row {key}, or a row that it needs"
@@ -110,6 +113,9 @@ class Isolator:
             self._stuck_keys += 1
             if self._stuck_keys >= _MOST_STUCK_KEYS[kind]:
                 raise Stop(replace(hold, is_private=True))
+
+    def _name_of(self, chunk: Chunk) -> Key:
+        return self._step.walker.name_of(self._connection, chunk.span.high)
 
     def _why_slow(self, key: str, chunk: Chunk, allowance: Allowance) -> str:
         text = f"{key} cannot be done within the {format_duration(allowance.deadline)} batch timeout"

@@ -9,7 +9,7 @@ from bgops.db.errors import ErrorKind, classify, with_hint
 from bgops.db.keys import Chunk
 from bgops.db.session import FAST_BOOKKEEPING, Connection
 from bgops.errors import DatabaseError
-from bgops.executor import batch, statuses
+from bgops.executor import batch, staging, statuses
 from bgops.executor.batch import Failed, Phase, TooMany
 from bgops.executor.context import RunnerContext
 from bgops.executor.isolation import MOST_WAITING_JOBS, Isolator
@@ -26,6 +26,7 @@ from bgops.store.jobs import Job
 from bgops.store.pace import SlotState
 from bgops.store.slots import Slot
 from bgops.waits import RECHECK, Hold, MustWait, WaitKind
+from bgops.walkers.staged import StagedWalker
 from bgops.work.protocol import WorkContext
 
 # After this long, an operation's second and later slots yield to an operation that has none.
@@ -44,9 +45,7 @@ class Orchestrator:
         self._connection, self._slot, self._context, self._stop = connection, slot, context, stop
         record = self._record = operations.load(connection, slot.operation)
         step = self._step = load_step(record)
-        step.work.open(
-            WorkContext(connection, record, step.walker, context.database, context.log, context.code)
-        )
+        self._open_work()
         defaults = {**record.defaults, **context.database.defaults}
         self._pacer = Pacer(
             PacingContext(connection, record, slot.id, defaults, context.log, context.shared),
@@ -55,21 +54,23 @@ class Orchestrator:
         )
         self._splitter = Splitter(connection, slot, step.walker)
         self._isolator = Isolator(connection, slot, step, self._pacer, context.log)
-        self._throughput = Throughput(connection, record)
+        self._throughput = Throughput(connection, record, context.log)
         self._began = time.monotonic()
         self._slots, self._most_slots = 1, 1.0
         self.stuck_at = math.inf  # when the batch in flight is given up
         self.batches = 0
         self.made_progress = False
+        self.is_staging = False
         self.has_yielded = False
 
     def work(self) -> StopReason:
         """Returns why it stopped. A transient error is raised instead, so that the runner backs off."""
         try:
             self._read_state()
-            if not self._record.bounded:
+            if not self._record.bounded and not isinstance(self._step.walker, StagedWalker):
                 self._fix_bounds()
-            while job := self._take_job():
+            self._stage_if_needed()
+            while job := self._take_job() or (self._stage_if_needed() and self._take_job()):
                 self._work_job(job)
         except Stop as stop:
             return stop.reason
@@ -83,6 +84,59 @@ class Orchestrator:
             self._step.work.close()
         return None
 
+    def _open_work(self) -> None:
+        context = self._context
+        self._step.walker.open(self._record)
+        self._step.work.open(
+            WorkContext(
+                self._connection, self._record, self._step.walker, context.database, context.log, context.code
+            )
+        )
+
+    def _stage_if_needed(self) -> bool:
+        """Returns whether it staged rows. Whatever would hold a batch also holds this."""
+        connection, walker = self._connection, self._step.walker
+        if not isinstance(walker, StagedWalker):
+            return False
+        self._record = operations.load(connection, self._record.id)
+        if is_needed := staging.is_needed(connection, self._record):
+            state, _ = self._wait_for_allowance()
+            self._end_hold(state)
+            self.is_staging = True
+            self._context.wake_scheduler()
+            try:
+                staging.run(connection, self._slot, self._record, walker, self._pacer.pacing.lock_timeout)
+            except DatabaseError as error:
+                if classify(error) is ErrorKind.DEADLINE:
+                    why = (
+                        "its runner stopped first"
+                        if self._stop.is_set()
+                        else "another session needed a table's lock"
+                    )
+                    raise Stop(Hold(WaitKind.STAGING, why)) from None
+                raise Failed(error, Phase.WALK) from None
+            finally:
+                self.is_staging = False
+            self._record = operations.load(connection, self._record.id)
+        self._open_work()
+        return is_needed
+
+    def _wait_for_allowance(self) -> tuple[SlotState, Allowance]:
+        while True:
+            state = self._read_state()
+            answer = self._pacer.decide(state)
+            if isinstance(answer, Allowance):
+                return state, answer
+            if not isinstance(answer, Delay):
+                raise Stop(answer)
+            self._stop.wait(min(answer.seconds, _CHECK_EVERY))
+
+    def _end_hold(self, state: SlotState) -> None:
+        if state.is_probing:
+            with self._connection.transaction(FAST_BOOKKEEPING):
+                if statuses.end_hold(self._connection, self._record):
+                    self._context.log.event("released", operation=self._record.id)
+
     def _read_state(self) -> SlotState:
         """Stops if the operation was paused or has ended, or if the slot should go to another."""
         state = pace.slot_state(self._connection, self._record, self._slot.id)
@@ -92,7 +146,10 @@ class Orchestrator:
             raise Stop
         self._pacer.follow(state)
         self._connection.reply_timeout = self._pacer.deadline + _REPLY_GRACE
-        self._slots, self._most_slots = state.slots, most_slots(self._pacer.pacing, state.canary_passed)
+        self._slots, self._most_slots = (
+            state.slots,
+            most_slots(self._pacer.pacing, state.canary_passed, is_ordered=self._step.walker.is_ordered),
+        )
         if state.older_slots >= self._most_slots:
             raise Stop
         if state.bad_rows > self._pacer.pacing.skip_errors:
@@ -150,19 +207,15 @@ class Orchestrator:
         pacer.sizing = pacer.sizing.cleared()
         slots_at_split = self._most_slots
         while True:
-            state = self._read_state()
+            state, allowance = self._wait_for_allowance()
             if self._most_slots > slots_at_split:
                 with self._connection.transaction(FAST_BOOKKEEPING):
                     jobs.give_back(self._connection, job)
                 return
-            allowance = pacer.decide(state)
-            if isinstance(allowance, Delay):
-                self._stop.wait(min(allowance.seconds, _CHECK_EVERY))
-                continue
-            if not isinstance(allowance, Allowance):
-                raise Stop(allowance)
             if job.was_waiting:
                 allowance = replace(allowance, rows=1, most_changed=math.inf)
+            if allowance.rows == 1 and (self._isolator.has_missed_deadline or job.attempts):
+                allowance = replace(allowance, skips_gap=True)
             try:
                 chunk, stats = self._run_batch(job, allowance)
             except TooMany as excess:
@@ -190,12 +243,9 @@ class Orchestrator:
         if stats.changed or job.was_waiting:
             self.made_progress = True
             self._isolator.note_progress()
-        if state.is_probing:
-            with self._connection.transaction(FAST_BOOKKEEPING):
-                if statuses.end_hold(self._connection, self._record):
-                    self._context.log.event("released", operation=self._record.id)
+        self._end_hold(state)
         delay = self._pacer.record(stats)
-        self._throughput.add(stats.examined, batch_size=self._pacer.sizing.size, delay=delay)
+        self._throughput.add(stats.examined, sizing=self._pacer.sizing, delay=delay)
 
     def _reason_for(self, error: DatabaseError) -> StopReason:
         """For an error that no single row has caused."""

@@ -9,13 +9,16 @@ from bgops.executor.stops import Failure, KeysAreWaiting, StopReason, TooManyBad
 from bgops.log import Log
 from bgops.pacing.clock import deadline_backoff
 from bgops.pacing.protocol import CanaryReached
-from bgops.store import jobs, marks, operations, pace, slots, transitions
+from bgops.store import jobs, marks, operations, pace, slots, staged, transitions
 from bgops.store.jobs import Remaining
 from bgops.store.operations import Record, Status
 from bgops.store.slots import Slot
 from bgops.store.transitions import Transition
 from bgops.text import plural
 from bgops.waits import RECHECK, Hold, WaitKind
+
+# These holds throw work away each time, so they back off, up to this many seconds.
+_LONGEST_HOLD = {WaitKind.DEADLINE: 3600.0, WaitKind.STAGING: 180.0}
 
 
 def steer(session: Session, operation: int, command: str) -> str:
@@ -75,8 +78,11 @@ def release(
         else:
             return
         setbacks = 0 if made_progress else before["setbacks"]
-        if change.wait_kind is WaitKind.DEADLINE:
-            change = replace(change, hold=max(change.hold or 0, deadline_backoff(setbacks)))
+        if change.wait_kind in _LONGEST_HOLD:
+            change = replace(
+                change,
+                hold=max(change.hold or 0, min(deadline_backoff(setbacks), _LONGEST_HOLD[change.wait_kind])),
+            )
             setbacks += 1
         if setbacks != before["setbacks"]:
             operations.set_setbacks(connection, record, setbacks)
@@ -86,6 +92,8 @@ def release(
             pace.pass_canary(connection, record.id, reason.canary)
         examined, changed = jobs.totals(connection, record)
     if change.status is Status.FINISHED:
+        if record.staged_rows:
+            staged.free(connection)
         log.event("finished", operation=record.id, rows_examined=examined, rows_changed=changed)
     elif change.reason is None or change.reason != before["waiting_for"]:
         level = logging.ERROR if change.status is Status.FAILED else logging.INFO
@@ -99,8 +107,13 @@ def _when_all_is_done(session: Session, record: Record, bad_rows: int) -> Transi
         return _held(
             record, Hold(WaitKind.REFRESHES, error and f"they fail with an error ({error})", is_private=True)
         )
+    changed = staged.changed(session, record) if record.method != "range" else staged.Changed(0, 0, None)
+    if changed.due:
+        return Transition(Status.QUEUED)
+    if changed.bad and not bad_rows:
+        return _for_changed_rows(record, changed)
     if bad_rows:
-        summary = f"the rest is done, with {plural(bad_rows, 'bad row')} set aside"
+        summary = f"the rest is done, with {plural(bad_rows + changed.bad, 'bad row')} set aside"
         return _for_bad_rows(session, record, summary, "; the last is", "Correct them")
     return Transition(Status.FINISHED)
 
@@ -120,6 +133,20 @@ def _for_reason(session: Session, record: Record, reason: StopReason, remaining:
             )
         case Failure():
             return Transition(Status.FAILED, reason.message, reason.logged)
+
+
+def _for_changed_rows(record: Record, changed: staged.Changed) -> Transition:
+    summary = f"the rest is done, but {plural(changed.bad, 'row')} changed after being staged, and had to be left alone"
+    if changed.example:
+        key = f"{format_key(record.key_names)} = {format_key(changed.example)}"
+        advice = f", such as {key}. To evaluate such rows afresh, run: bgops retry {record.id}"
+    elif record.method == "list":
+        advice = f". To list the table again, run: bgops retry {record.id}"
+    else:
+        advice = (
+            ". With no key they cannot be found again; cancel it, and use --again if it is safe to repeat"
+        )
+    return Transition(Status.FAILED, summary + advice, logged=summary)
 
 
 def _held(record: Record, hold: Hold) -> Transition:

@@ -1,24 +1,45 @@
 """Saves a slot's batch size and speed now and then, for `show` and for the next slot to start from."""
 
+import logging
 import time
 
 from bgops.db.session import FAST_BOOKKEEPING, Connection
-from bgops.store import pace
+from bgops.log import Log
+from bgops.pacing.sizing import Sizing
+from bgops.store import operations, pace
 from bgops.store.operations import Record
+from bgops.units import format_duration
 
 _SAVE_EVERY = 2.0
+_HIGH_FIXED_COST = 0.15
 
 
 class Throughput:
-    def __init__(self, connection: Connection, record: Record) -> None:
-        self._connection, self._record = connection, record
+    def __init__(self, connection: Connection, record: Record, log: Log) -> None:
+        self._connection, self._record, self._log = connection, record, log
         self._since, self._examined = time.monotonic(), 0
+        self._has_warned = False
 
-    def add(self, examined: int, *, batch_size: int, delay: float) -> None:
+    def add(self, examined: int, *, sizing: Sizing, delay: float) -> None:
         """`delay` is the time until the next batch, which counts as part of this one's cost."""
         self._examined += examined
         if (elapsed := time.monotonic() - self._since) > _SAVE_EVERY:
             rate = self._examined / (elapsed + delay)
             with self._connection.transaction(FAST_BOOKKEEPING):
-                pace.save(self._connection, self._record, min(batch_size, 2**31 - 1), rate)
+                pace.save(self._connection, self._record, min(sizing.size, 2**31 - 1), rate)
+                if sizing.fixed_cost > _HIGH_FIXED_COST and not self._has_warned:
+                    self._warn(sizing)
             self._since, self._examined = time.monotonic() + delay, 0
+
+    def _warn(self, sizing: Sizing) -> None:
+        cause = (
+            "the statement reads a whole table in each, or sets off a slow trigger; bgops plan shows which"
+        )
+        if sizing.network > sizing.fixed_cost / 2:
+            cause = "the network to the server is slow; run bgops closer to it"
+        warning = (
+            f"each batch takes about {format_duration(sizing.fixed_cost)} whatever its size, because {cause}"
+        )
+        operations.note(self._connection, self._record.id, "warning", warning, routine=True)
+        self._log.event("warning", logging.WARNING, operation=self._record.id, reason=warning)
+        self._has_warned = True

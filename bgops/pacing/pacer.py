@@ -34,6 +34,7 @@ class Allowance:
     lock_timeout: float
     wants_hint: bool
     most_changed: float = math.inf  # a batch that changes more is rolled back
+    skips_gap: bool = False  # whether to find the next row first, outside the deadline
 
 
 def effective(
@@ -43,9 +44,9 @@ def effective(
     return Pacing.read({**stored_defaults, **own_defaults, **options})
 
 
-def most_slots(pacing: Pacing, canary_passed: int | None) -> float:
+def most_slots(pacing: Pacing, canary_passed: int | None, *, is_ordered: bool) -> float:
     """Only one slot works until the canary has passed, so that the operation stops close to it."""
-    return 1 if canary.is_pending(pacing, canary_passed) else pacing.parallel
+    return 1 if is_ordered or canary.is_pending(pacing, canary_passed) else pacing.parallel
 
 
 def allowance(pacing: Pacing, sizing: Sizing, limits: Sequence[Limit], deadline: float) -> Allowance:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 FIRST_SIZE = 100
 _GROWTH = 4
+_FADING = 0.99
 _NO_CEILING = 2**62
 _LARGEST = 1_000_000
 
@@ -35,6 +36,7 @@ class BatchStats:
     changed: int
     seconds: float  # up to its COMMIT
     committing: float = 0.0
+    network: float = 0.0  # the part of it that its round trips took
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,10 @@ class Sizing:
     ceiling: int = _NO_CEILING  # set once the server has run out of some resource for a larger batch
     density: float = 1.0  # rows changed for each row examined; it rises at once and falls slowly
     overhead: float | None = None  # what a batch costs whatever its size, once that has been measured
+    network: float = 0.0
+    # A fixed cost that showed when batches got smaller and no shorter. It fades, in case that was chance.
+    inferred: float = 0.0
+    too_long: BatchStats | None = None  # the batch from which the size has been falling
     seems_slow: bool = False
     suspect: int = 0  # the row that failed a batch is within this many rows ahead
     part: int = 0
@@ -66,14 +72,33 @@ class Sizing:
     def _must_measure_overhead(self) -> bool:
         return self.fixed is None and self.overhead is None and self.seems_slow
 
+    @property
+    def fixed_cost(self) -> float:
+        return max(self.overhead or 0.0, self.network, self.inferred)
+
     def after(self, batch: BatchStats, *, batch_time: float, deadline: float) -> "Sizing":
         if not batch.examined:
             return self
         overhead = batch.seconds if self._must_measure_overhead else self.overhead
         overhead = overhead and min(overhead, batch.seconds)
+        inferred, too_long = min(self.inferred * _FADING, batch.seconds), self.too_long
+        is_small = batch.examined <= _SMALL_BATCH
+        if (
+            is_small
+            and too_long
+            and batch.examined <= too_long.examined / 2
+            and batch.seconds >= 0.8 * too_long.seconds
+        ):
+            inferred, too_long = 0.8 * min(batch.seconds, too_long.seconds), None
+        size = self._resized(batch, batch_time, deadline, max(overhead or 0.0, batch.network, inferred))
+        if too_long is None or size >= too_long.examined:
+            too_long = batch if size < batch.examined else None
         return replace(
             self,
-            size=self._resized(batch, batch_time, deadline, overhead or 0.0),
+            size=size,
+            network=batch.network,
+            inferred=inferred,
+            too_long=too_long,
             density=max(batch.changed / batch.examined, self.density / _GROWTH, 1 / _LARGEST),
             overhead=overhead,
             seems_slow=batch.examined <= _SMALL_BATCH and batch.seconds > min(batch_time, deadline / 2) / 2,

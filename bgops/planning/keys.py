@@ -1,52 +1,81 @@
-"""Chooses the key that an operation walks."""
+"""Chooses the key that `range` walks, and the one by which staged rows are found again."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
-from bgops.db.catalog import Index, Table
-from bgops.db.quoting import identifier
-from bgops.db.session import Session
+from bgops.db.catalog import Index, Table, find_table, indexes
+from bgops.db.keys import KeyColumn
 from bgops.errors import InvalidStatement
-from bgops.options import Options
-from bgops.statement import actions, narrowing, tree
+from bgops.planning.analysis import Analysis
+from bgops.statement import narrowing, ordering
 from bgops.statement.facts import Facts
 from bgops.walkers.key_ranges import KeyWalker
 
 
-def choose_key(session: Session, facts: Facts, options: Options) -> Index:
+def choose_key(analysis: Analysis, *, whole_only: bool = False) -> Index:
+    """The columns that `--key` names, else the primary key, else a unique index or as much of one as can be walked."""
+    facts, given = analysis.facts, analysis.options.key
     if facts.walked.alias and facts.walked.alias.colnames:
         raise InvalidStatement(f"the alias of {facts.table.label} renames its columns; give it a plain alias")
-    not_null = narrowing.not_null(facts.shape.scope.whereClause, facts.walked)
-    key = _choose(facts.table, facts.indexes, options.key, not_null)
-    reach = facts.reach[facts.walked]
-    changed: set[str] = set()
-    for write in facts.shape.writes:
-        if facts.reach[write.relation] & reach:
-            changed |= actions.assigned(session, facts, write)
-        for action in actions.set_off(session, facts, write):
-            if action.key["child"] in reach:
-                changed |= action.sets
-    if moved := [name for name in key.names if name in changed]:
+    candidates = (
+        _named(facts.table, facts.indexes, given) if given else [i for i in facts.indexes if i.unique]
+    )
+    if not candidates:
         raise InvalidStatement(
-            f"the statement changes {moved[0]}, which is part of the key that it walks, so rows would be "
+            f"{facts.table.label} has no primary key or unique index that is a B-tree on all its rows; "
+            "name an indexed column with --key"
+        )
+    not_null = _not_null(facts)
+    ranked = sorted(candidates, key=lambda i: (not i.primary, not i.unique, len(i.columns)))
+    usable = [_usable_prefix(index, not_null, analysis.changed_columns) for index in ranked]
+    whole = [index for index, prefix in zip(ranked, usable, strict=True) if prefix == index]
+    if whole or (not given and not whole_only and (whole := [prefix for prefix in usable if prefix.columns])):
+        return whole[0]
+    column = ranked[0].columns[len(usable[0].columns)]
+    if column.name in analysis.changed_columns:
+        raise InvalidStatement(
+            f"the statement changes {column.name}, which is part of the key that it walks, so rows would be "
             "missed or processed twice; use --key to name an indexed column that it does not change"
         )
-    return key
+    raise InvalidStatement(
+        f"the key column {column.name} of {facts.table.label} may be NULL, and no range would reach such rows; "
+        f"name a NOT NULL column with --key. Only if rows where {column.name} is NULL should be left alone, "
+        f"add AND {column.name} IS NOT NULL to the filter"
+    )
 
 
-def key_walker(session: Session, facts: Facts, key: Index) -> KeyWalker:
+def key_walker(analysis: Analysis, key: Index) -> KeyWalker:
+    facts = analysis.facts
     bounding, skipping = narrowing.terms(facts, key.names)
+    pruning = narrowing.pruning_terms(
+        facts, {row["name"] for row in analysis.partition_columns} - {key.names[0]}
+    )
     return KeyWalker(
-        table=tree.sql_name(facts.walked),
-        only=not facts.walked.inh,
-        alias=identifier(facts.walked.alias.aliasname) if facts.walked.alias else None,
+        **analysis.target,
         columns=key.columns,
         index=key.name,
         unique=key.unique and not facts.has_heirs,
-        signature=session.value("catalog.key_signature", table=facts.table.oid, names=key.names),
-        bounding=bounding,
-        skipping=skipping,
+        signature=analysis.session.value("catalog.key_signature", table=facts.table.oid, names=key.names),
+        bounding=list(dict.fromkeys([*bounding, *pruning])),
+        skipping=[*skipping, *pruning],
+        alternatives=[] if bounding else narrowing.alternatives(facts, key.names[0]),
+        is_ordered=bool(ordering.sorted_queries(facts, analysis.flow)),
     )
+
+
+def identifying_key(analysis: Analysis) -> Index | None:
+    """Columns that name exactly one row, both now and when its batch runs."""
+    facts = analysis.facts
+    if facts.has_heirs:
+        return None
+    not_null, changed = _not_null(facts), analysis.changed_columns
+    given = [column_named(facts.table, name) for name in analysis.options.key]
+    found = [
+        index for index in facts.indexes if index.unique and _usable_prefix(index, not_null, changed) == index
+    ]
+    if found:
+        return min(found, key=lambda i: (i.names != given, not i.primary, len(i.columns)))
+    return _key_on_partitions(analysis) if facts.table.kind == "p" else None
 
 
 def column_named(table: Table, given: str) -> str:
@@ -58,37 +87,44 @@ def column_named(table: Table, given: str) -> str:
     raise InvalidStatement(f"--key names {given}, but {table.label} has only {', '.join(table.columns)}")
 
 
-def _choose(
-    table: Table, candidates: Sequence[Index], given: Sequence[str], not_null: Collection[str]
-) -> Index:
-    """Chooses the columns that `--key` names, else the primary key, else a unique index without NULLs."""
+def _key_on_partitions(analysis: Analysis) -> Index | None:
+    """A key that is unique in each partition is unique in the table, together with the partition key."""
+    session, changed = analysis.session, analysis.changed_columns
+    if changed & {row["name"] for row in analysis.partition_columns}:
+        return None
+    for shared in session.rows("catalog.keys_of_every_partition", tables=analysis.family):
+        own = indexes(session, find_table(session, shared["example"]), only=True)
+        key = next((index for index in own if index.unique and index.names == shared["names"]), None)
+        if key and not changed & set(key.names):
+            extra = [row for row in analysis.partition_columns if row["name"] not in key.names]
+            columns = [KeyColumn.plain(row["name"], row["type"], nullable=row["nullable"]) for row in extra]
+            return replace(key, columns=[*key.columns, *columns])
+    return None
 
-    def may_be_null(index: Index) -> list[str]:
-        return [column.name for column in index.columns if column.nullable and column.name not in not_null]
 
-    if given:
-        names = [column_named(table, name) for name in given]
-        fitting = [
-            replace(index, columns=index.columns[: len(names)], unique=index.unique and index.names == names)
-            for index in candidates
-            if index.names[: len(names)] == names
-        ]
-        if not fitting:
-            existing = " or ".join(sorted({",".join(index.names) for index in candidates}))
-            raise InvalidStatement(
-                f"no B-tree index on all of {table.label} begins with ({', '.join(names)}); create one"
-                + (f", or use --key {existing}" if existing else "")
-            )
-    elif not (fitting := [index for index in candidates if index.unique]):
+def _not_null(facts: Facts) -> set[str]:
+    return narrowing.not_null(facts.shape.scope.whereClause, facts.walked)
+
+
+def _usable_prefix(index: Index, not_null: Collection[str], changed: Collection[str]) -> Index:
+    """The index's columns, up to the first that may be NULL or that the statement changes."""
+    for place, column in enumerate(index.columns):
+        if column.name in changed or (column.nullable and column.name not in not_null):
+            return replace(index, columns=index.columns[:place], unique=False)
+    return index
+
+
+def _named(table: Table, candidates: Sequence[Index], given: Sequence[str]) -> list[Index]:
+    names = [column_named(table, name) for name in given]
+    fitting = [
+        replace(index, columns=index.columns[: len(names)], unique=index.unique and index.names == names)
+        for index in candidates
+        if index.names[: len(names)] == names
+    ]
+    if not fitting:
+        existing = " or ".join(sorted({",".join(index.names) for index in candidates}))
         raise InvalidStatement(
-            f"{table.label} has no primary key or unique index that is a B-tree on all its rows; "
-            "name an indexed column with --key"
+            f"no B-tree index on all of {table.label} begins with ({', '.join(names)}); create one"
+            + (f", or use --key {existing}" if existing else "")
         )
-    best = min(fitting, key=lambda i: (bool(may_be_null(i)), not i.primary, not i.unique, len(i.columns)))
-    if nullable := may_be_null(best):
-        raise InvalidStatement(
-            f"the key column {nullable[0]} of {table.label} may be NULL, and no range would reach such rows; "
-            f"name a NOT NULL column with --key. Only if rows where {nullable[0]} is NULL should be left alone, "
-            f"add AND {nullable[0]} IS NOT NULL to the filter"
-        )
-    return best
+    return fitting

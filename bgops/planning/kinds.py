@@ -10,14 +10,16 @@ from bgops.store.operations import Record
 from bgops.stored import Versioned
 from bgops.walkers.key_ranges import KeyWalker
 from bgops.walkers.protocol import Walker
+from bgops.walkers.staged import StagedWalker
 from bgops.work.handlers.work import HandlerWork
 from bgops.work.protocol import Work
+from bgops.work.staged import StagedWork
 from bgops.work.statement import StatementWork
 
 T = TypeVar("T", bound=Versioned)
 
-WALKERS: list[type[Walker]] = [KeyWalker]
-WORKS: list[type[Work]] = [StatementWork, HandlerWork, SweepWork]
+WALKERS: list[type[Walker]] = [KeyWalker, StagedWalker]
+WORKS: list[type[Work]] = [StatementWork, StagedWork, HandlerWork, SweepWork]
 
 
 class UnknownKind(Conflict):
@@ -25,7 +27,9 @@ class UnknownKind(Conflict):
 
 
 def load_step(record: Record) -> Step:
-    return Step(_load(WALKERS, record.walker, "walker"), _load(WORKS, record.work, "work"), record.family)
+    walker, work = _load(WALKERS, record.walker, "walker"), _load(WORKS, record.work, "work")
+    walker.open(record)
+    return Step(walker, work, record.relation, record.family, method=record.method)
 
 
 def _load(classes: Sequence[type[T]], stored: Mapping[str, Any], what: str) -> T:

@@ -6,18 +6,16 @@ from dataclasses import dataclass
 
 from bgops.config import Database
 from bgops.db import settings as batch_settings
-from bgops.db.catalog import Table, estimated_rows
+from bgops.db.catalog import Table, estimated_rows, find_table
 from bgops.db.errors import as_refusal
 from bgops.db.keys import Range
-from bgops.db.quoting import set_local
 from bgops.db.session import Session
 from bgops.options import Options, Pacing
 from bgops.pacing import pacer
 from bgops.pacing.protocol import Review
 from bgops.planning.requests import Subject
-from bgops.planning.steps import Step
+from bgops.planning.steps import Compiled, Step
 from bgops.statement import warnings
-from bgops.walkers.protocol import WALKING
 
 # The size of the batch that is shown and explained, unless --batch-size gives one.
 TYPICAL_BATCH = 5000
@@ -27,14 +25,22 @@ _LARGEST_SHOWN = 100_000
 @dataclass(frozen=True)
 class Plan:
     table: Table
-    step: Step
+    compiled: Compiled
     settings: Mapping[str, str]
     pacing: Pacing
     span: Range | None
     rows: int
-    matching: str | None
     first_batch: list[str]
     warnings: list[str]
+
+    @property
+    def step(self) -> Step:
+        return self.compiled.step
+
+    @property
+    def listing(self) -> str | None:
+        """The query that is staged, if any is."""
+        return None if self.step.method == "range" else self.compiled.matching
 
     @property
     def batches(self) -> int:
@@ -52,6 +58,8 @@ def make(
 ) -> Plan:
     compiled, table = subject.compile(), subject.table
     step, pacing = compiled.step, pacer.effective({}, database.defaults, options.pacing)
+    if step.relation != table.oid:
+        table = find_table(session, step.walker.table)
     found = [*compiled.warnings, *pacer.review(Review(session, pacing, database, table.oid, table.label))]
     with as_refusal():
         span = step.walker.bounds(session)
@@ -61,25 +69,22 @@ def make(
             # The planner rightly scans a small table for a large share of its rows, which deserves no warning.
             size = min(pacing.batch_size or TYPICAL_BATCH, TYPICAL_BATCH, max(rows // 100, 10))
             first_batch = _batch_sql(session, step, span, size)
-            for text in first_batch:
-                found += warnings.whole_scans(session, text)
+            for text in first_batch if compiled.is_linear else ():
+                found += warnings.whole_scans(session, text, compiled.unindexed)
             if size < (pacing.batch_size or 0):
                 first_batch = _batch_sql(session, step, span, min(pacing.batch_size or 0, _LARGEST_SHOWN))
-    cautions = list(dict.fromkeys(found))
-    return Plan(table, step, settings, pacing, span, rows, compiled.matching, first_batch, cautions)
+    return Plan(table, compiled, settings, pacing, span, rows, first_batch, list(dict.fromkeys(found)))
 
 
 def _batch_sql(session: Session, step: Step, span: Range, rows: int) -> list[str]:
-    with session.rolled_back():
-        session.run(set_local(WALKING))
-        conditions = step.walker.conditions(session, step.walker.next_chunk(session, span, rows).span)
-    return [step.work.sql(step.walker, condition) for condition in conditions]
+    conditions, first = step.walker.example(session, span, rows)
+    return [step.work.sql(step.walker, condition, first) for condition in conditions]
 
 
 def explain(session: Session, plan: Plan) -> list[str]:
     return [
         line
-        for text in plan.first_batch
+        for text in filter(None, [plan.listing, *plan.first_batch])
         for row in session.run(f"EXPLAIN {text}").rows
         for line in row.values()
     ]
@@ -87,5 +92,5 @@ def explain(session: Session, plan: Plan) -> list[str]:
 
 def matching_rows(session: Session, plan: Plan) -> int | None:
     """The planner's guess at the rows that the filter matches."""
-    matching = plan.matching
+    matching = plan.compiled.matching
     return None if matching is None else estimated_rows(session, matching) if plan.span else 0

@@ -10,13 +10,13 @@ from bgops.errors import Conflict
 from bgops.options import Options
 from bgops.planning import plan as planning
 from bgops.planning import repeats
-from bgops.planning.keys import column_named
 from bgops.planning.plan import Plan
-from bgops.planning.requests import Request, Subject
+from bgops.planning.requests import Request
 from bgops.planning.tuning import tune
 from bgops.schema.version import require_schema
-from bgops.store import identities, operations
+from bgops.store import identities, operations, staged
 from bgops.store.operations import Status
+from bgops.walkers.staged import StagedWalker
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,7 @@ def _enqueue(
         return Queued(
             earlier.id,
             False,
-            () if earlier.status.is_final else _amend(session, earlier.id, subject, options, database),
+            () if earlier.status.is_final else _amend(session, earlier.id, options, database),
         )
     with session.rolled_back():
         session.run(set_local(settings))
@@ -74,12 +74,16 @@ def _enqueue(
     return Queued(operation, True, [*verdict.warnings, *plan.warnings])
 
 
-def _amend(
-    session: Session, operation: int, subject: Subject, options: Options, database: Database
-) -> Sequence[str]:
+def _amend(session: Session, operation: int, options: Options, database: Database) -> Sequence[str]:
     """Applies a repeat's options to the unfinished operation, or refuses those that cannot apply to it."""
     record = operations.load(session, operation)
-    if options.key and [column_named(subject.table, name) for name in options.key] != record.key_names:
+    if options.method not in ("auto", record.method):
+        raise Conflict(
+            f"this work is already operation {operation}, which has the method {record.method}, and --method cannot "
+            f"change that; leave out --method, or run bgops cancel {operation} and queue what is left with --again"
+        )
+    given = [name.strip('"').replace('""', '"').lower() for name in options.key]
+    if given and given != [name.lower() for name in record.walker.get("given_key") or record.key_names]:
         raise Conflict(
             f"this work is already operation {operation}, which walks the key ({', '.join(record.key_names)}), and "
             f"--key cannot change that; leave out --key, or run bgops cancel {operation} and queue what is left"
@@ -111,6 +115,7 @@ def _insert(session: Session, plan: Plan, options: Options, database: Database) 
         table_name=table.label,
         relation=table.oid,
         family=plan.step.family,
+        method=plan.step.method,
         writes=plan.step.writes,
         work=plan.step.work.to_json(),
         walker=plan.step.walker.to_json(),
@@ -121,12 +126,24 @@ def _insert(session: Session, plan: Plan, options: Options, database: Database) 
         after_ids=[_predecessor(session, reference, database) for reference in options.after],
     )
     if is_due:
-        # Read again, as a predecessor may have finished since the plan was made.
-        with session.rolled_back():
-            session.run(set_local(plan.settings))
-            span = plan.step.walker.bounds(session)
-        operations.set_bounds(session, operation, span, plan.rows)
+        _fix_bounds(session, operation, plan)
     return operation
+
+
+def _fix_bounds(session: Session, operation: int, plan: Plan) -> None:
+    """Staging is left to a runner, but it keeps to the keys that `range` would have had."""
+    walker = plan.step.walker
+    keys = walker.key_walker if isinstance(walker, StagedWalker) else walker
+    if keys is None:
+        return
+    # Read again, as a predecessor may have finished since the plan was made.
+    with session.rolled_back():
+        session.run(set_local(plan.settings))
+        span = keys.bounds(session)
+    if keys is walker or span is None:
+        operations.set_bounds(session, operation, span, plan.rows)
+    elif all(each.default_order and not each.descending and not each.collation for each in keys.columns):
+        staged.set_key_bounds(session, operation, span, plan.rows)
 
 
 def _predecessor(session: Session, reference: str, database: Database) -> int:

@@ -1,7 +1,7 @@
 """A step is what a request compiles to: a walker that says which rows come next, and a work to do on them."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
 from bgops.walkers.protocol import Walker
 from bgops.work.protocol import Work
@@ -11,8 +11,10 @@ from bgops.work.protocol import Work
 class Step:
     walker: Walker
     work: Work
-    family: Sequence[int]  # the walked table with its partitions and children
+    relation: int  # the table that the walker names
+    family: Sequence[int]  # that table with its partitions and children
     writes: Sequence[int] = ()  # the other tables that it writes, by which it is ordered too
+    method: str = "range"
 
 
 @dataclass(frozen=True)
@@ -22,3 +24,9 @@ class Compiled:
     step: Step
     warnings: Sequence[str]
     matching: str | None  # a query for the rows that the filter matches
+    reason: str = "each batch reads only its own range of the key"  # why it has this method
+    reads: str = "Every table is read as it is when each batch runs."
+    is_linear: bool = True  # false if every batch reads much besides its own rows, which a warning then says
+    unindexed: Mapping[str, Sequence[str]] = field(
+        default_factory=dict
+    )  # by table, joined columns with no index

@@ -8,11 +8,10 @@ from bgops.db.quoting import identifier
 from bgops.db.session import Session
 from bgops.errors import InvalidOption
 from bgops.options import Options
-from bgops.planning import guards, keys
-from bgops.planning.steps import Compiled, Step
+from bgops.planning import guards, keys, ranges
+from bgops.planning.analysis import Analysis
+from bgops.planning.steps import Compiled
 from bgops.statement import recheck, self_reads, shape, warnings
-from bgops.statement.facts import gather
-from bgops.statement.flow import Flow
 from bgops.work.protocol import Recheck, Work
 
 
@@ -26,6 +25,8 @@ def compile_table_walk(
     """`make_work` is given the checked condition, and the query with which `verify` rechecks it."""
     if options.table is not None:
         raise InvalidOption(f"--table is for a statement with :batch; this work is declared on {table.label}")
+    if options.method not in ("auto", "range"):
+        raise InvalidOption(f"--method {options.method} is only for a statement; leave it out")
     require_walkable(table)
     name = identifier(table.schema, table.name)
     condition = "true" if where is None else recheck.condition(where, "where")
@@ -37,12 +38,13 @@ def compile_table_walk(
 
     # This DELETE is never run. It is the simplest statement with this table and filter.
     found = shape.read(f"DELETE FROM {name} WHERE {condition}")
-    facts = gather(session, found, found.scope.relation)
+    analysis = Analysis.of_reader(session, found, options)
+    facts = analysis.facts
     guards.require_no_self_read(self_reads.mentions(facts, found.scope), options)
-    guards.require_local(session, facts.reach[facts.walked], options)
-    key = keys.choose_key(session, facts, options)
-    work = make_work(condition, None if where is None else recheck.matching(facts, Flow(facts)))
-    family = sorted(facts.reach[facts.walked])
-    cautions = [*warnings.surprises(session, table.label, family, "ANY")]
-    cautions += warnings.about_reading(facts, Flow(facts), key)
-    return Compiled(Step(keys.key_walker(session, facts, key), work, family), cautions, matching)
+    guards.require_local(session, analysis.family, options)
+    key = keys.choose_key(analysis, whole_only=True)
+    work = make_work(condition, None if where is None else analysis.matching)
+    cautions = [*warnings.surprises(session, table.label, analysis.family, "ANY")]
+    cautions += warnings.about_reading(facts, analysis.flow, key)
+    step = analysis.step(keys.key_walker(analysis, key), work, "range")
+    return Compiled(step, cautions, matching, unindexed=ranges.unindexed_joins(analysis))

@@ -50,7 +50,7 @@ def _pieces(expected: str, key: Mapping[str, DerivedColumn]) -> list[str | tuple
 
 def _with_values(session: Session, keys_only: Comparison, columns: Mapping[str, DerivedColumn]) -> Comparison:
     label, key, whole = keys_only.table.label, keys_only.key, keys_only.expected({})
-    names = list(session.value("reconciler.column_names", expected=whole))
+    names = list(session.value("catalog.column_names", query=whole))
     if unexpected := [name for name in names if name not in columns or names.count(name) > 1]:
         raise InvalidStatement(
             f"the query gives {unexpected[0]!r}, which is not a column of {label} or comes twice; "

@@ -62,7 +62,7 @@ class SweepWork(Work):
         if not context.database.replica_url:
             _warn_once(context.log, context.database.url, context.record.id)
 
-    def sql(self, walker: Walker, condition: str) -> str:
+    def sql(self, walker: Walker, condition: str, span: Range | None = None) -> str:
         return f"SELECT FROM {walker.source} WHERE {condition}"
 
     def look_ahead(self, span: Range, rows: int) -> Chunk:

@@ -75,7 +75,9 @@ class Picker:
         """Gives spare slots to operations that allow --parallel, one each in a pass."""
         for row in slots.could_use_more(connection, self._context.code):
             pacing = effective(row["defaults"], self._context.database.defaults, row["options"])
-            most = min(most_slots(pacing, row["canary_passed"]), row["slots"] + free)
+            most = min(
+                most_slots(pacing, row["canary_passed"], is_ordered=row["is_ordered"]), row["slots"] + free
+            )
             if row["slots"] < most and is_eligible(row["id"]) and self._can_do(connection, row["id"]):
                 free -= self._claim(connection, row["id"], int(most))
 

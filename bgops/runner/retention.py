@@ -3,7 +3,7 @@
 from bgops.db.errors import skip_if_locked
 from bgops.db.session import Connection
 from bgops.log import Log
-from bgops.store import control
+from bgops.store import control, staged
 
 _EVERY = 60.0
 
@@ -29,4 +29,5 @@ def rotate_partitions(connection: Connection, log: Log, now: float) -> float:
             if not deleted:
                 break
             log.event("operations deleted", count=deleted)
+    staged.free(connection)
     return now + min(max(shortest / 2, 0.5), _EVERY)

@@ -31,7 +31,7 @@ from bgops.store import control, slots
 from bgops.store.slots import Survey
 
 _POLL = 1.0
-_POLL_WHILE_RETRYING = 0.1
+_QUICK_POLL = 0.1
 _POLL_WHILE_STOPPING = 0.05
 _RECOVER_EVERY = 5.0
 # How long a runner that is not meant to stay up waits for a database that it has lost.
@@ -175,7 +175,7 @@ class Scheduler(threading.Thread, ABC):
         if self._is_done(is_busy=bool(self.slot_threads or more_to_try or had_upkeep)):
             self._stopping = True
             return 0
-        poll = _POLL_WHILE_RETRYING if more_to_try else _POLL
+        poll = _QUICK_POLL if self.slot_threads.watch_staging(connection) or more_to_try else _POLL
         return max(min(poll, self._upkeep.due_in(survey.now), self._renew_at - time.monotonic()), 0.01)
 
     def _renew(self, connection: Connection) -> None:

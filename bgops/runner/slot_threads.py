@@ -16,7 +16,7 @@ from bgops.executor.orchestrator import Orchestrator
 from bgops.executor.stops import Failure, StopReason
 from bgops.pacing.clock import backoff
 from bgops.runner.connections import Connections
-from bgops.store import slots
+from bgops.store import slots, staged
 from bgops.store.slots import Slot
 from bgops.waits import Hold, WaitKind
 
@@ -69,6 +69,9 @@ class SlotThread(threading.Thread):
     def stop(self) -> None:
         """Lets a batch finish, but cancels a long statement such as a vacuum."""
         self._stop_asked.set()
+        self.interrupt()
+
+    def interrupt(self) -> None:
         if (connection := self._connection) and connection.is_interruptible:
             connection.cancel()
 
@@ -105,6 +108,14 @@ class SlotThreads:
         for thread in self._threads:
             if thread.slot.id not in but:
                 thread.stop()
+
+    def watch_staging(self, connection: Connection) -> bool:
+        """Cancels staging that has been paused, or that DDL is waiting behind. Returns whether any is under way."""
+        staging = [each for each in self._threads if each.orchestrator and each.orchestrator.is_staging]
+        for thread in staging:
+            if staged.should_stop(connection, thread.slot):
+                thread.interrupt()
+        return bool(staging)
 
     def abandon_stuck(self, connection: Connection) -> None:
         for thread in self._threads:

@@ -24,9 +24,14 @@ class Located:
         return self.shape.fingerprint(self.walked)
 
 
+def find_named(session: Session, table: str | None) -> Table | None:
+    return None if table is None else find_table(session, table)
+
+
 def locate(session: Session, text: str, table: str | None) -> Located:
     found = shape.read(text)
-    wanted = None if table is None else find_table(session, table)
+    # In a pasted INSERT or MERGE, --table names the table that drives it. That does not make it other work.
+    wanted = find_named(session, table) if found.marker else None
     mentions = {
         mention: find_table(session, tree.sql_name(mention))
         for mention in shape.candidates(found, named=wanted is not None)

@@ -92,23 +92,54 @@ def output_names(facts: Facts, query: Node) -> list[str]:
         query = query.larg
     if query.valuesLists:
         return [f"column{n + 1}" for n in range(len(query.valuesLists[0].items("items")))]
-    names = []
-    for output in query.returningClause.exprs if query.returningClause else query.items("targetList"):
-        value = output.val
-        while value.tag == "TypeCast":
-            value = value.arg
-        if output.name:
-            names.append(output.name)
-        elif value.tag == "FuncCall":
-            names.append(value.words("funcname")[-1])
-        elif value.tag != "ColumnRef":
-            names.append("?column?" if value.tag in ("A_Const", "A_Expr") else _UNKNOWN)
-        elif (name := value.words("fields")[-1]) != WHOLE_ROW:
-            names.append(name)
-        else:
-            expanded = [each for found in meanings(facts, value) for each in columns(facts, found.item)]
-            names += [each for each in expanded if each not in SYSTEM_COLUMNS]
-    return names
+    return [name for output in _outputs(query) for name in names_of_output(facts, output)]
+
+
+def names_of_output(facts: Facts, output: Node) -> list[str]:
+    value: Node = output.val
+    while value.tag == "TypeCast":
+        value = value.arg
+    if output.name:
+        return [output.name]
+    if value.tag == "FuncCall":
+        return value.words("funcname")[-1:]
+    if value.tag != "ColumnRef":
+        return ["?column?" if value.tag in ("A_Const", "A_Expr") else _UNKNOWN]
+    if (name := value.words("fields")[-1]) != WHOLE_ROW:
+        return [name]
+    expanded = [each for found in meanings(facts, value) for each in columns(facts, found.item)]
+    return [each for each in expanded if each not in SYSTEM_COLUMNS]
+
+
+def origin(facts: Facts, expression: Node) -> Meaning | None:
+    """The table's column that an expression is, directly or through queries that pass it on unchanged."""
+    found = meanings(facts, expression) if expression.tag == "ColumnRef" else []
+    return _traced(facts, found[0].item, found[0].column) if len(found) == 1 and found[0].is_certain else None
+
+
+def _traced(facts: Facts, item: Node, column: str) -> Meaning | None:
+    if item.alias and item.alias.colnames:
+        return None
+    if item in facts.tables:
+        return Meaning(item, column)
+    cte = tree.cte_named_by(item) if item.tag == "RangeVar" else None
+    query = cte.ctequery if cte and not cte.aliascolnames else item.subquery
+    for output in _outputs(query) if query and not query.larg else ():
+        if output.val.tag == "ColumnRef" and output.val.words("fields")[-1] == WHOLE_ROW:
+            having = [
+                each.item for each in meanings(facts, output.val) if column in columns(facts, each.item)
+            ]
+            if having:
+                return _traced(facts, having[0], column) if len(having) == 1 else None
+        elif names_of_output(facts, output) == [column]:
+            return origin(facts, output.val)
+    return None
+
+
+def _outputs(query: Node) -> list[Node]:
+    if query.tag != "SelectStmt":
+        return list(query.returningClause.exprs) if query.returningClause else []
+    return query.items("targetList")
 
 
 def _scopes(reference: Node) -> Iterator[tuple[Node, list[Node]]]:

@@ -1,13 +1,12 @@
 """What a filter says about the key: where the walk can start and stop, and which columns cannot be NULL."""
 
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Collection, Sequence
 
-from bgops.errors import InvalidStatement
-from bgops.statement import tree
+from bgops.statement import spans, tree
 from bgops.statement.facts import Facts
 from bgops.statement.tree import Node
 
+_MOST_ALTERNATIVES = 20
 _ORDERING = ("=", "<", "<=", ">", ">=")
 _BOUNDING = ("AEXPR_OP", "AEXPR_OP_ANY", "AEXPR_IN", "AEXPR_BETWEEN", "AEXPR_BETWEEN_SYM")
 _STRICT = (*_BOUNDING, "AEXPR_LIKE", "AEXPR_ILIKE", "AEXPR_NOT_BETWEEN", "AEXPR_NOT_BETWEEN_SYM")
@@ -47,12 +46,34 @@ def terms(facts: Facts, key: Sequence[str]) -> tuple[list[str], list[str]]:
             place == 0 and any(len(term.rexpr.items("items")) == 1 for term in listing)
         ):
             break
-    texts = _texts(facts) if bounding else {}
+    return _texts(facts, bounding), _texts(facts, listing)
 
-    def written(chosen: list[Node]) -> list[str]:
-        return [f"({texts[term.canonical()]})" for term in chosen if term.canonical() in texts]
 
-    return written(bounding), written(listing)
+def pruning_terms(facts: Facts, partition_columns: Collection[str]) -> list[str]:
+    """The terms that rule out partitions."""
+    return _texts(
+        facts, [term for term in facts.shape.filter if _bounded_column(facts, term) in partition_columns]
+    )
+
+
+def alternatives(facts: Facts, column: str) -> list[list[str]]:
+    """If each side of an OR bounds the column, the terms that do so on each side."""
+    source = facts.shape.source
+    for term in facts.shape.filter:
+        arms = tree.conjuncts(term, "OR")
+        is_bounded = [
+            any(_bounded_column(facts, each) == column for each in tree.conjuncts(arm)) for arm in arms
+        ]
+        if 1 < len(arms) <= _MOST_ALTERNATIVES and all(is_bounded):
+            return [
+                [
+                    f"({source.text(*span)})"
+                    for each, span in spans.of_terms(source, arm, arm_span).items()
+                    if _bounded_column(facts, each) == column
+                ]
+                for arm, arm_span in spans.of_terms(source, term, facts.shape.terms[term], "OR").items()
+            ]
+    return []
 
 
 def _operator(term: Node) -> str:
@@ -77,10 +98,5 @@ def _lists_constants(term: Node) -> bool:
     return is_list and not any(term.rexpr.find("FuncCall", "SQLValueFunction", "A_Expr"))
 
 
-def _texts(facts: Facts) -> dict[str, str]:
-    """Maps each term's canonical form to its text. A piece of text that was cut wrongly matches no term."""
-    texts = {}
-    for text in facts.shape.term_texts():
-        with suppress(InvalidStatement):
-            texts[tree.parse(f"SELECT WHERE ({text})")[0].whereClause.canonical()] = text
-    return texts
+def _texts(facts: Facts, chosen: list[Node]) -> list[str]:
+    return [f"({facts.shape.source.text(*facts.shape.terms[term])})" for term in chosen]

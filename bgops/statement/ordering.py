@@ -3,25 +3,33 @@
 from bgops.db.catalog import Index
 from bgops.db.session import Session
 from bgops.errors import InvalidStatement
-from bgops.statement import names, tree
+from bgops.statement import names
 from bgops.statement.facts import Facts
 from bgops.statement.flow import Flow
 from bgops.statement.tree import Node
 
 
-def require_order_is_kept(session: Session, facts: Facts, flow: Flow, key: Index) -> None:
-    sorts = [query for query in facts.shape.root.find("SelectStmt") if query.sortClause and flow.fed(query)]
-    if all(_is_key_order(facts, query, key) for query in sorts):
+def sorted_queries(facts: Facts, flow: Flow) -> list[Node]:
+    """The queries that sort a batch's rows."""
+    return [query for query in facts.shape.root.find("SelectStmt") if query.sortClause and flow.fed(query)]
+
+
+def keeps_order(facts: Facts, flow: Flow, key: Index | None) -> bool:
+    return all(key and _is_key_order(facts, query, key) for query in sorted_queries(facts, flow))
+
+
+def require_order_is_kept(session: Session, facts: Facts, flow: Flow, key: Index | None) -> None:
+    if keeps_order(facts, flow, key):
         return
     for insert in facts.shape.root.find("InsertStmt"):
-        if decided := _decided_by_order(session, facts, insert):
+        if decided := decided_by_order(session, facts, insert):
             raise InvalidStatement(
                 f"ORDER BY decides {decided}, and each batch would sort only its own rows; leave it out if the "
-                "order does not matter, or name the sorted columns with --key"
+                "order does not matter, name the sorted columns with --key, or give a plain INSERT ... SELECT"
             )
 
 
-def _decided_by_order(session: Session, facts: Facts, insert: Node) -> str | None:
+def decided_by_order(session: Session, facts: Facts, insert: Node) -> str | None:
     table = facts.tables[insert.relation]
     if insert.onConflictClause:
         return "which of several conflicting rows is kept"
@@ -40,32 +48,10 @@ def _is_key_order(facts: Facts, query: Node, key: Index) -> bool:
     is_plain = all(
         column.own_collation and column.default_order and not column.descending for column in key.columns
     )
-    sorted_by = [_walked_column(facts, each.node) for each in query.sortClause]
+    sorted_by = [names.origin(facts, each.node) for each in query.sortClause]
     return (
         is_ascending
         and is_plain
-        and all(a == b for a, b in zip(sorted_by, key.names, strict=False))
+        and all(a == names.Meaning(facts.walked, b) for a, b in zip(sorted_by, key.names, strict=False))
         and (len(sorted_by) >= len(key.names))
     )
-
-
-def _walked_column(facts: Facts, expression: Node) -> str | None:
-    """Follows a column through the WITH queries that pass it on unchanged."""
-    found = names.meanings(facts, expression) if expression.tag == "ColumnRef" else []
-    if len(found) != 1:
-        return None
-    item, column = found[0].item, found[0].column
-    if item is facts.walked:
-        return column
-    cte = tree.cte_named_by(item) if item.tag == "RangeVar" else None
-    if (
-        cte is None
-        or cte.ctequery is not facts.shape.scope
-        or cte.aliascolnames
-        or (item.alias and item.alias.colnames)
-    ):
-        return None
-    scope = cte.ctequery
-    outputs = scope.returningClause.exprs if scope.returningClause else scope.items("targetList")
-    plain = {tree.column_of(output.val, facts.walked) for output in outputs if not output.name}
-    return column if {column, "*"} & plain and column in facts.table.columns else None

@@ -22,11 +22,18 @@ def matching(facts: Facts, flow: Flow) -> tuple[str, str] | None:
             f"EXISTS (SELECT FROM {source.text(clauses.sources + 1, clauses.where)} WHERE {condition})"
         )
     text = f"SELECT FROM {source.text(clauses.target, clauses.target_end)} WHERE {MARKER} AND ({condition})"
-    for query in dict.fromkeys((write, shape.root)):
+    return split(with_reading_ctes(facts, flow, text))
+
+
+def with_reading_ctes(facts: Facts, flow: Flow, select: str) -> str:
+    """Puts a query under those of the statement's WITH queries that do not depend on the rows that it writes."""
+    source = facts.shape.source
+    for query in dict.fromkeys((facts.shape.scope, facts.shape.root)):
         if reading := [cte for cte in tree.ctes(query) if not flow.fed(cte.ctequery)]:
             texts = ", ".join(source.text(source.place(cte), cte_end(source, cte)) for cte in reading)
-            text = f"WITH {'RECURSIVE ' if query.withClause.recursive else ''}{texts} SELECT FROM ({text}) matching"
-    return split(text)
+            recursive = "RECURSIVE " if query.withClause.recursive else ""
+            select = f"WITH {recursive}{texts} SELECT * FROM ({select}) matching"
+    return select
 
 
 def stops_matching(facts: Facts) -> bool:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from bgops.db.session import Session
-from bgops.statement import actions, tree
+from bgops.statement import actions, names, tree
 from bgops.statement.facts import Facts
 from bgops.statement.tree import Node
 
@@ -18,11 +18,17 @@ def find(session: Session, facts: Facts) -> Iterator[str]:
 
 def mentions(facts: Facts, write: Node) -> Iterator[str]:
     target = facts.tables[write.relation].label
+    # Such an UPDATE cannot be staged. Others can, which also protects a row that changes while its batch waits for it.
+    passes_rows_on = (
+        write.tag == "UpdateStmt" and write is facts.shape.scope and write is not facts.shape.root
+    )
     for mention, table in facts.tables.items():
         both_insert = write.tag == "InsertStmt" and mention.parent and mention.parent.tag == "InsertStmt"
         if (
             mention is not write.relation
             and not both_insert
+            and tree.is_evaluated(mention)
+            and not (passes_rows_on and _reads_only_its_own_row(facts, mention))
             and facts.reach[mention] & facts.reach[write.relation]
         ):
             through = "" if table.label == target else f" through {table.label}"
@@ -65,14 +71,14 @@ def _old_and_new(write: Node) -> list[str]:
 
 def _names_read(root: Node) -> set[str]:
     discarded = root.returningClause
-    names = set()
+    read = set()
     for column in root.find("ColumnRef"):
         if not (discarded and column.is_within(discarded)):
             *qualifiers, name = column.words("fields")
-            names |= {name, *qualifiers[-1:]} if name == "*" else {name}
+            read |= {name, *qualifiers[-1:]} if name == "*" else {name}
     for join in root.find("JoinExpr"):
-        names.update(join.words("usingClause"))
-    return names
+        read.update(join.words("usingClause"))
+    return read
 
 
 def _repeated_updates(facts: Facts, write: Node) -> Iterator[str]:
@@ -88,14 +94,16 @@ def _repeated_updates(facts: Facts, write: Node) -> Iterator[str]:
         return any(own(c) in (*changed, "*", tree.visible_name(target)) for c in node.find("ColumnRef"))
 
     terms = tree.conjuncts(write.whereClause or write.joinCondition)
-    joined = {
-        _walked_column(facts, write, other)
-        for term in terms
-        if term.tag == "A_Expr" and term.kind == "AEXPR_OP" and term.words("name") == ["="]
-        for mine, other in ((term.lexpr, term.rexpr), (term.rexpr, term.lexpr))
-        if mine and other and own(mine) and own(mine) not in changed and not own(other)
+    joins = {
+        column: other
+        for sides in map(tree.equated_columns, terms)
+        for mine, other in ((sides, sides[::-1]) if sides else ())
+        if (column := own(mine)) and column not in changed and not own(other) and _walked_column(facts, other)
     }
+    joined = {_walked_column(facts, other) for other in joins.values()}
     if not facts.has_heirs and any(index.unique and joined >= set(index.names) for index in facts.indexes):
+        if not _inserts_what_it_joins_on(facts, write, joins):
+            yield f"the MERGE inserts other values into {facts.tables[target].label} than those that it joins on"
         return
     if (
         write.tag == "MergeStmt"
@@ -109,18 +117,55 @@ def _repeated_updates(facts: Facts, write: Node) -> Iterator[str]:
         )
 
 
-def _walked_column(facts: Facts, write: Node, expression: Node) -> str | None:
-    """Returns the walked table's column that an expression refers to, directly or through one plain query."""
-    scope = facts.shape.scope
-    if scope is write:
-        name = tree.column_of(expression, facts.walked)
-        return name if name in facts.table.columns else None
-    for item in tree.sources(write):
-        cte = tree.cte_named_by(item) if item.tag == "RangeVar" else None
-        renamed = (item.alias and item.alias.colnames) or (cte and cte.aliascolnames)
-        if (cte.ctequery if cte else item.subquery) is scope and not renamed:
-            name = tree.column_of(expression, item)
-            outputs = scope.returningClause.exprs if scope.returningClause else scope.items("targetList")
-            plain = {tree.column_of(output.val, facts.walked) for output in outputs if not output.name}
-            return name if name in facts.table.columns and {name, "*"} & plain else None
-    return None
+def _walked_column(facts: Facts, expression: Node) -> str | None:
+    found = names.origin(facts, expression)
+    return found.column if found and found.item is facts.walked else None
+
+
+def _inserts_what_it_joins_on(facts: Facts, merge: Node, joined: dict[str, Node]) -> bool:
+    """Otherwise a row that one batch inserts could match a later batch's source row."""
+    for when in merge.items("mergeWhenClauses"):
+        if when.commandType == "CMD_INSERT":
+            named = [each.name for each in when.items("targetList")] or facts.tables[merge.relation].columns
+            inserted = dict(zip(named, when.items("values"), strict=False))
+            for column, source in joined.items():
+                value = inserted.get(column)
+                # In WHEN NOT MATCHED, a bare name can only be the source's.
+                if (
+                    value is None
+                    or value.tag != "ColumnRef"
+                    or value.words("fields")[-1] != source.words("fields")[-1]
+                ):
+                    return False
+    return True
+
+
+def _reads_only_its_own_row(facts: Facts, mention: Node) -> bool:
+    """Whether a mention in a WITH query is only ever joined to the walked row, on a unique key."""
+    query = next(node for node in mention.ancestors() if node.tag in tree.QUERIES)
+    clauses = ("groupClause", "havingClause", "distinctClause", "limitCount", "limitOffset")
+    is_row_by_row = not any(query.items(clause) for clause in clauses) and not any(
+        call.over or facts.calls(call, "aggregate") for call in query.find("FuncCall")
+    )
+    cte = query.parent
+    if not (is_row_by_row and cte and cte.tag == "CommonTableExpr") or facts.tables[mention] != facts.table:
+        return False
+    keys = [set(index.names) for index in facts.indexes if index.unique and not facts.has_heirs]
+    joins = [_joined_to_walked(facts, reference, mention) for reference in tree.references_to(cte)]
+    return all(any(key <= joined for key in keys) for joined in joins)
+
+
+def _joined_to_walked(facts: Facts, item: Node, mention: Node) -> set[str]:
+    query = next(node for node in item.ancestors() if node.tag in tree.QUERIES)
+    inner = [join for join in item.ancestors() if join.jointype == "JOIN_INNER" and join.is_within(query)]
+    terms = [
+        term for each in (query.whereClause, *(join.quals for join in inner)) for term in tree.conjuncts(each)
+    ]
+    return {
+        column
+        for sides in map(tree.equated_columns, terms)
+        for mine, other in ((sides, sides[::-1]) if sides else ())
+        if (column := _walked_column(facts, other))
+        and names.origin(facts, mine) == names.Meaning(mention, column)
+        and names.meanings(facts, mine)[0].item is item
+    }

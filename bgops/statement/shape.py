@@ -2,26 +2,27 @@
 
 import hashlib
 from dataclasses import dataclass
+from functools import cached_property
 
 from bgops.errors import InvalidStatement
-from bgops.statement import tree
-from bgops.statement.source import LARGEST, Clauses, Source, cte_end
+from bgops.statement import spans, tree
+from bgops.statement.source import LARGEST, Clauses, Source, Span, with_prefix
 from bgops.statement.tree import QUERIES, WRITES, Node
 
 # Stands for the range while parsing. It is as long as `:batch`, so that errors keep their positions.
 MARKER = "($001)"
 
-_OTHER_SHAPES = (
-    "for any other shape, write :batch where the range goes and name the walked table with --table"
-)
+# These stand for the first and last key of the range.
+LOW, HIGH = "($002)", "($003)"
 
 
 @dataclass(frozen=True)
 class Shape:
     source: Source
     root: Node
-    marker: Node
+    marker: Node | None  # None for a pasted INSERT or MERGE, until a table has been chosen to drive it
     scope: Node  # the query whose WHERE has the range
+    has_placeholder: bool = False  # whether the user wrote :batch
 
     @property
     def filter(self) -> list[Node]:
@@ -31,17 +32,14 @@ class Shape:
     def writes(self) -> list[Node]:
         return list(self.root.find(*WRITES))
 
-    def term_texts(self) -> list[str]:
-        """The text around the range, cut at each AND."""
-        tokens = self.source.tokens
-        start = self.source.place(self.marker)
-        depth = tokens[start].depth
-        while tokens[start].kind != "WHERE" or tokens[start].depth > depth:
-            start -= 1
-            depth = min(depth, tokens[start].depth)
-        followers = ("RETURNING", "ORDER", "FOR", "ON")
-        ends = (place for place in self.source.level(start) if tokens[place].kind in followers)
-        return list(self.source.terms(start + 1, next(ends, self.source.end(start))))
+    @cached_property
+    def terms(self) -> dict[Node, Span]:
+        """The terms of the filter, and where each stands in the text."""
+        if not self.filter or self.marker is None:
+            return {}
+        where = spans.of_where(self.source, self.source.place(self.marker))
+        found = spans.of_terms(self.source, self.scope.whereClause, where)
+        return {term: span for term, span in found.items() if term is not self.marker}
 
     def fingerprint(self, walked: Node) -> str:
         return hashlib.sha256(self.root.canonical(unqualified=walked).encode()).hexdigest()
@@ -58,10 +56,8 @@ class Shape:
             counted = self.root
         if counted is self.root and counted.tag in WRITES and not counted.returningClause:
             return text, False
-        prefix = "WITH "
-        if ctes := tree.ctes(self.root):
-            main = cte_end(self.source, ctes[-1])
-            prefix, text = self.source.text(0, main) + ", ", self.source.text(main, self.source.end(0))
+        prefix, main = with_prefix(self.source, self.root)
+        prefix, text = f"{prefix}, " if prefix else "WITH ", self.source.text(main, self.source.end(0))
         counts = []
         if counted is not self.root and counted.parent:
             if not counted.returningClause:
@@ -79,14 +75,43 @@ class Shape:
 def split(text: str) -> tuple[str, str]:
     """The text before and after the marker."""
     head, _, tail = text.partition(MARKER)
-    if MARKER not in tail:
-        return head, tail
-    # The marker's text also appears in a string or a comment.
+    if MARKER in tail:
+        # The marker's text also appears in a string or a comment.
+        head, _, tail = map(str, template(text))
+    return head, tail
+
+
+def template(text: str) -> list[str | int]:
+    """The pieces of text between the markers, and each marker's number."""
+    source, start = Source(text), 0
+    pieces: list[str | int] = []
+    for place, token in enumerate(source.tokens):
+        if token.kind == "PARAM":
+            number = int(source.data[token.start + 1 : token.end])
+            pieces += [source.data[start : source.tokens[place - 1].start].decode(), number]
+            start = source.tokens[place + 1].end
+    return [*pieces, source.data[start:].decode()]
+
+
+def of(text: str, *, has_placeholder: bool = False) -> Shape:
+    """The shape of text that has a marker already, or is an INSERT or MERGE that has none."""
     source = Source(text)
-    at = next(place for place, token in enumerate(source.tokens) if token.kind == "PARAM")
-    return source.data[: source.tokens[at - 1].start].decode(), source.data[
-        source.tokens[at + 1].end :
-    ].decode()
+    if (trimmed := source.trimmed()) != text:
+        source = Source(trimmed)
+    root = _only_statement(trimmed)
+    marker = next((each for each in root.find("ParamRef") if each.number == 1), None)
+    if marker is None:
+        return Shape(source, root, None, root)
+    scope = next(node for node in marker.ancestors() if node.tag in QUERIES)
+    if marker not in tree.conjuncts(scope.whereClause):
+        raise InvalidStatement(
+            ":batch must be ANDed with the whole filter, or other rows would match in every batch; "
+            "write WHERE :batch AND (the rest)"
+        )
+    shape = Shape(source, root, marker, scope, has_placeholder)
+    if not shape.writes and not any(root.find("FuncCall")):
+        raise InvalidStatement("the statement changes nothing; give an UPDATE, DELETE, INSERT or MERGE")
+    return shape
 
 
 def read(text: str) -> Shape:
@@ -104,8 +129,7 @@ def read(text: str) -> Shape:
         raise _not_a_write()
     if not placeholders:
         text = _with_marker(source, root)
-    text = Source(text).trimmed()
-    return _shape(Source(text), _only_statement(text))
+    return of(text, has_placeholder=bool(placeholders))
 
 
 def checked(text: str) -> Source:
@@ -139,12 +163,17 @@ def _only_statement(text: str) -> Node:
 
 
 def _not_a_write() -> InvalidStatement:
-    return InvalidStatement(f"the statement is not an UPDATE or DELETE; {_OTHER_SHAPES}")
+    return InvalidStatement(
+        "the statement is not an UPDATE, DELETE, INSERT or MERGE; for a SELECT that writes through a function, write "
+        ":batch where the range goes and name the walked table with --table"
+    )
 
 
 def _with_marker(source: Source, root: Node) -> str:
     queries = [*(cte.ctequery for cte in tree.ctes(root)), root]
     write = next((query for query in queries if query.tag in ("UpdateStmt", "DeleteStmt")), None)
+    if root.tag in ("InsertStmt", "MergeStmt") and write is None:
+        return source.trimmed()
     if write is None:
         raise _not_a_write()
     if write.whereClause and write.whereClause.tag == "CurrentOfExpr":
@@ -157,20 +186,6 @@ def _with_marker(source: Source, root: Node) -> str:
         condition += f" AND ({source.text(clauses.where + 1, clauses.returning)})"
     rest = source.text(clauses.returning, len(source.tokens))
     return f"{source.text(0, clauses.where)} WHERE {condition} {rest}"
-
-
-def _shape(source: Source, root: Node) -> Shape:
-    marker = next(root.find("ParamRef"))
-    scope = next(node for node in marker.ancestors() if node.tag in QUERIES)
-    if marker not in tree.conjuncts(scope.whereClause):
-        raise InvalidStatement(
-            ":batch must be ANDed with the whole filter, or other rows would match in every batch; "
-            "write WHERE :batch AND (the rest)"
-        )
-    shape = Shape(source, root, marker, scope)
-    if not shape.writes and not any(root.find("FuncCall")):
-        raise InvalidStatement("the statement changes nothing; give an UPDATE, DELETE, INSERT or MERGE")
-    return shape
 
 
 def candidates(shape: Shape, *, named: bool) -> list[Node]:

@@ -1,13 +1,15 @@
 """A statement's text as tokens. bgops cuts and splices the user's own text, and never reprints a tree."""
 
-from collections.abc import Iterator
+from bisect import bisect_left
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import TypeAlias
 
 from postgast import pg_query_pb2
 
 from bgops.errors import InvalidStatement
-from bgops.statement.tree import COMMENTS, TOO_DEEP, Node, scan
+from bgops.statement.tree import COMMENTS, TOO_DEEP, Node, ctes, scan
 
 LARGEST = 1024 * 1024
 
@@ -15,11 +17,15 @@ OPEN, CLOSE = "ASCII_40", "ASCII_41"
 _OPENERS = (OPEN, "ASCII_91")
 _CLOSERS = (CLOSE, "ASCII_93")
 _DOT, _COMMA, _COLON, _SEMICOLON = "ASCII_46", "ASCII_44", "ASCII_58", "ASCII_59"
+_QUERY_OPENERS = ("SELECT", "WITH", "VALUES", "TABLE")
 _CHAINING = ("UNION", "INTERSECT", "EXCEPT", "JOIN", "BETWEEN")
 _NAMES = {number: name for name, number in pg_query_pb2.Token.items()}
 
 # The parser recurses in C with no check, and a chain of 40,000 operators overflows its stack.
 _LONGEST_CHAIN = 2500
+
+Span: TypeAlias = tuple[int, int]  # the place of its first token, and the place after its last
+Edit: TypeAlias = tuple[Span, str]
 
 
 @dataclass(frozen=True, slots=True)
@@ -81,7 +87,16 @@ class Source:
         return any(string.startswith(b"'") and b"\\" in string for string in strings)
 
     def place(self, node: Node) -> int:
-        return next(n for n, token in enumerate(self.tokens) if token.start == (node.location or 0))
+        return bisect_left(self.tokens, node.location or 0, key=lambda token: token.start)
+
+    def edited(self, edits: Sequence[Edit], start: int = 0, stop: int | None = None) -> str:
+        """The text with some spans replaced. An edit that lies inside another is left out."""
+        pieces = []
+        for (first, last), text in sorted(edits, key=lambda edit: (edit[0][0], -edit[0][1])):
+            if first >= start:
+                pieces += [self.text(start, first), text]
+                start = last
+        return " ".join(filter(None, [*pieces, self.text(start, len(self.tokens) if stop is None else stop)]))
 
     def text(self, start: int, stop: int) -> str:
         """The tokens from `start` up to `stop`, with no comment before or after."""
@@ -115,21 +130,24 @@ class Source:
         start = next(n for n, token in enumerate(self.tokens) if token.kind != _SEMICOLON)
         return self.text(start, self.end(start))
 
-    def terms(self, start: int, stop: int) -> Iterator[str]:
-        """The text of what seem to be a condition's ANDed terms. The caller checks each against the tree."""
+    def terms(self, start: int, stop: int, joined_by: str) -> Iterator[Span]:
+        """The spans of what seem to be a condition's ANDed or ORed terms. The caller checks them against the tree."""
         pending = [(start, stop)]
         while pending:
-            start, stop = pending.pop()
-            while self.tokens[start].kind == OPEN and self.closing(start) == stop - 1:
-                start, stop = start + 1, stop - 1
-            cuts = self._ands(start, stop)
-            if not cuts:
-                yield self.text(start, stop)
+            start, stop = first, last = pending.pop()
+            while self.tokens[first].kind == OPEN and self.closing(first) == last - 1:
+                first, last = first + 1, last - 1
+            words = {} if self.tokens[first].kind in _QUERY_OPENERS else self._connectives(first, last)
+            cuts = [place for place, word in words.items() if word == joined_by]
+            if not cuts or (joined_by == "AND" and len(cuts) < len(words)):
+                yield start, stop
             else:
-                pending += zip([start, *(cut + 1 for cut in cuts)], [*cuts, stop], strict=True)
+                pending += reversed(
+                    list(zip([first, *(cut + 1 for cut in cuts)], [*cuts, last], strict=True))
+                )
 
-    def _ands(self, start: int, stop: int) -> list[int]:
-        cuts = []
+    def _connectives(self, start: int, stop: int) -> dict[int, str]:
+        found = {}
         cases = betweens = 0
         for place in self.level(start):
             if place >= stop:
@@ -137,12 +155,11 @@ class Source:
             kind = self.tokens[place].kind
             cases += (kind == "CASE") - (kind == "END_P")
             betweens += kind == "BETWEEN" and not cases
-            if kind == "AND" and not cases:
-                if betweens:
-                    betweens -= 1
-                else:
-                    cuts.append(place)
-        return cuts
+            if kind == "AND" and betweens and not cases:
+                betweens -= 1
+            elif kind in ("AND", "OR") and not cases:
+                found[place] = kind
+        return found
 
 
 @dataclass(frozen=True)
@@ -188,3 +205,9 @@ def cte_end(source: Source, cte: Node) -> int:
         last_word = "USING" if cte.cycle_clause else "SET"
         end = next(n for n in source.level(source.place(clause)) if source.tokens[n].kind == last_word) + 2
     return end
+
+
+def with_prefix(source: Source, root: Node) -> tuple[str, int]:
+    """A statement's WITH clause, which may be empty, and the place after it."""
+    end = cte_end(source, ctes(root)[-1]) if ctes(root) else 0
+    return source.text(0, end), end

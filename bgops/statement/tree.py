@@ -166,13 +166,36 @@ def _syntax_error(error: postgast.PgQueryError, text: str) -> InvalidStatement:
     )
 
 
-def conjuncts(condition: Node | None) -> list[Node]:
-    """The terms that are ANDed at the top of a condition."""
+def conjuncts(condition: Node | None, joined_by: str = "AND") -> list[Node]:
+    """The terms that are ANDed, or ORed, at the top of a condition."""
     if condition is None:
         return []
-    if condition.tag == "BoolExpr" and condition.boolop == "AND_EXPR":
-        return [term for argument in condition.args for term in conjuncts(argument)]
+    if condition.tag == "BoolExpr" and condition.boolop == f"{joined_by}_EXPR":
+        return [term for argument in condition.args for term in conjuncts(argument, joined_by)]
     return [condition]
+
+
+def equated_columns(term: Node) -> tuple[Node, ...]:
+    """The two sides of `column = column`, or nothing for any other term."""
+    is_equality = (
+        term.tag == "A_Expr" and term.kind == "AEXPR_OP" and term.words("name") == ["="] and term.lexpr
+    )
+    return (term.lexpr, term.rexpr) if is_equality and term.lexpr.tag == term.rexpr.tag == "ColumnRef" else ()
+
+
+def references_to(cte: Node) -> list[Node]:
+    root = [cte, *cte.ancestors()][-1]
+    return [
+        table for table in root.find("RangeVar") if cte_named_by(table) is cte and not table.is_within(cte)
+    ]
+
+
+def is_evaluated(node: Node) -> bool:
+    """The server skips a WITH query that only reads, and that nothing refers to."""
+    reading = (
+        each for each in node.ancestors() if each.tag == "CommonTableExpr" and each.ctequery.tag not in WRITES
+    )
+    return all(any(map(is_evaluated, references_to(cte))) for cte in reading)
 
 
 def ctes(query: Node) -> list[Node]:
@@ -199,6 +222,11 @@ def tables(node: Node, *, nested: bool = True) -> list[Node]:
         for table in node.find("RangeVar", nested=nested)
         if not cte_named_by(table) and not (table.parent and table.parent.tag == "LockingClause")
     ]
+
+
+def is_read(table: Node) -> bool:
+    """The target of an INSERT is the only table whose rows a statement does not look at."""
+    return not (table.parent and table.parent.tag == "InsertStmt")
 
 
 def sources(query: Node) -> list[Node]:

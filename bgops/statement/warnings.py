@@ -1,11 +1,11 @@
 """Warnings about statements that can run in batches but may surprise the user."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from bgops.db.catalog import Index
 from bgops.db.session import Session
-from bgops.statement import actions, tree, vacuous
+from bgops.statement import actions, names, tree, vacuous
 from bgops.statement import flow as flows
 from bgops.statement.facts import Facts
 from bgops.statement.tree import Node
@@ -23,7 +23,7 @@ _ACTIONS = {"c": "CASCADE", "n": "SET NULL", "d": "SET DEFAULT"}
 _LARGE = 5000
 
 
-def find(session: Session, facts: Facts, flow: flows.Flow, key: Index) -> Iterator[str]:
+def about_writing(session: Session, facts: Facts) -> Iterator[str]:
     for write in facts.shape.writes:
         table, reach = facts.tables[write.relation].label, sorted(facts.reach[write.relation])
         yield from surprises(session, table, reach, tree.verb(write))
@@ -40,7 +40,23 @@ def find(session: Session, facts: Facts, flow: flows.Flow, key: Index) -> Iterat
         )
     if vacuous.always_true_terms(facts.shape.filter):
         yield "a condition in the filter is true for every row, as OR 1 = 1 is; check that you mean that"
-    yield from about_reading(facts, flow, key)
+
+
+def about_limits(facts: Facts) -> Iterator[str]:
+    """A LIMIT on the written table's own rows is most often left over from a loop that was batched by hand."""
+    written = frozenset().union(*(facts.reach[write.relation] for write in facts.shape.writes))
+    for query in facts.shape.root.find("SelectStmt"):
+        found = [each for reference in query.find("ColumnRef") for each in names.meanings(facts, reference)]
+        is_for_each_row = any(not each.item.is_within(query) for each in found)
+        if (
+            query.limitCount
+            and not is_for_each_row
+            and any(facts.reach[t] & written for t in tree.tables(query))
+        ):
+            yield (
+                "the LIMIT applies once, to the whole operation, as it would in psql; if this is the body of a loop, "
+                "drop the LIMIT, and bgops makes the batches itself"
+            )
 
 
 def side_effects(session: Session, facts: Facts) -> Iterator[str]:
@@ -62,9 +78,11 @@ def surprises(session: Session, table: str, reach: list[int], verb: str) -> Iter
         yield _SURPRISES[row["kind"]].format(name=row["name"], table=table)
 
 
-def about_reading(facts: Facts, flow: flows.Flow, key: Index) -> Iterator[str]:
-    if not key.primary and not any(
-        i.primary and i.names[: len(key.names)] == key.names for i in facts.indexes
+def about_reading(facts: Facts, flow: flows.Flow, key: Index | None) -> Iterator[str]:
+    if (
+        key
+        and not key.primary
+        and not any(i.primary and i.names[: len(key.names)] == key.names for i in facts.indexes)
     ):
         yield (
             f"the key ({', '.join(key.names)}) is not the primary key and may be mutable: a row whose key "
@@ -99,7 +117,7 @@ def _foreign_keys(session: Session, write: Node, reach: list[int]) -> Iterator[s
             yield f"the foreign key {name} is self-referencing: a row can be referred to from another batch"
 
 
-def whole_scans(session: Session, batch_sql: str) -> Iterator[str]:
+def whole_scans(session: Session, batch_sql: str, unindexed: Mapping[str, Sequence[str]]) -> Iterator[str]:
     (plans,) = session.run(f"EXPLAIN (VERBOSE, FORMAT JSON) {batch_sql}").rows[0].values()
     pending: list[dict[str, Any]] = [plans[0]["Plan"]]
     while pending:
@@ -108,7 +126,6 @@ def whole_scans(session: Session, batch_sql: str) -> Iterator[str]:
         if step["Node Type"] == "Seq Scan":
             table = session.one("catalog.extent", schema=step["Schema"], name=step["Relation Name"])
             if table["rows"] > _LARGE or table["pages"] > _LARGE / 50:
-                yield (
-                    f"each batch scans the whole table {table['label']} (Seq Scan); "
-                    "index the columns that it is joined or filtered on"
-                )
+                columns = ", ".join(unindexed.get(step["Relation Name"], ()))
+                advice = f"; create an index on {table['label']} ({columns})" if columns else ""
+                yield f"each batch scans the whole table {table['label']} (Seq Scan){advice}"

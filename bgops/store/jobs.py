@@ -124,10 +124,10 @@ def count_changed(job: Job, changed: int) -> str:
     return query("jobs.count_changed", rows=changed, **job.where)
 
 
-def set_aside(session: Session, job: Job, error: DatabaseError, *, rows: int) -> None:
+def set_aside(session: Session, job: Job, error: DatabaseError, *, rows: int, shown_key: Key) -> None:
     """Fails the job, which covers one key and that many rows."""
     _stop(session, job, JobStatus.FAILED, error, wait=None, attempts=0)
-    session.rows("jobs.count_bad_rows", rows=rows, **_of(job.operation))
+    session.rows("jobs.count_bad_rows", rows=rows, shown_key=shown_key, **job.where)
 
 
 def postpone(session: Session, job: Job, error: DatabaseError, *, wait: float, attempts: int) -> None:

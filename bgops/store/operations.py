@@ -60,11 +60,15 @@ class Record:
     batch_size: int | None
     paused_by: str | None
     has_started: bool
+    method: str
+    key_bounds: Mapping[str, Key] | None
+    staging_rounds: int
+    staged_rows: int
 
     @property
     def key_names(self) -> list[str]:
         """Every kind of walker stores these, so they can be read even if its kind is unknown."""
-        return [column["name"] for column in self.walker["columns"]]
+        return [column["name"] for column in self.walker["columns"]] or ["row number"]
 
     @property
     def where(self) -> dict[str, int]:

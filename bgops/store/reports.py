@@ -35,6 +35,8 @@ class Operation:
     finished_at: str | None
     # Fields that came after the first release have defaults, as an archived report may lack them.
     waiting_kind: str | None = None
+    method: str | None = "range"
+    snapshot_at: str | None = None
 
 
 def _operation(report: Mapping[str, Any], database: str) -> Operation:

@@ -34,25 +34,12 @@ class KeyWalker(Walker):
     signature: str
     bounding: Sequence[str] = ()
     skipping: Sequence[str] = ()  # terms of the filter that let it jump over the keys between listed values
+    alternatives: Sequence[Sequence[str]] = ()  # for each side of an OR in the filter, its bounding terms
+    is_ordered: bool = False
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> Self:
         return from_fields(cls, {**stored, "columns": [from_fields(KeyColumn, c) for c in stored["columns"]]})
-
-    @property
-    def names(self) -> list[str]:
-        return [column.name for column in self.columns]
-
-    @property
-    def qualifier(self) -> str:
-        return self.alias or self.table
-
-    @property
-    def source(self) -> str:
-        return ("ONLY " if self.only else "") + self.table + (f" AS {self.alias}" if self.alias else "")
-
-    def order(self, *, backward: bool = False) -> str:
-        return ", ".join(column.order(self.qualifier, backward=backward) for column in self.columns)
 
     def conditions(self, session: Session, span: Range) -> list[str]:
         shared = 0
@@ -78,21 +65,41 @@ class KeyWalker(Walker):
             passed += self._count(session, condition)
         return Chunk(span, passed, is_last=True)
 
+    def from_first_row(self, session: Session, span: Range) -> Range:
+        """Deleted rows stay in the index for as long as an old snapshot is open, and there may be millions in a row."""
+        if not session.value("catalog.exists", name=self.index):
+            return span
+        for condition in self.conditions(session, span):
+            found = self._keys([condition, *self.skipping])
+            if first := session.run(f"SELECT {self._text('found')} AS key FROM ({found}) found").rows:
+                return Range(tuple(first[0]["key"]), span.high, includes_low=True)
+        return Range(span.high, span.high, includes_low=True)
+
     def bounds(self, session: Session) -> Range | None:
-        if self.bounding:
+        if self.bounding or self.alternatives:
             try:
-                return self._bounds(session, self.bounding, timeout="2s")
+                narrowed = [[*self.bounding, *terms] for terms in self.alternatives or [[]]]
+                return self._bounds(session, narrowed, timeout="2s")
             except DatabaseError as error:
                 # A term that the index cannot serve, such as `id < 5.5`, would scan the table here.
                 if classify(error) is not ErrorKind.DEADLINE:
                     raise
-        return self._bounds(session, (), timeout="60s")
+        return self._bounds(session, [[]], timeout="60s")
 
-    def _bounds(self, session: Session, terms: Sequence[str], timeout: str) -> Range | None:
+    def _end(self, alternatives: Sequence[Sequence[str]], *, backward: bool) -> str:
+        """A query for the first or last key that any of the alternatives leaves."""
+        if len(alternatives) == 1:
+            return self._keys(alternatives[0], backward=backward)
+        ends = " UNION ALL ".join(f"({self._keys(terms, backward=backward)})" for terms in alternatives)
+        outputs = [replace(column, name=f"k{n}") for n, column in enumerate(self.columns)]
+        order = ", ".join(column.order("ends", backward=backward) for column in outputs)
+        return f"SELECT * FROM ({ends}) AS ends ORDER BY {order} LIMIT 1"
+
+    def _bounds(self, session: Session, alternatives: Sequence[Sequence[str]], timeout: str) -> Range | None:
         # The terms are evaluated under the statement's settings; only then do those for printing change.
         text = f"""
-            WITH first_key AS MATERIALIZED ({self._keys(terms)}),
-                 last_key AS MATERIALIZED ({self._keys(terms, backward=True)}),
+            WITH first_key AS MATERIALIZED ({self._end(alternatives, backward=False)}),
+                 last_key AS MATERIALIZED ({self._end(alternatives, backward=True)}),
                  exact AS MATERIALIZED ({set_local(EXACT_TEXT)} FROM first_key, last_key)
             SELECT (SELECT {self._text("first_key")} FROM first_key) AS low,
                    (SELECT {self._text("last_key")} FROM last_key) AS high
@@ -103,7 +110,10 @@ class KeyWalker(Walker):
         return Range(tuple(rows[0]["low"]), tuple(rows[0]["high"]), includes_low=True) if rows else None
 
     def estimate(self, session: Session, span: Range, family: Sequence[int]) -> int:
-        rows = estimated_rows(session, f"SELECT FROM {self.source} WHERE {self._where(self.bounding)}")
+        either = [f"({' OR '.join(map(' AND '.join, self.alternatives))})"] if self.alternatives else []
+        rows = estimated_rows(
+            session, f"SELECT FROM {self.source} WHERE {self._where([*self.bounding, *either])}"
+        )
         # The planner goes by the table's pages, so it counts the dead rows of an earlier rewrite too.
         counted = session.value("catalog.size", tables=family)
         if rows / 4 <= counted <= rows:
@@ -115,8 +125,8 @@ class KeyWalker(Walker):
         nulls = [f"{column.reference(self.qualifier)} IS NULL" for column in self.columns if column.nullable]
         return " OR ".join(nulls) or "false"
 
-    def unfiltered(self) -> Self:
-        return replace(self, bounding=(), skipping=())
+    def for_verifying(self, *, is_filtered: bool) -> Self:
+        return self if is_filtered else replace(self, bounding=(), skipping=(), alternatives=())
 
     def unchanged(self, relation: int) -> str:
         """The name must mean the same table, and the key must sort as it did."""

@@ -47,7 +47,7 @@ class Work(Versioned, ABC):
         """Does the work on the rows that the conditions select between them, and returns the rows changed."""
 
     @abstractmethod
-    def sql(self, walker: Walker, condition: str) -> str:
+    def sql(self, walker: Walker, condition: str, span: Range | None = None) -> str:
         """The statement that `plan` shows. Planning it must take the table locks that the work takes."""
 
     def incompatibility(self, code: Code) -> str | None:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from bgops.db.deadline import DeadlineSession
-from bgops.db.keys import Chunk
+from bgops.db.keys import Chunk, Range
 from bgops.db.session import Session
 from bgops.walkers.protocol import Walker
 from bgops.work.protocol import Recheck, Work
@@ -16,7 +16,7 @@ class VerifyWork(Work):
 
     matching: Recheck
 
-    def sql(self, walker: Walker, condition: str) -> str:
+    def sql(self, walker: Walker, condition: str, span: Range | None = None) -> str:
         return self._count_query(condition)
 
     def run(self, transaction: DeadlineSession, chunk: Chunk, conditions: Sequence[str]) -> int:

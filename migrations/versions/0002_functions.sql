@@ -105,6 +105,28 @@ BEGIN
     END IF;
 END $$;
 
+-- Gives a queued operation a due time, or takes it away while another is ahead. Returns whether it is due.
+CREATE OR REPLACE FUNCTION bgops.line_up(operation bigint) RETURNS boolean LANGUAGE plpgsql AS $$
+DECLARE
+    queued bgops.background_operation_workers;
+    blocker bigint;
+BEGIN
+    SELECT * INTO queued FROM bgops.background_operation_workers WHERE id = operation FOR UPDATE;
+    SELECT max(ahead) INTO blocker FROM bgops.ahead_of(queued) AS ahead;
+    IF queued.status = 0 AND blocker IS DISTINCT FROM queued.blocked_by THEN
+        UPDATE bgops.background_operation_workers
+        SET blocked_by = blocker, due_at = CASE WHEN blocker IS NULL THEN created_at END
+        WHERE id = operation AND partition = queued.partition;
+        -- Its enqueue could not see this predecessor, so its range was fixed too early.
+        IF blocker IS NOT NULL AND (queued.bounded OR queued.key_bounds IS NOT NULL) THEN
+            UPDATE bgops.background_operation_workers SET bounded = false, key_bounds = NULL
+            WHERE id = operation AND partition = queued.partition;
+            DELETE FROM bgops.background_operation_jobs WHERE operation_id = operation AND partition = queued.partition;
+        END IF;
+    END IF;
+    RETURN blocker IS NULL;
+END $$;
+
 -- Only finishing releases those behind an operation. After a cancel, a person must decide about them.
 CREATE OR REPLACE FUNCTION bgops.release_followers(operation bigint, client text) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
@@ -165,6 +187,7 @@ BEGIN
         PERFORM bgops.transition(operation, 0, NULL, client);
     ELSIF (command, was.name) = ('retry', 'failed') THEN
         UPDATE bgops.background_operation_workers SET bad_rows = 0 WHERE id = operation;
+        UPDATE bgops.changed_rows SET is_due = true WHERE operation_id = operation;
         UPDATE bgops.background_operation_jobs SET status = 0, sqlstate = NULL, error = NULL
         WHERE operation_id = operation AND partition = was.partition AND status = 4;
         PERFORM bgops.wake_jobs(was.partition, operation);

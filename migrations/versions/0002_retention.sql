@@ -81,7 +81,7 @@ BEGIN
         'definition', '{"kind": "statement", "text": "", "batch": ["", ""], "returns_count": false}'::jsonb,
         'walk', (NEW.operation -> 'walk') || '{"bounding": [], "skipping": []}',
         'settings', (SELECT jsonb_object_agg(key, value) FROM jsonb_each(NEW.operation -> 'settings') WHERE key !~ '\.'),
-        'options', '{}'::jsonb, 'defaults', '{}'::jsonb, 'first_key', NULL, 'error', NULL);
+        'options', '{}'::jsonb, 'defaults', '{}'::jsonb, 'first_key', NULL, 'key_bounds', NULL, 'error', NULL);
     RETURN NEW;
 END $$;
 CREATE TRIGGER erase_statement BEFORE UPDATE ON bgops.identities FOR EACH ROW

@@ -15,6 +15,7 @@ _PARTS = (
     "locks",
     "comments",
     "tables",
+    "staging",
     "key_order",
     "functions",
     "batches",

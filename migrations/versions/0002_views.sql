@@ -14,11 +14,16 @@ SELECT w.id, w.name, w.table_name AS "table", s.name AS status,
             THEN (w.estimated_rows - done.rows_examined) / nullif(pace.rows_per_second, 0) END AS seconds_left,
        wait.kind_and_text[2] AS waiting_for,
        w.error,
-       coalesce((SELECT jsonb_agg(jsonb_build_object('key', last_key, 'sqlstate', sqlstate, 'error', error) ORDER BY id)
+       coalesce((SELECT jsonb_agg(jsonb_build_object('key', coalesce(shown_key, last_key), 'sqlstate', sqlstate, 'error', error)
+                                  ORDER BY id)
                  FROM bgops.background_operation_jobs
-                 WHERE partition = w.partition AND operation_id = w.id AND status = 4), '[]') AS bad_rows,
+                 WHERE partition = w.partition AND operation_id = w.id AND status = 4), '[]')
+       || coalesce((SELECT jsonb_agg(jsonb_build_object('key', key, 'sqlstate', '40001', 'error', CASE key
+                        WHEN '{}' THEN rows || ' of the staged rows changed or went before their batch, and cannot be found again'
+                        ELSE 'the row changed after the snapshot, so it was left alone' END) ORDER BY number)
+                    FROM bgops.changed_rows WHERE w.method <> 'range' AND operation_id = w.id AND NOT is_due), '[]') AS bad_rows,
        w.definition ->> 'text' AS statement, w.options, w.created_at, w.started_at, w.finished_at,
-       wait.kind_and_text[1] AS waiting_kind
+       wait.kind_and_text[1] AS waiting_kind, w.method, w.snapshot_at
 FROM bgops.background_operation_workers w
 -- Until these tables are analyzed, the planner takes each for a thousand rows, and would compile the query with JIT.
 CROSS JOIN LATERAL (SELECT name FROM bgops.statuses WHERE status = w.status LIMIT 1) AS s
@@ -71,6 +76,8 @@ CROSS JOIN LATERAL (
         WHEN w.status = 2 THEN ARRAY[w.waiting_kind, concat_ws(' ',
             regexp_replace(w.waiting_for, '^(.*[^.])$', 'It is waiting for \1.'), runner.lack)]
         WHEN busy.slots > 0 THEN CASE
+            WHEN w.method <> 'range' AND NOT w.bounded THEN ARRAY['staging',
+                'It is staging its rows, which takes about as long as selecting them.']
             WHEN w.vacuum_slot_id IN (SELECT id FROM bgops.slots) THEN ARRAY['vacuum',
                 'It is waiting for its vacuum to finish (--vacuum-every).']
             WHEN w.paced_until > now() + interval '1 second' THEN ARRAY['pacing',

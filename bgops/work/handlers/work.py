@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import psycopg
 
 from bgops.db.deadline import DeadlineSession
-from bgops.db.keys import Chunk
+from bgops.db.keys import Chunk, Range
 from bgops.walkers.protocol import Walker
 from bgops.work.handlers.batch import Batch, rows_read
 from bgops.work.handlers.definition import Handler, incompatibility
@@ -50,7 +50,7 @@ class HandlerWork(Work):
     def stuck_after(self, deadline: float) -> float:
         return max(_STUCK_AFTER, 2 * deadline)
 
-    def sql(self, walker: Walker, condition: str) -> str:
+    def sql(self, walker: Walker, condition: str, span: Range | None = None) -> str:
         # FOR UPDATE would also block the application's inserts of rows that refer to these.
         where = f"({condition}) AND {self.filter}"
         return f"SELECT * FROM {walker.source} WHERE {where} ORDER BY {walker.order()} FOR NO KEY UPDATE"

@@ -1,0 +1,135 @@
+"""What is known of a statement before a method is chosen, and the checks that every method needs."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from bgops.db.catalog import require_walkable
+from bgops.db.errors import as_refusal
+from bgops.db.quoting import identifier
+from bgops.db.session import Row, Session
+from bgops.errors import InvalidStatement
+from bgops.options import Options
+from bgops.planning import guards
+from bgops.planning.steps import Step
+from bgops.statement import actions, recheck, shape, tree, warnings
+from bgops.statement.facts import Facts, gather
+from bgops.statement.flow import Flow
+from bgops.statement.shape import Shape
+from bgops.statement.source import Edit
+from bgops.statement.tree import Node
+from bgops.walkers.protocol import Walker
+from bgops.work.protocol import Recheck, Work
+
+
+@dataclass(frozen=True)
+class Analysis:
+    session: Session
+    options: Options
+    text: str  # as the user gave it
+    facts: Facts
+    flow: Flow
+    written: frozenset[int]
+
+    @classmethod
+    def of(cls, session: Session, text: str, found: Shape, walked: Node, options: Options) -> "Analysis":
+        if found.source.has_backslash_in_plain_string and session.value("catalog.legacy_strings"):
+            raise InvalidStatement(
+                "standard_conforming_strings is off here and on in a batch, so a backslash in '...' would change "
+                "its meaning; write that string as E'...'"
+            )
+        whole = found.source.trimmed()
+        with as_refusal():
+            guards.explain(
+                session, "true".join(shape.split(whole)) if found.marker else whole, row_security=True
+            )
+        facts = gather(session, found, walked)
+        for table in facts.tables.values():
+            if table.temporary:
+                require_walkable(table)
+        written = actions.tables_written(session, facts)
+        guards.require_local(session, written, options)
+        return cls(session, options, text.strip(), facts, Flow(facts), written)
+
+    @classmethod
+    def of_reader(cls, session: Session, found: Shape, options: Options) -> "Analysis":
+        """For a statement that is never run, and only stands for a table and a filter."""
+        facts = gather(session, found, found.scope.relation)
+        return cls(session, options, "", facts, Flow(facts), frozenset())
+
+    @cached_property
+    def family(self) -> list[int]:
+        return sorted(self.facts.reach[self.facts.walked])
+
+    @cached_property
+    def extent(self) -> Row:
+        """The walked table's size, and the server's cache."""
+        return self.session.one("catalog.family_extent", tables=self.family)
+
+    @cached_property
+    def partition_columns(self) -> list[Row]:
+        is_partitioned = self.facts.table.kind == "p"
+        return self.session.rows("catalog.partition_columns", tables=self.family) if is_partitioned else []
+
+    @cached_property
+    def changed_columns(self) -> set[str]:
+        """The walked table's columns that the statement changes, directly or through foreign keys."""
+        direct = [
+            actions.assigned(self.session, self.facts, write)
+            for write in self.facts.shape.writes
+            if self.facts.reach[write.relation] & set(self.family)
+        ]
+        return self.set_by_foreign_keys.union(*direct)
+
+    @cached_property
+    def set_by_foreign_keys(self) -> set[str]:
+        acting = (
+            each
+            for write in self.facts.shape.writes
+            for each in actions.set_off(self.session, self.facts, write)
+        )
+        return {name for action in acting if action.key["child"] in self.family for name in action.sets}
+
+    @cached_property
+    def matching(self) -> Recheck | None:
+        return recheck.matching(self.facts, self.flow) if self.facts.shape.marker else None
+
+    @cached_property
+    def warnings(self) -> list[str]:
+        return list(warnings.about_writing(self.session, self.facts))
+
+    @cached_property
+    def side_effects(self) -> list[str]:
+        return list(warnings.side_effects(self.session, self.facts))
+
+    @property
+    def recheck(self) -> Recheck | None:
+        return self.matching if self.matching and recheck.stops_matching(self.facts) else None
+
+    @property
+    def target(self) -> dict[str, Any]:
+        """The walked table as a walker names it."""
+        walked = self.facts.walked
+        alias = identifier(walked.alias.aliasname) if walked.alias else None
+        return {"table": tree.sql_name(walked), "only": not walked.inh, "alias": alias}
+
+    @property
+    def qualifier(self) -> str:
+        return str(self.target["alias"] or self.target["table"])
+
+    def runnable(self, edits: Sequence[Edit] = ()) -> tuple[str, bool]:
+        """The SQL of a batch after these edits, and whether it returns its row count as a value."""
+        own = self.facts.shape
+        return (shape.of(own.source.edited(edits)) if edits else own).runnable()
+
+    def require_runnable(self, *texts: str) -> None:
+        for text in texts:
+            with as_refusal():
+                guards.explain(self.session, text, row_security=True)
+            if "row-security" not in self.options.allow:
+                guards.require_all_rows_visible(self.session, text)
+
+    def step(self, walker: Walker, work: Work, method: str) -> Step:
+        others = sorted(self.written - set(self.family))
+        return Step(walker, work, self.facts.table.oid, self.family, others, method)

@@ -1,0 +1,125 @@
+"""Chooses how a statement is run: by `range`, `list` or `snapshot`."""
+
+from collections import Counter
+from dataclasses import replace
+
+from bgops.db.catalog import Index, estimated_rows, require_walkable
+from bgops.errors import InvalidStatement
+from bgops.planning import costs, guards, keys, list_reasons, lists, ranges, snapshots
+from bgops.planning.analysis import Analysis
+from bgops.planning.ranges import Ranged
+from bgops.planning.steps import Compiled
+from bgops.statement import ordering, self_reads, tree
+
+GIVEN = "it was given with --method"
+
+
+def compile_marked(analysis: Analysis) -> Compiled:
+    """For a pasted UPDATE or DELETE, and for any statement with `:batch`."""
+    facts, options = analysis.facts, analysis.options
+    require_walkable(facts.table)
+    analysis.flow.check()
+    guards.require_filter(facts, options)
+    if options.method == "snapshot":
+        return snapshots.compile_snapshot(analysis, GIVEN)
+    # Whoever writes :batch, or allows a self-read, is asking for fresh values in each batch.
+    is_free = (
+        options.method == "auto" and not facts.shape.has_placeholder and "self-read" not in options.allow
+    )
+    may_snapshot = is_free and snapshots.can_split(analysis)
+    if may_snapshot and (cause := next(self_reads.find(analysis.session, facts), None)):
+        return snapshots.compile_snapshot(analysis, f"{cause}, so batches would see each other's writes")
+    return compile_row_by_row(analysis, may_move=may_snapshot and facts.shape.scope.tag == "UpdateStmt")
+
+
+def compile_row_by_row(analysis: Analysis, *, may_move: bool = False) -> Compiled:
+    """Runs the statement as written on some rows at a time."""
+    session, facts, options = analysis.session, analysis.facts, analysis.options
+    analysis.flow.check()
+    guards.require_no_self_read(self_reads.find(session, facts), options)
+    try:
+        key = keys.choose_key(analysis)
+    except InvalidStatement as error:
+        if options.key or options.method == "range":
+            raise
+        return _without_walkable_key(analysis, error)
+    ordering.require_order_is_kept(session, facts, analysis.flow, key)
+    ranged = ranges.compile_range(analysis, key)
+    batch_size = options.batch_size
+    is_linear = ranges.is_linear(ranged.fixed_reads, ranged.rows, batch_size)
+    if options.method == "list":
+        ordering.require_order_is_kept(session, facts, analysis.flow, None)
+        identifying = keys.identifying_key(analysis)
+        _require_listable(analysis, identifying)
+        return lists.compile_list(analysis, identifying, ranged.walker, GIVEN)
+    if options.method == "auto" and (listed := _better_as_list(analysis, ranged, is_linear)):
+        return listed
+    if is_linear:
+        return replace(ranged.compiled, reason=GIVEN) if options.method == "range" else ranged.compiled
+    tables = ", ".join(name for name, _ in ranged.fixed_reads.most_common(3))
+    if may_move and keys.identifying_key(analysis):
+        reason = f"every batch would otherwise read all of {tables}"
+        return snapshots.compile_snapshot(analysis, reason, moved_from=ranged.walker)
+    warning = _cost_warning(analysis, ranged.fixed_reads)
+    reason = GIVEN if options.method == "range" else "it must read fresh values, although that is slow here"
+    return replace(
+        ranged.compiled, warnings=[warning, *ranged.compiled.warnings], reason=reason, is_linear=False
+    )
+
+
+def _better_as_list(analysis: Analysis, ranged: Ranged, is_linear: bool) -> Compiled | None:
+    facts = analysis.facts
+    if facts.shape.scope.relation is not facts.walked or ordering.sorted_queries(facts, analysis.flow):
+        return None
+    reason = list_reasons.find(analysis, ranged)
+    if (reason is None and is_linear) or (key := keys.identifying_key(analysis)) is None:
+        return None
+    listed = lists.compile_list(
+        analysis, key, ranged.walker, reason or "only a few rows join to the other tables"
+    )
+    step, matches = listed.step, estimated_rows(analysis.session, str(listed.matching))
+    sql = step.work.sql(step.walker, step.walker.probe_condition())
+    reads = costs.fixed_reads(analysis.session, sql, tree.visible_name(facts.walked), 1000)
+    return listed if ranges.is_linear(reads, matches, analysis.options.batch_size) else None
+
+
+def _without_walkable_key(analysis: Analysis, error: InvalidStatement) -> Compiled:
+    key = keys.identifying_key(analysis)
+    if key is None and not lists.is_safe_to_repeat(analysis):
+        can_snapshot = snapshots.can_split(analysis) and not set(analysis.changed_columns) & {
+            name for index in analysis.facts.indexes if index.unique for name in index.names
+        }
+        way_out = (
+            ". If nothing else writes to these rows meanwhile, --method snapshot can run it" * can_snapshot
+        )
+        raise InvalidStatement(f"{error}{way_out}")
+    ordering.require_order_is_kept(analysis.session, analysis.facts, analysis.flow, None)
+    reason = (
+        "only the partitions have keys"
+        if key
+        else "there is no key to walk, and the statement is safe to repeat"
+    )
+    return lists.compile_list(analysis, key, None, reason)
+
+
+def _require_listable(analysis: Analysis, key: Index | None) -> None:
+    if key is None and not lists.is_safe_to_repeat(analysis):
+        raise InvalidStatement(
+            f"--method list needs a unique key of {analysis.facts.table.label} that the statement does not change, or "
+            "a statement that is safe to repeat; leave the option out"
+        )
+
+
+def _cost_warning(analysis: Analysis, reads: Counter[str]) -> str:
+    table, rows = reads.most_common(1)[0]
+    columns = ranges.unindexed_joins(analysis).get(table)
+    ways = [f"create an index on {table} ({', '.join(columns)})"] if columns else []
+    if snapshots.can_split(analysis):
+        ways.append(
+            f"give --method snapshot, which reads {table} once and so does not see later changes to it"
+        )
+    advice = ", or ".join(ways) or f"first copy what it needs from {table} into an indexed table"
+    return (
+        f"each batch scans the whole table {table} (about {rows:,} rows), so this will take far longer than the plain "
+        f"statement; {advice}"
+    )

@@ -1,0 +1,196 @@
+"""Compiles an UPDATE or DELETE for the method `snapshot`: what it reads beyond the target row is evaluated once."""
+
+from dataclasses import replace
+
+from bgops.db.catalog import Index
+from bgops.db.quoting import identifier
+from bgops.errors import InvalidStatement
+from bgops.planning import guards, keys, lists, ranges, staging
+from bgops.planning.analysis import Analysis
+from bgops.planning.steps import Compiled
+from bgops.statement import self_reads, shape, snapshots, spans, tree, warnings
+from bgops.statement.facts import gather
+from bgops.statement.shape import MARKER
+from bgops.statement.snapshots import Split
+from bgops.statement.source import Clauses
+from bgops.walkers.key_ranges import KeyWalker
+from bgops.work.staged import StagedWork
+
+# An UPDATE that was moved here for its cost stages changed rows twice more, and then runs as written on any left.
+_ROUNDS_WHEN_MOVED = 4
+
+
+def can_split(analysis: Analysis) -> bool:
+    """The other writes of a statement can follow a DELETE's rows, but an UPDATE must stand alone."""
+    found = analysis.facts.shape
+    is_alone = found.scope is found.root and len(found.writes) == 1
+    return found.scope.relation is analysis.facts.walked and (found.scope.tag == "DeleteStmt" or is_alone)
+
+
+def without_locking(analysis: Analysis) -> Analysis:
+    """Staging locks no row, and a batch locks its own."""
+    found = analysis.facts.shape
+    if not (clauses := spans.of_locking_clauses(found.source)):
+        return analysis
+    unlocked = shape.of(found.source.edited([(span, "") for span in clauses]))
+    walked = unlocked.scope.relation or unlocked.root.relation
+    return Analysis.of(analysis.session, analysis.text, unlocked, walked, analysis.options)
+
+
+def compile_snapshot(analysis: Analysis, reason: str, *, moved_from: KeyWalker | None = None) -> Compiled:
+    """With `moved_from`, the statement would have read fresh values, so rows that change are evaluated again."""
+    if not can_split(analysis):
+        raise InvalidStatement(
+            "--method snapshot runs an UPDATE by itself, a DELETE, or an INSERT ... SELECT with no :batch; "
+            "split this statement into those, or leave the option out"
+        )
+    analysis = without_locking(analysis)
+    facts, key = analysis.facts, keys.identifying_key(analysis)
+    split = snapshots.Splitter(facts, analysis.set_by_foreign_keys).split()
+    watched = split.depends_on | (analysis.changed_columns if moved_from else set())
+    # With no key, any change to a row is noticed anyway.
+    checksum = _checksum(analysis, sorted(watched - set(key.names))) if key else None
+    values = [(text, snapshots.value_name(n)) for n, text in enumerate(split.values)]
+    values += [(checksum, "bgops_checksum")] if checksum else []
+    walker = staging.target_walker(analysis, key, split.listing_filter, values, bounds_of=moved_from)
+    unchanged = [f"{checksum} = bgops_checksum"] if checksum else []
+    if facts.shape.scope.tag == "UpdateStmt":
+        batch, returns_count = _update(analysis, key, split, unchanged)
+    else:
+        batch, returns_count = _delete(analysis, key, split, unchanged)
+    select = f"SELECT bgops_number AS number FROM {walker.source}, "
+    work = StagedWork(
+        text=analysis.text,
+        batch=batch,
+        returns_count=returns_count,
+        unwritten=(select, _has_changed(analysis, split, checksum))
+        if checksum
+        else None
+        if key
+        else (select, ""),
+        side_effects=analysis.side_effects,
+        recheck=analysis.recheck,
+    )
+    if moved_from:
+        fresh, counts = lists.batch_sql(analysis, key, drops_key_lists=False)
+        work = replace(work, rounds=_ROUNDS_WHEN_MOVED, fresh_batch=fresh, fresh_returns_count=counts)
+    analysis.require_runnable(work.sql(walker, walker.probe_condition()))
+    return Compiled(
+        analysis.step(walker, work, "snapshot"),
+        [*_cautions(analysis, key, is_moved=bool(moved_from)), *analysis.warnings],
+        "true".join(walker.listing),
+        reason,
+        reads=f"{_read_once(analysis)} read once, when it starts. Each row of {facts.table.label} is itself read when "
+        "its batch runs. If it has changed in a column that was read once, it is "
+        + ("evaluated again." if moved_from else "left alone and reported as a bad row."),
+    )
+
+
+def _read_once(analysis: Analysis) -> str:
+    labels = sorted(
+        {
+            table.label
+            for each, table in analysis.facts.tables.items()
+            if each is not analysis.facts.walked and tree.is_read(each)
+        }
+    )
+    return (
+        f"{', '.join(labels)} {'are' if len(labels) > 1 else 'is'}"
+        if labels
+        else "The list of matching rows is"
+    )
+
+
+def _checksum(analysis: Analysis, columns: list[str]) -> str | None:
+    row = ", ".join(f"{analysis.qualifier}.{identifier(name)}" for name in columns)
+    return f'hashtextextended(ROW({row})::text COLLATE "C", 0)' if columns else None
+
+
+def _own_filter(analysis: Analysis, key: Index | None, split: Split) -> list[str]:
+    """IS TRUE keeps other indexes from being preferred to the key's."""
+    return [
+        f"{term} IS TRUE" if ranges.other_indexed_columns(analysis, key) else term
+        for term in split.own_filter
+    ]
+
+
+def _and(terms: list[str]) -> str:
+    return "".join(f" AND {term}" for term in terms)
+
+
+def _update(
+    analysis: Analysis, key: Index | None, split: Split, unchanged: list[str]
+) -> tuple[tuple[str, str], bool]:
+    found = analysis.facts.shape
+    if found.root.returningClause and analysis.facts.calls(found.root.returningClause, "volatile"):
+        raise InvalidStatement("a snapshot cannot run the functions in this RETURNING clause; leave it out")
+    clauses = Clauses.of(found.source, found.scope)
+    head = f"UPDATE {found.source.text(clauses.target, clauses.target_end)} {split.assignments} FROM "
+    tail = _and([*unchanged, *_own_filter(analysis, key, split), *split.mixed_filter])
+    if not unchanged:
+        return (head, tail), False
+    count = "SELECT count(*) AS n0, array_agg(bgops_number) AS written FROM bgops_rows"
+    return (f"WITH bgops_rows AS ({head}", f"{tail} RETURNING bgops_number) {count}"), True
+
+
+def _delete(
+    analysis: Analysis, key: Index | None, split: Split, unchanged: list[str]
+) -> tuple[tuple[str, str], bool]:
+    found = analysis.facts.shape
+    source, write = found.source, found.scope
+    clauses = Clauses.of(source, write)
+    if (
+        write is not found.root
+        and tree.sources(write)
+        and any(
+            output.val.tag == "ColumnRef" and output.val.words("fields") == ["*"]
+            for output in write.returningClause.exprs
+        )
+    ):
+        name = tree.visible_name(write.relation)
+        raise InvalidStatement(
+            f"RETURNING * includes the columns of USING, which are not staged; write {name}.*"
+        )
+    end = clauses.end if write is found.root else clauses.returning
+    where = f"WHERE {MARKER}{_and(_own_filter(analysis, key, split))}"
+    rest = shape.of(source.edited([((clauses.sources, end), where)]))
+    if write is not found.root:
+        remaining = gather(analysis.session, rest, rest.scope.relation)
+        guards.require_no_self_read(self_reads.find(analysis.session, remaining), analysis.options)
+    text, returns_count = rest.runnable()
+    head, tail = shape.split(text)
+    return (f"{head}EXISTS (SELECT FROM ", f"{_and([*unchanged, *split.mixed_filter])}){tail}"), returns_count
+
+
+def _has_changed(analysis: Analysis, split: Split, checksum: str) -> str:
+    """The end of a query for rows that were passed over, although nothing in the row itself rules them out."""
+    facts = analysis.facts
+    is_steady = not any(facts.calls(term, "volatile") for term in facts.shape.filter)
+    changed = f"{checksum} <> bgops_checksum"
+    # A row can also have changed and changed back. Unless a trigger or policy may keep it, it should have been written.
+    if is_steady and not analysis.side_effects and "row-security" not in analysis.options.allow:
+        changed = f"({changed} OR true{_and(split.mixed_filter)})"
+    return _and([changed, *(split.own_filter if is_steady else ())])
+
+
+def _cautions(analysis: Analysis, key: Index | None, *, is_moved: bool) -> list[str]:
+    facts = analysis.facts
+    found = list(warnings.about_limits(facts))
+    if is_moved:
+        found.append(
+            f"{_read_once(analysis)} read once, at the start, because every batch would otherwise read all of it; "
+            "to read it anew in each batch, give --method range"
+        )
+    if key is None:
+        found.append(
+            f"{facts.table.label} has no key that this statement can use, so the operation fails if the application "
+            "changes one of its rows first, or if the table is rewritten"
+        )
+    elif (
+        analysis.options.key
+        and [keys.column_named(facts.table, n) for n in analysis.options.key] != key.names
+    ):
+        found.append(
+            f"--key is not used, because staged rows are found by the unique key ({', '.join(key.names)})"
+        )
+    return found

@@ -1,0 +1,157 @@
+"""What the methods `list` and `snapshot` share: the query that is staged, and how its rows are found again."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from bgops.db.catalog import Index, estimated_rows
+from bgops.db.errors import as_refusal
+from bgops.db.keys import KeyColumn
+from bgops.db.quoting import identifier
+from bgops.errors import InvalidStatement
+from bgops.planning import keys
+from bgops.planning.analysis import Analysis
+from bgops.statement import recheck, shape, tree
+from bgops.statement.shape import MARKER
+from bgops.statement.source import Clauses
+from bgops.walkers.key_ranges import KeyWalker
+from bgops.walkers.staged import StagedColumn, StagedWalker
+
+# A sequential or bitmap scan gives rows in the order in which they are stored, with no need to sort them.
+_HEAP_ORDER = {
+    "enable_indexscan": "off",
+    "enable_indexonlyscan": "off",
+    "max_parallel_workers_per_gather": "0",
+}
+# A row with no key is known by its place and version, which mean something only in one file of one cluster.
+_FILE = "(pg_relation_filenode({0}.tableoid)::int8 # (SELECT system_identifier FROM pg_control_system()))"
+
+
+@dataclass(frozen=True)
+class Output:
+    expression: str
+    column: StagedColumn
+
+
+def identity(analysis: Analysis, key: Index | None) -> tuple[list[Output], str]:
+    """The staged columns that identify a row, and the condition that finds it by them."""
+    table = analysis.qualifier
+    if key is None:
+        parts = [(f"{table}.ctid", "tid"), (f"{table}.xmin", "xid"), (_FILE.format(table), "int8")]
+        outputs = [Output(text, StagedColumn(f"bgops_key{n}", kind)) for n, (text, kind) in enumerate(parts)]
+        return outputs, " AND ".join(
+            f"{each.expression} = bgops_staged.{each.column.name}" for each in outputs
+        )
+    partitioning = {row["name"] for row in analysis.partition_columns}
+    outputs, terms = [], []
+    for n, column in enumerate(key.columns):
+        reference, name = column.reference(table), f"bgops_key{n}"
+        prunes = (
+            reference
+            if column.name in partitioning and not column.nullable and column.default_order
+            else None
+        )
+        outputs.append(Output(reference, StagedColumn(name, column.type, prunes=prunes)))
+        may_be_null = column.nullable and column.name in partitioning
+        terms.append(
+            f"{reference} {'IS NOT DISTINCT FROM' if may_be_null else column.operators[2]} bgops_staged.{name}"
+        )
+    return outputs, " AND ".join(terms)
+
+
+def listing(analysis: Analysis, outputs: Sequence[tuple[str, str]], terms: Sequence[str]) -> tuple[str, bool]:
+    """The query for an UPDATE's or DELETE's rows in heap order, and whether it leaves that order to the scan."""
+    facts, table = analysis.facts, analysis.qualifier
+    source, write = facts.shape.source, facts.shape.scope
+    selected = ", ".join(f"{expression} AS {name}" for expression, name in outputs)
+    where = " AND ".join([MARKER, *terms])
+    place = f"{table}.tableoid, {table}.ctid" if len(analysis.family) > 1 else f"{table}.ctid"
+    is_target = write.relation is facts.walked
+    is_alone = not tree.sources(write) and not any(any(term.find("SubLink")) for term in facts.shape.filter)
+    if not is_target or is_alone:
+        walked = ("ONLY " if analysis.target["only"] else "") + tree.sql_name(facts.walked)
+        alias = f" AS {table}" if analysis.target["alias"] else ""
+        text = f"SELECT {selected} FROM {walked}{alias} WHERE {where}"
+        # Subqueries among the outputs may need their indexes, so then the order is asked for.
+        is_scan = not any("(" in expression for expression, name in outputs if name.startswith("bgops_value"))
+        text += "" if is_scan else f" ORDER BY {place}"
+    else:
+        clauses = Clauses.of(source, write)
+        items = [
+            source.text(clauses.target, clauses.target_end),
+            source.text(clauses.sources + 1, clauses.where),
+        ]
+        # Like the statement itself, it takes only one of the rows that join to a target row.
+        once = f"DISTINCT ON ({place}) " if items[1] else ""
+        text = f"SELECT {once}{selected} FROM {', '.join(filter(None, items))} WHERE {where} ORDER BY {place}"
+        is_scan = False
+    return recheck.with_reading_ctes(facts, analysis.flow, text) if is_target else text, is_scan
+
+
+def typed(analysis: Analysis, query: str, names: Sequence[str]) -> list[StagedColumn]:
+    """Asks the server for the type and collation of a query's columns, without running it."""
+    if not names:
+        return []
+    empty = f"(SELECT) AS one LEFT JOIN (SELECT * FROM ({query}) AS q LIMIT 0) AS q ON true"
+    # CASE turns a domain into its base type, whose constraints a NULL from an outer join cannot break.
+    types = ", ".join(f"pg_typeof(CASE WHEN one IS NULL THEN {name} END)::oid::int8" for name in names)
+    with as_refusal():
+        oids = analysis.session.run(f"SELECT ARRAY[{types}] AS oids FROM {empty}").rows[0]["oids"]
+        found = analysis.session.rows("catalog.types", types=oids)
+        if any(row["is_pseudo"] for row in found):
+            raise InvalidStatement(
+                "a value of the type record cannot be staged; select its columns one by one"
+            )
+        wanted = (
+            f"pg_collation_for({n})" if row["is_collatable"] else "NULL"
+            for n, row in zip(names, found, strict=True)
+        )
+        collations = analysis.session.run(
+            f"SELECT ARRAY[{', '.join(wanted)}]::text[] AS c FROM {empty}"
+        ).rows[0]["c"]
+    return [
+        StagedColumn(name, row["name"], None if collation == '"default"' else collation)
+        for name, row, collation in zip(names, found, collations, strict=True)
+    ]
+
+
+def walker(analysis: Analysis, query: str, staged: Sequence[StagedColumn], **fields: Any) -> StagedWalker:
+    parts = shape.split(query)
+    analysis.require_runnable("true".join(parts))
+    tables = [table for mention, table in analysis.facts.tables.items() if tree.is_read(mention)]
+    return StagedWalker(
+        **analysis.target,
+        listing=parts,
+        staged=staged,
+        sources=sorted({identifier(table.schema, table.name) for table in tables}),
+        estimated_rows=estimated_rows(analysis.session, "true".join(parts)),
+        **fields,
+    )
+
+
+def target_walker(
+    analysis: Analysis,
+    key: Index | None,
+    terms: Sequence[str],
+    values: Sequence[tuple[str, str]] = (),
+    *,
+    bounds_of: KeyWalker | None = None,
+) -> StagedWalker:
+    """A walker over the rows of the walked table that pass the terms, with these values staged for each."""
+    outputs, match = identity(analysis, key)
+    identifying = [(each.expression, each.column.name) for each in outputs]
+    query, is_scan = listing(analysis, [*identifying, *values], terms)
+    value_columns = typed(analysis, "true".join(shape.split(query)), [name for _, name in values])
+    made = walker(
+        analysis,
+        query,
+        [*(each.column for each in outputs), *value_columns],
+        columns=key.columns if key else [KeyColumn.plain("ctid", "tid")],
+        named_by=list(range(len(key.columns) if key else 1)),
+        index=key.name if key else "",
+        match=match,
+        is_keyless=key is None,
+        planner_settings=_HEAP_ORDER if is_scan else {},
+        given_key=[keys.column_named(analysis.facts.table, name) for name in analysis.options.key],
+    )
+    return replace(made, key=bounds_of.to_json()) if bounds_of else made

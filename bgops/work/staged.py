@@ -1,0 +1,73 @@
+"""Work that is one SQL statement over staged rows."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from bgops.db.deadline import DeadlineSession
+from bgops.db.keys import Chunk, Range
+from bgops.store import staged
+from bgops.walkers.protocol import Walker
+from bgops.walkers.staged import StagedWalker
+from bgops.work.protocol import Work, WorkContext
+
+
+@dataclass(kw_only=True)
+class StagedWork(Work):
+    """Each pair of texts goes before and after the walker's FROM item."""
+
+    kind = "staged"
+
+    batch: tuple[str, str]
+    returns_count: (
+        bool  # as the value `n0`. With `written`, it also returns the numbers of the rows that it wrote.
+    )
+    # A query for the numbers of staged rows that were not written. With a key, those that have changed since they were
+    # staged. With no key, those that are still there, so that any others have moved.
+    unwritten: tuple[str, str] | None = None
+    rounds: int = 1  # how many times rows are staged before those that keep changing count as bad
+    fresh_batch: tuple[str, str] | None = (
+        None  # for the last round, with the statement reading everything anew
+    )
+    fresh_returns_count: bool = False
+
+    _context: WorkContext = field(init=False)
+
+    def open(self, context: WorkContext) -> None:
+        self._context = context
+
+    def sql(self, walker: Walker, condition: str, span: Range | None = None) -> str:
+        return condition.join(self.batch)
+
+    def run(self, transaction: DeadlineSession, chunk: Chunk, conditions: Sequence[str]) -> int:
+        (rows,) = conditions
+        is_last_round = self._context.record.staging_rounds >= self.rounds
+        if is_last_round and self.fresh_batch:
+            result = transaction.run(rows.join(self.fresh_batch))
+            return int(result.rows[0]["n0"]) if self.fresh_returns_count else result.count
+        result = transaction.run(rows.join(self.batch))
+        changed = int(result.rows[0]["n0"]) if self.returns_count else result.count
+        if self.unwritten and changed < chunk.rows:
+            written = set(result.rows[0].get("written") or ()) if result.rows else set()
+            found = [row["number"] for row in transaction.run(rows.join(self.unwritten)).rows]
+            self._record_changed(
+                transaction, chunk, changed, [n for n in found if n not in written], is_last_round
+            )
+        return changed
+
+    def _record_changed(
+        self,
+        transaction: DeadlineSession,
+        chunk: Chunk,
+        changed: int,
+        unwritten: list[int],
+        is_last_round: bool,
+    ) -> None:
+        walker, record = self._context.walker, self._context.record
+        assert isinstance(walker, StagedWalker)
+        if not walker.is_keyless:
+            keys = staged.names(transaction, record, unwritten, walker.named_by) if unwritten else []
+            rows = [staged.ChangedRow(number, key) for number, key in zip(unwritten, keys, strict=True)]
+        else:
+            moved = chunk.rows - changed - len(unwritten)
+            rows = [staged.ChangedRow(int(chunk.span.high[0]), (), moved)] if moved > 0 else []
+        staged.add_changed(transaction, record, rows, is_due=not is_last_round)

@@ -1,0 +1,90 @@
+-- Staged rows. Each row of bgops.staged_rows holds one column of up to `chunk` consecutive staged rows, as text.
+
+-- name: set_key_bounds
+UPDATE bgops.background_operation_workers SET key_bounds = %(bounds)s::jsonb, estimated_rows = %(rows)s WHERE id = %(id)s;
+
+-- name: begin
+-- Only one slot stages at a time. The rounds are read once it has its turn.
+SELECT pg_advisory_xact_lock(hashtextextended('bgops.staging ' || %(id)s, 0));
+SELECT staging_rounds FROM bgops.background_operation_workers WHERE id = %(id)s AND partition = %(partition)s;
+
+-- name: found
+(%(listing)s) AS bgops_found;
+
+-- name: found_then_set
+-- The listing is evaluated in full under the statement's own settings. Only then do those for printing change.
+(WITH bgops_listed AS MATERIALIZED (%(listing)s)
+ SELECT * FROM bgops_listed
+ WHERE (SELECT count(changed) FROM (%(settings)s FROM (SELECT count(*) FROM bgops_listed) AS done OFFSET 0) AS changed) = 1
+) AS bgops_found;
+
+-- name: stage
+-- A chunk also ends after about 4 MB. The last ORDER BY keeps the rows of a chunk in order while they are grouped.
+SELECT coalesce(max(bgops.stage(%(id)s, first, last, place, items, %(sources)s::text[], current_user)) - %(before)s, 0)
+FROM (
+    SELECT min(number) AS first, max(number) AS last, %(arrays)s
+    FROM (
+        SELECT *, (number - 1) / %(chunk)s + bytes::bigint / 4000000 AS chunk
+        FROM (SELECT row_number() OVER (ROWS UNBOUNDED PRECEDING) + %(before)s AS number, %(bytes)s AS bytes, %(texts)s
+              FROM %(found)s) AS numbered
+        ORDER BY chunk, number
+    ) AS ordered
+    GROUP BY chunk
+) AS chunks, LATERAL (VALUES %(places)s) AS columns (place, items);
+
+-- name: finish_round
+UPDATE bgops.background_operation_workers
+SET bounded = true, first_key = '{1}', staging_rounds = staging_rounds + 1, staged_rows = staged_rows + %(rows)s,
+    estimated_rows = staged_rows + %(rows)s, snapshot_at = coalesce(snapshot_at, now()),
+    key_order = coalesce(key_order, bgops.key_order(relation, %(columns)s::jsonb))
+WHERE id = %(id)s AND partition = %(partition)s AND staging_rounds = %(rounds)s AND finished_at IS NULL
+  AND EXISTS (SELECT FROM bgops.slots WHERE id = %(slot)s)
+RETURNING true;
+
+-- name: read
+SELECT cardinality(items) AS count, items::text,
+       CASE WHEN place = ANY (%(distinct)s::int[]) THEN ARRAY(SELECT DISTINCT unnest(items))::text END AS distinct_items
+FROM (
+    SELECT place, bgops.concatenated(items[%(first)s - first_number + 1:%(last)s - first_number + 1] ORDER BY last_number) AS items
+    FROM bgops.staged_rows
+    WHERE operation_id = %(id)s AND last_number BETWEEN %(first)s AND %(last)s::bigint + %(chunk)s AND first_number <= %(last)s
+    GROUP BY place
+) AS columns
+ORDER BY place;
+
+-- name: names
+SELECT ARRAY(
+    SELECT items[number - first_number + 1]
+    FROM unnest(%(places)s::int[]) WITH ORDINALITY AS wanted (place, position) JOIN bgops.staged_rows USING (place)
+    WHERE operation_id = %(id)s AND last_number BETWEEN number AND number + %(chunk)s AND first_number <= number
+    ORDER BY position) AS key
+FROM unnest(%(numbers)s::bigint[]) WITH ORDINALITY AS numbers (number, position) ORDER BY position;
+
+-- name: add_changed
+INSERT INTO bgops.changed_rows (operation_id, number, key, rows, is_due)
+SELECT %(id)s, number, key, rows, %(is_due)s
+FROM jsonb_to_recordset(%(rows)s::jsonb) AS given (number bigint, key text[], rows bigint);
+
+-- name: changed
+SELECT coalesce(sum(rows) FILTER (WHERE is_due), 0)::bigint AS due, coalesce(sum(rows) FILTER (WHERE NOT is_due), 0)::bigint AS bad,
+       min(key) AS example
+FROM bgops.changed_rows WHERE operation_id = %(id)s;
+
+-- name: due_keys
+-- OFFSET keeps the casts away from other operations' keys.
+SELECT %(columns)s FROM (SELECT key FROM bgops.changed_rows WHERE operation_id = %(id)s AND is_due OFFSET 0) AS due;
+
+-- name: forget_due
+DELETE FROM bgops.changed_rows WHERE operation_id = %(id)s AND is_due;
+
+-- name: free
+SELECT bgops.free_staged_rows();
+
+-- name: should_stop
+-- Why a slot should give up staging: the operation was stopped, or another session waits for a lock that it holds.
+SELECT NOT EXISTS (SELECT FROM bgops.background_operation_workers, bgops.control
+                   WHERE id = %(id)s AND status IN (1, 2) AND paused_at IS NULL)
+       OR EXISTS (SELECT FROM pg_stat_activity staging, pg_locks waiter
+                  WHERE staging.application_name = %(tag)s AND staging.datname = current_database()
+                    AND NOT waiter.granted AND waiter.mode = 'AccessExclusiveLock'
+                    AND staging.pid = ANY (pg_blocking_pids(waiter.pid)));
