@@ -2,13 +2,17 @@
 
 import argparse
 import random
+import subprocess
 import sys
 import time
 from collections import Counter, deque
 from contextlib import ExitStack
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from tests.support import counters, local_cluster
 from tests.support.pgbouncer import find_pgbouncer
+from tests.support.released import Release
 from tests.torture.application import Application
 from tests.torture.faults import Faults
 from tests.torture.site import CAPACITY, Site
@@ -17,6 +21,8 @@ from tests.torture.workload import Workload
 _BETWEEN_FAULTS = 0.15
 # A fault that found nothing to strike is tried again after this many others.
 _PUT_OFF_BY = 10
+# After this many of those in a row, the run fails instead of trying for ever.
+_MOST_MISSES = 50
 # With no batch for this long, whatever is unfinished is stuck. A takeover is promised within 20 seconds.
 _STUCK_AFTER = 30.0
 
@@ -35,19 +41,22 @@ class Torture:
         self._application = Application(site, self._workload, random.Random(f"application {seed}"))
         self._faults = Faults(site, self._workload, random.Random(f"faults {seed}"))
         self._struck: Counter[str] = Counter()
+        self._misses = 0
         self._began = time.monotonic()
 
     def run(self, count: int, sabotage: str | None) -> None:
         self._application.start()
         try:
             waiting = deque(self._faults.deal(count))
-            while waiting and self._await_batch(top_up=True):
+            while waiting and self._misses < _MOST_MISSES and self._await_batch(top_up=True):
                 if sabotage:
                     self._site.db.execute(_SABOTAGE[sabotage])
                 kind = waiting.popleft()
                 if not self._faults.strike(kind):
                     waiting.insert(_PUT_OFF_BY, kind)
+                    self._misses += 1
                     continue
+                self._misses = 0
                 self._struck[kind] += 1
                 if self._struck.total() % 25 == 0:
                     print(f"{self._struck.total()} faults in {self._seconds():.0f} s", file=sys.stderr)
@@ -90,14 +99,19 @@ class Torture:
         print(
             f"most batches at once       {at_once} of {CAPACITY}, in the server's record of {site.batches():,}"
         )
+        print(
+            f"old snapshots held         {site.snapshot.taken}, the longest for {site.snapshot.longest_seconds:.0f} s"
+        )
         print(f"runners that broke         {len(site.deaths)}")
         print(f"application's deadlocks    {application.deadlocks} in {application.commits:,} transactions")
 
         problems = [*workload.problems, *site.deaths]
         for target in workload.open:
-            shown = site.db.show(target.operation)
+            shown = site.show(target.operation)
             problems.append(f"{target.table} is {shown['status']}, waiting for: {shown['waiting_for']}")
-        if self._struck.total() < count:
+        if self._misses == _MOST_MISSES:
+            problems.append(f"{_MOST_MISSES} faults in a row found nothing to strike, so not all were dealt")
+        elif self._struck.total() < count:
             problems.append(f"no batch committed for {_STUCK_AFTER:g} s, so not every fault was dealt")
         if max(at_once, application.most_slots) > CAPACITY:
             problems.append("the capacity was exceeded")
@@ -117,8 +131,15 @@ def main() -> int:
         parser.error("--faults must be at least 1")
     if find_pgbouncer() is None:
         parser.error("one runner goes through PgBouncer; install it first")
-    with local_cluster() as cluster, ExitStack() as cleanup:
-        torture = Torture(Site(cluster, cleanup), options.seed)
+    with ExitStack() as cleanup:
+        try:
+            release = Release.extract(
+                Path(cleanup.enter_context(TemporaryDirectory(prefix="bgops-release-")))
+            )
+        except (OSError, subprocess.CalledProcessError):
+            parser.error("the run begins with the first release, so it needs git and the project's history")
+        cluster = cleanup.enter_context(local_cluster())
+        torture = Torture(Site(cluster, release, cleanup), options.seed)
         torture.run(options.faults, options.sabotage)
         return 0 if torture.report(options.faults) else 1
 

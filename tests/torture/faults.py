@@ -1,18 +1,26 @@
 """Each fault returns whether it struck something. One that did not is not counted."""
 
 import random
-import shutil
 import signal
 import time
 from collections.abc import Callable
-from contextlib import suppress
 
-from bgops.embedded import SUPERUSER
-from tests.support import wait_until
-from tests.torture.site import Site
-from tests.torture.workload import Workload
+from tests.torture import servers
+from tests.torture.site import RUNNERS, Runner, Site
+from tests.torture.workload import STAGING_METHODS, Workload
 
-LEASE_SECONDS = 10
+_UPGRADE, _REPLACEMENT = "schema upgraded", "old runner replaced"
+# The steps of the upgrade are at most this many faults apart, so that most of a long run tests the current code.
+_BETWEEN_STEPS = 12
+_STAGING_WAIT = 3.0
+
+_STAGING_RUNNERS = """
+SELECT s.runner FROM bgops.slots s JOIN bgops.operations o ON o.id = s.operation_id
+WHERE o.waiting_kind = 'staging'"""
+_TERMINATE_STAGING = """
+SELECT pg_terminate_backend(a.pid)
+FROM pg_stat_activity a JOIN bgops.operations o ON a.application_name ~ ('^bgops operation ' || o.id || '\\M')
+WHERE o.waiting_kind = 'staging'"""
 _END_LEASES = """
 UPDATE bgops.slots SET expires_at = now()
 WHERE id IN (SELECT id FROM bgops.slots WHERE runner LIKE %s FOR UPDATE SKIP LOCKED)"""
@@ -22,38 +30,66 @@ class Faults:
     def __init__(self, site: Site, workload: Workload, chance: random.Random) -> None:
         self._site, self._workload, self._chance = site, workload, chance
         # A dead or frozen runner keeps its slots for a whole lease, so more of those would leave little to hit.
-        self.kinds: dict[str, tuple[int, Callable[[], bool]]] = {
+        self.kinds: dict[str, tuple[float, Callable[[], bool]]] = {
             "SIGKILL": (8, lambda: self._signal(signal.SIGKILL)),
             "SIGTERM": (6, lambda: self._signal(signal.SIGTERM)),
-            "SIGSTOP, SIGCONT after its lease": (5, lambda: self._signal(signal.SIGSTOP, LEASE_SECONDS + 2)),
+            "SIGSTOP, SIGCONT after its lease": (
+                5,
+                lambda: self._signal(signal.SIGSTOP, site.lease_seconds + 2),
+            ),
             "SIGSTOP, SIGCONT within its lease": (
                 5,
-                lambda: self._signal(signal.SIGSTOP, chance.uniform(0.2, 5)),
+                lambda: self._signal(signal.SIGSTOP, chance.uniform(0.2, site.lease_seconds / 2)),
             ),
             "pg_terminate_backend": (20, self._terminate_backend),
             "reply to COMMIT lost": (24, self._lose_commit_reply),
             "every connection cut": (8, self._cut),
-            "server crash": (5, self._crash),
-            "promotion of a standby that is behind": (3, self._fail_over),
-            "read-only primary": (6, self._turn_read_only),
+            "server crash": (5, lambda: servers.crash(site)),
+            "promotion of a standby that is behind": (2, lambda: servers.fail_over(site)),
+            "synchronous standby silent": (
+                0.7,
+                lambda: servers.silence_standby(site, chance.uniform(0.5, 2)),
+            ),
+            "synchronous standby silent beyond a lease": (
+                0.3,
+                lambda: servers.silence_standby(site, site.lease_seconds * 2 + 1),
+            ),
+            "dump and restore": (0.6, lambda: servers.dump_and_restore(site)),
+            "read-only primary": (6, lambda: servers.turn_read_only(site, chance.uniform(0.2, 0.8))),
             "table dropped": (5, lambda: self._take_table("dropped")),
             "table replaced": (5, lambda: self._take_table("replaced")),
+            _UPGRADE: (0, site.upgrade_schema),
+            _REPLACEMENT: (0, site.replace_old_runner),
         }
+        if STAGING_METHODS:
+            self.kinds["SIGKILL while staging"] = (1, lambda: self._while_staging(self._kill_stager))
+            self.kinds["pg_terminate_backend while staging"] = (
+                1,
+                lambda: self._while_staging(self._terminate_stager),
+            )
 
     def deal(self, count: int) -> list[str]:
-        """Every kind once, if there is room, and the rest by weight."""
-        weights = [weight for weight, _ in self.kinds.values()]
-        dealt = [*self.kinds, *self._chance.choices(list(self.kinds), weights, k=count)][:count]
+        """Every kind once, if there is room, and the rest by weight. The upgrade's steps come early, in order."""
+        steps = [_UPGRADE, *[_REPLACEMENT] * RUNNERS][:count]
+        weights = {kind: weight for kind, (weight, _) in self.kinds.items() if weight}
+        drawn = self._chance.choices(list(weights), list(weights.values()), k=count)
+        dealt = [*weights, *drawn][: count - len(steps)]
         self._chance.shuffle(dealt)
+        apart = max(1, min(count // 10, _BETWEEN_STEPS))
+        for number, step in enumerate(steps, start=2):
+            dealt.insert(number * apart, step)
         return dealt
 
     def strike(self, kind: str) -> bool:
         return self.kinds[kind][1]()
 
-    def _signal(self, number: int, thaw_after: float | None = None) -> bool:
-        if not (working := self._site.working()):
+    def _signal(
+        self, number: int, thaw_after: float | None = None, among: list[Runner] | None = None
+    ) -> bool:
+        working = self._site.working()
+        if not (candidates := working if among is None else among):
             return False
-        runner = self._chance.choice(working)
+        runner = self._chance.choice(candidates)
         if thaw_after is None:
             runner.process.send_signal(number)
             runner.is_leaving = True
@@ -61,7 +97,7 @@ class Faults:
             runner.process.freeze()
             runner.frozen_until = time.monotonic() + thaw_after
         # With no other runner at work, the next fault would have to wait out this one's leases.
-        if len(working) == 1 and (number == signal.SIGKILL or (thaw_after or 0) > LEASE_SECONDS):
+        if len(working) == 1 and (number == signal.SIGKILL or (thaw_after or 0) > self._site.lease_seconds):
             self._site.db.execute(_END_LEASES, [f"% pid {runner.process.pid}"])
         return True
 
@@ -74,44 +110,31 @@ class Faults:
 
     def _lose_commit_reply(self) -> bool:
         """Mostly a batch's, and otherwise a renewal's."""
-        after = self._chance.choice(["SET n = n + 1"] * 3 + ["INSERT INTO bgops.runners"])
+        after = self._chance.choice(["SET n = "] * 3 + ["INSERT INTO bgops.runners"])
         return self._site.proxy.drop_commit_reply(after).wait(1)
 
     def _cut(self) -> bool:
         self._site.proxy.cut()
         return True
 
-    def _crash(self) -> bool:
-        self._site.server.crash()
-        self._site.server.start()
-        return True
+    def _while_staging(self, strike: Callable[[], bool]) -> bool:
+        """Staging is soon over, so this queues an operation that will stage, and watches for it."""
+        if not self._site.is_upgraded:
+            return False
+        self._workload.add(self._chance.choice(STAGING_METHODS))
+        deadline = time.monotonic() + _STAGING_WAIT
+        while time.monotonic() < deadline:
+            if strike():
+                return True
+            time.sleep(0.01)
+        return False
 
-    def _fail_over(self) -> bool:
-        site = self._site
-        standby = site.server.standby()
-        standby.stop()
-        received = site.batches()
-        with suppress(AssertionError):
-            wait_until(lambda: site.batches() > received + 3, "batches that the standby lacks", timeout=2)
-        committed = site.batches()
-        site.server.crash()
-        # Closing the old primary would close its standby too, so only its data goes now.
-        shutil.rmtree(site.server.folder / "data")
-        standby.start()
-        standby.promote()
-        site.server, site.db = standby, site.db.via(standby.port)
-        site.proxy.retarget(standby.port)
-        return site.batches() < committed
+    def _kill_stager(self) -> bool:
+        stagers = self._site.awake_among(_STAGING_RUNNERS)
+        return bool(stagers) and self._signal(signal.SIGKILL, among=stagers)
 
-    def _turn_read_only(self) -> bool:
-        db = self._site.db
-        with db.connect(SUPERUSER) as administrator:
-            for value, seconds in (("on", self._chance.uniform(0.2, 0.8)), ("off", 0)):
-                administrator.execute(f"ALTER SYSTEM SET default_transaction_read_only = {value}")
-                administrator.execute("SELECT pg_reload_conf()")
-                time.sleep(seconds)
-        wait_until(lambda: db.value("SHOW transaction_read_only") == "off", "the server to take writes")
-        return True
+    def _terminate_stager(self) -> bool:
+        return (True,) in self._site.db.rows(_TERMINATE_STAGING)
 
     def _take_table(self, fate: str) -> bool:
         if not (targets := self._workload.under_way()):

@@ -6,6 +6,15 @@ from dataclasses import dataclass
 from tests.support import counters
 from tests.torture.site import CAPACITY, Site
 
+# Each operation that is queued after the upgrade draws one for `--method`. None leaves the option out.
+METHODS: tuple[str | None, ...] = (None,)
+STAGING_METHODS = [method for method in METHODS if method in ("list", "snapshot")]
+
+# It adds one, as the others do, but reads its own table. The sleep makes staging last until a fault can strike.
+_NEEDS_SNAPSHOT = (
+    "UPDATE {0} SET n = n + s.one FROM (SELECT count(*) / count(*) AS one FROM {0}, pg_sleep(0.3)) s"
+)
+
 # More than there are slots, so that the capacity is always pressed against.
 _OPEN = CAPACITY + 2
 # Batches are long and light, so that a slot is nearly always inside one.
@@ -29,16 +38,23 @@ class Workload:
         counters.record_batches(site.db)
 
     def top_up(self) -> None:
-        db, chance = self._site.db, self._chance
         while len(self.open) < _OPEN:
-            self.queued += 1
-            table, size = f"t{self.queued}", chance.choice([7, 20, 50])
-            rows = chance.randint(1, size * 80)
-            statement = counters.create(db, table, rows, chance.choice(list(counters.KEYS)))
-            db.execute(f"ALTER TABLE {table} ADD visits int DEFAULT 0")
-            counters.record_batches(db, table, seconds=_BATCH_SECONDS)
-            options = ["--batch-size", size, "--parallel", chance.choice([1, 1, 2, 4]), "--name", table]
-            self.open.append(Target(table, counters.enqueue(db, statement, *options), rows))
+            self.add(self._chance.choice(METHODS) if self._site.is_upgraded else None)
+
+    def add(self, method: str | None) -> None:
+        db, chance = self._site.db, self._chance
+        self.queued += 1
+        table, size = f"t{self.queued}", chance.choice([7, 20, 50])
+        rows = chance.randint(1, size * 80)
+        statement = counters.create(db, table, rows, chance.choice(list(counters.KEYS)))
+        if method == "snapshot":
+            statement = _NEEDS_SNAPSHOT.format(table)
+        db.execute(f"ALTER TABLE {table} ADD visits int DEFAULT 0")
+        counters.record_batches(db, table, seconds=_BATCH_SECONDS)
+        options = ["--batch-size", size, "--parallel", chance.choice([1, 1, 2, 4]), "--name", table]
+        if method:
+            options += ["--method", method]
+        self.open.append(Target(table, int(self._site.command("enqueue", statement, *options)), rows))
 
     def under_way(self) -> list[Target]:
         """Those with so much left that a fault which strikes now comes before their end."""
@@ -59,10 +75,9 @@ class Workload:
             db.execute(f"DROP TABLE IF EXISTS {target.table}, former_{target.table}")
 
     def _check(self, target: Target) -> None:
-        db = self._site.db
-        shown = db.show(target.table)
+        shown = self._site.show(target.table)
         if shown["status"] == "failed":
-            counters.ok(db, "cancel", target.operation)
+            self._site.command("cancel", target.operation)
             if target.fate is None:
                 self.problems.append(f"{target.table} failed: {shown['error']}")
         done = target.rows if shown["status"] == "finished" else shown["rows_changed"]
