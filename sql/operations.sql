@@ -17,7 +17,8 @@ RETURNING id;
 -- What is needed to work or verify an operation, even one whose partition is gone.
 SELECT w.id, w.partition, w.status, w.name, w.table_name, w.relation::oid::bigint AS relation,
        w.family::oid[]::bigint[] AS family, w.handler, w.definition, w.walk, w.settings, w.options, w.defaults,
-       w.bounded, w.first_key, w.estimated_rows, w.batch_size, w.paused_by, w.started_at IS NOT NULL AS has_started
+       w.bounded, w.first_key, w.estimated_rows, w.batch_size, w.paused_by, w.started_at IS NOT NULL AS has_started,
+       w.ordered, w.after_ids
 FROM (
     SELECT * FROM bgops.background_operation_workers WHERE id = %(id)s
     UNION ALL
@@ -80,20 +81,41 @@ SET settings = settings || %(settings)s::jsonb, ordered = ordered AND %(ordered)
     after_ids = ARRAY(SELECT DISTINCT unnest(after_ids || %(after_ids)s::bigint[]))
 WHERE id = %(id)s AND partition = %(partition)s;
 
+-- name: lock_order
+SELECT pg_advisory_xact_lock(hashtextextended('bgops.order', 0));
+
+-- name: waits_for
+-- Unlike `line`, this follows every predecessor, and not only the one that each operation is waiting for now.
+WITH RECURSIVE ahead (id) AS (
+    SELECT %(id)s::bigint
+    UNION
+    SELECT earlier FROM ahead JOIN bgops.background_operation_workers w USING (id), bgops.ahead_of(w) AS earlier
+)
+SELECT EXISTS (SELECT FROM ahead WHERE id = %(other)s);
+
 -- name: set_setbacks
 UPDATE bgops.background_operation_workers SET setbacks = %(count)s WHERE id = %(id)s AND partition = %(partition)s;
 
 -- name: recorded_key
 -- Each key column under its present name. Where its collation has changed, it has one with the earlier rules, if any.
-SELECT coalesce((SELECT attname::text FROM pg_attribute
-                 WHERE attrelid = to_regclass(%(table)s) AND attrelid = (key_order ->> 'table')::oid
-                   AND attnum = (was ->> 'number')::int AND NOT attisdropped), was ->> 'name') AS name,
-       CASE WHEN bgops.describe_collation(to_regcollation(was ->> 'collation')) <> was ->> 'rules' THEN coalesce(
-           (SELECT min(oid)::regcollation::text FROM pg_collation
-            WHERE collencoding IN (-1, pg_char_to_encoding(getdatabaseencoding()))
-              AND bgops.describe_collation(oid) = was ->> 'rules'),
-           quote_ident(was ->> 'rules')) END AS collation
+-- An enum has its labels in their earlier order and in their present one.
+SELECT coalesce(present.attname::text, was ->> 'name') AS name,
+       CASE WHEN bgops.describe_collation(to_regcollation(was ->> 'collation')) IS DISTINCT FROM was ->> 'rules'
+            THEN coalesce((SELECT min(oid)::regcollation::text FROM pg_collation
+                           WHERE collencoding IN (-1, pg_char_to_encoding(getdatabaseencoding()))
+                             AND bgops.describe_collation(oid) = was ->> 'rules'), quote_ident(was ->> 'rules'))
+            WHEN present.attcollation <> to_regcollation(was ->> 'collation') THEN was ->> 'collation' END AS collation,
+       was -> 'labels' AS earlier_labels,
+       bgops.key_order(present.attrelid, jsonb_build_array(jsonb_build_object('name', present.attname)))
+           #> '{columns, 0, labels}' AS labels
 FROM bgops.background_operation_workers, jsonb_array_elements(key_order -> 'columns') WITH ORDINALITY AS c (was, place)
+LEFT JOIN LATERAL (
+    -- The same column if it is still there, and otherwise the one that has its name.
+    SELECT attrelid, attname, attcollation FROM pg_attribute
+    WHERE attrelid = to_regclass(%(table)s) AND NOT attisdropped
+      AND (attname = was ->> 'name' OR attrelid = (key_order ->> 'table')::oid AND attnum = (was ->> 'number')::int)
+    ORDER BY attname = was ->> 'name' LIMIT 1
+) AS present ON true
 WHERE id = %(id)s AND partition = %(partition)s ORDER BY place;
 
 -- name: line
@@ -172,12 +194,14 @@ SELECT i.fingerprint, i.operation_id AS id, substring(i.identity FROM '^name:(.*
        i.verified_at IS NOT NULL AS verified, coalesce(w.status, (i.operation ->> 'status')::int) AS status, w.settings
 FROM bgops.identities i LEFT JOIN LATERAL (
     SELECT status, settings FROM bgops.background_operation_workers WHERE id = i.operation_id LIMIT 1) AS w ON true
-WHERE %(condition)s
-ORDER BY i.operation_id DESC;
+WHERE %(condition)s;
 
 -- name: unfinished_without_work_hash
 i.work IS NULL AND i.operation_id = ANY (ARRAY(
     SELECT id FROM bgops.background_operation_workers WHERE status IN (0, 1, 2, 4, 5) AND table_name = %(table_name)s));
+
+-- name: add_work_hash
+UPDATE bgops.identities SET work = %(work)s WHERE operation_id = %(id)s AND work IS NULL;
 
 -- name: lock_work
 SELECT pg_advisory_xact_lock(hashtextextended('bgops.enqueue ' || %(table)s, 0));

@@ -28,6 +28,16 @@ ON CONFLICT DO NOTHING;
 -- name: restore_stamp
 INSERT INTO bgops.alembic_version VALUES (%(revision)s);
 
+-- name: lift_statement_timeout
+-- A revision may wait minutes for its locks, and cannot lift the timeout from inside the DO block that it runs in.
+SELECT set_config('bgops.script_statement_timeout', current_setting('statement_timeout'), true),
+       set_config('statement_timeout', '0', true);
+
+-- name: restore_statement_timeout
+-- Outside a transaction, nothing was lifted and nothing was saved.
+SELECT set_config('statement_timeout', saved, true)
+FROM current_setting('bgops.script_statement_timeout') AS saved WHERE saved <> '';
+
 -- name: apply_if_missing
 -- The body of a DO block.
 DECLARE

@@ -49,9 +49,9 @@ def resume_for_run(session: Session, operation: int) -> None:
     ):
         statuses.steer(session, operation, "resume")
     if obstacle := obstacle_ahead(session, operation):
-        raise Conflict(
-            f"{obstacle}. If their order does not matter, give --unordered and leave out any --after"
-        )
+        # --unordered does not lift an order that --after has asked for.
+        can_leave = not operations.load(session, operation).after_ids
+        raise Conflict(obstacle + (". If their order does not matter, give --unordered" if can_leave else ""))
 
 
 def obstacle_ahead(session: Session, operation: int) -> str | None:

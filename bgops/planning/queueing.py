@@ -16,7 +16,7 @@ from bgops.planning.requests import Request, Subject
 from bgops.planning.tuning import tune
 from bgops.schema.version import require_schema
 from bgops.store import identities, operations
-from bgops.store.operations import Status
+from bgops.store.operations import Record, Status
 
 
 @dataclass(frozen=True)
@@ -60,11 +60,11 @@ def _enqueue(
     claimed = identities.find(session, identity.key) if remember else None
     verdict = repeats.judge(session, identity, claimed, subject, options) if remember else repeats.Verdict()
     if earlier := verdict.repeats:
-        return Queued(
-            earlier.id,
-            False,
-            () if earlier.status.is_final else _amend(session, earlier.id, subject, options, database),
-        )
+        if earlier.status.is_final:
+            return Queued(earlier.id, False, ())
+        # What the first release queued is recognised by its settings, which this repeat may now change.
+        identities.add_work_hash(session, earlier.id, identity)
+        return Queued(earlier.id, False, _amend(session, earlier.id, subject, options, database))
     with session.rolled_back():
         session.run(set_local(settings))
         plan = planning.make(session, subject, settings, options, database)
@@ -84,23 +84,33 @@ def _amend(
             f"this work is already operation {operation}, which walks the key ({', '.join(record.key_names)}), and "
             f"--key cannot change that; leave out --key, or run bgops cancel {operation} and queue what is left"
         )
-    after = [_predecessor(session, reference, database) for reference in options.after]
-    for predecessor in after:
-        if operation in operations.line(session, predecessor):
-            raise Conflict(
-                f"--after {predecessor} would make operation {operation} wait for itself; leave it out"
-            )
-        if record.has_started and operations.load(session, predecessor).status is not Status.FINISHED:
-            raise Conflict(
-                f"this work is already operation {operation}, which has started, so --after {predecessor} comes too "
-                f"late; leave out --after, or run bgops wait {predecessor} first"
-            )
+    named = [_predecessor(session, reference, database) for reference in options.after]
+    if after := [predecessor for predecessor in named if predecessor not in record.after_ids]:
+        _require_can_follow(session, record, after)
     settings = repeats.tuning_settings(options.set) | (
         {"row_security": "on"} if "row-security" in options.allow else {}
     )
-    if after or options.unordered or not settings.items() <= record.settings.items():
+    # A repeat that changes nothing must not lock the operation, as an application may commit it much later.
+    if after or (options.unordered and record.ordered) or not settings.items() <= record.settings.items():
         operations.amend(session, record, settings=settings, ordered=not options.unordered, after_ids=after)
     return tune(session, operation, options.pacing, database) if options.pacing else ()
+
+
+def _require_can_follow(session: Session, record: Record, predecessors: Sequence[int]) -> None:
+    """The locks keep the answer true until the transaction ends."""
+    operations.lock_order(session)
+    operations.lock(session, record)
+    has_started = operations.load(session, record.id).has_started
+    for predecessor in predecessors:
+        if operations.waits_for(session, predecessor, record.id):
+            raise Conflict(
+                f"--after {predecessor} would make operation {record.id} wait for itself; leave it out"
+            )
+        if has_started and operations.load(session, predecessor).status is not Status.FINISHED:
+            raise Conflict(
+                f"this work is already operation {record.id}, which has started, so --after {predecessor} comes too "
+                f"late; leave out --after, or run bgops wait {predecessor} first"
+            )
 
 
 def _insert(session: Session, plan: Plan, options: Options, database: Database) -> int:

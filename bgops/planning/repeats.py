@@ -42,9 +42,11 @@ def judge(
     session: Session, identity: Identity, own: Earlier | None, subject: Subject, options: Options
 ) -> Verdict:
     """Refuses a request that would do the same work twice by accident. `own` has the same identity."""
-    same_work = identities.with_same_work(session, identity) or _queued_by_first_release(
-        session, subject, options
-    )
+    found = {
+        *identities.with_same_work(session, identity),
+        *_queued_by_first_release(session, subject, options),
+    }
+    same_work = sorted(found, key=lambda each: each.id, reverse=True)
     if own and own.fingerprint != identity.fingerprint and own.id not in [each.id for each in same_work]:
         raise Conflict(
             f"the name {options.name} is taken by operation {own.id}, which does other work; choose another name"

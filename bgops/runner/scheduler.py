@@ -34,6 +34,8 @@ _POLL = 1.0
 _POLL_WHILE_RETRYING = 0.1
 _POLL_WHILE_STOPPING = 0.05
 _RECOVER_EVERY = 5.0
+# A wait for a standby is still believed for this long after the renewal that should have confirmed it was due.
+_STANDBY_WAIT_LASTS = 5.0
 # How long a runner that is not meant to stay up waits for a database that it has lost.
 OUTAGE = 120.0
 
@@ -189,7 +191,9 @@ class Scheduler(threading.Thread, ABC):
         self.slot_threads.stop(but=renewal.held)
         if renewal.standby_wait and now > self._standby_wait_until:
             self._log.event("waiting", logging.WARNING, reason=renewal.standby_wait)
-        self._standby_wait_until = now + 3 * renewal.renew_in if renewal.standby_wait else -math.inf
+        self._standby_wait_until = (
+            now + renewal.renew_in + _STANDBY_WAIT_LASTS if renewal.standby_wait else -math.inf
+        )
 
     @property
     def is_waiting_for_standby(self) -> bool:

@@ -100,6 +100,7 @@ def write_offline(grants: Sequence[str]) -> None:
     """Writes SQL to the current migration context's script. Each revision runs only where it is missing."""
     impl = op.get_context().impl
     script_buffer = impl.output_buffer
+    emit(query("schema.lift_statement_timeout"))
     for script in _revisions(None):
         impl.output_buffer = part = io.StringIO()
         try:
@@ -107,6 +108,7 @@ def write_offline(grants: Sequence[str]) -> None:
         finally:
             impl.output_buffer = script_buffer
         emit(f"DO {literal(query('schema.apply_if_missing', revision=script.revision, sql=part.getvalue()))}")
+    emit(query("schema.restore_statement_timeout"))
     for role in grants:
         emit(_grant(role))
 

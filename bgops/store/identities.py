@@ -50,7 +50,6 @@ def find(session: Session, key: str) -> Earlier | None:
 
 
 def with_same_work(session: Session, identity: Identity) -> list[Earlier]:
-    """The latest come first."""
     hashes = literal([identity.work, identity.fingerprint])
     return list(map(_earlier, _select(session, f"coalesce(i.work, fingerprint) = ANY ({hashes})")))
 
@@ -59,6 +58,10 @@ def without_work_hash(session: Session, table_name: str) -> list[tuple[Earlier, 
     """Unfinished operations on the table that the first release queued, each with its settings."""
     condition = query("operations.unfinished_without_work_hash", table_name=table_name)
     return [(_earlier(row), row["settings"]) for row in _select(session, condition)]
+
+
+def add_work_hash(session: Session, operation: int, identity: Identity) -> None:
+    session.rows("operations.add_work_hash", id=operation, work=identity.work)
 
 
 def lock_work(session: Session, table: int) -> None:

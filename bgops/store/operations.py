@@ -60,6 +60,8 @@ class Record:
     batch_size: int | None
     paused_by: str | None
     has_started: bool
+    ordered: bool
+    after_ids: Sequence[int]
 
     @property
     def key_names(self) -> list[str]:
@@ -158,6 +160,16 @@ def amend(
 ) -> None:
     session.rows("operations.amend", settings=settings, ordered=ordered, after_ids=after_ids, **record.where)
     session.rows("operations.line_up", id=record.id)
+
+
+def lock_order(session: Session) -> None:
+    """Taken before an operation that exists gets a new predecessor, so that two cannot get each other."""
+    session.rows("operations.lock_order")
+
+
+def waits_for(session: Session, operation: int, other: int) -> bool:
+    """Whether it is the other operation, or cannot start before that one has finished."""
+    return bool(session.value("operations.waits_for", id=operation, other=other))
 
 
 def set_setbacks(session: Session, record: Record, count: int) -> None:

@@ -27,7 +27,7 @@ class Batch:
         self.connection = connection
         self._conditions, self._selects, self._open_session = conditions, selects, open_session
         self._session: orm.Session | None = None
-        self._rows_read = 0
+        self._rows_read: int | None = None
 
     def rows(self) -> list[dict[str, Any]]:
         """The range's rows that match the handler's `where`, in key order, locked until the batch ends."""
@@ -53,8 +53,11 @@ class Batch:
         return self._session
 
 
-def rows_read(batch: Batch) -> int:
-    """This is a function, because every attribute of the class would have to stay public."""
+def rows_read(batch: Batch) -> int | None:
+    """None if `rows` was not called.
+
+    This is a function, because every attribute of the class would have to stay public.
+    """
     return batch._rows_read
 
 

@@ -79,9 +79,13 @@ class HandlerWork(Work):
                 raise Misuse(f"a handler returns the number of rows that it changed, not {found}")
         if changed is not None:
             return changed
-        # --canary and --rate need a count. A handler that has never written through its batch works elsewhere.
+        # --canary and --rate need a count. A handler that has never sent a plain write works elsewhere, or through
+        # a function or a WITH query, so it may have changed every row that it read or was given.
         self._has_written |= guard.rows_written is not None
-        return guard.rows_written or 0 if self._has_written else rows_read(batch)
+        if self._has_written:
+            return guard.rows_written or 0
+        read = rows_read(batch)
+        return chunk.rows if read is None else read
 
     def _open_session(self, driver: psycopg.Connection[Any], guard: Guard, stack: ExitStack) -> "orm.Session":
         from bgops.adapters.alchemy import BatchSession, BorrowedConnection
