@@ -6,5 +6,6 @@ pytest_plugins = [
     "tests.support.fixtures.databases",
     "tests.support.fixtures.environment",
     "tests.support.fixtures.network",
+    "tests.support.fixtures.releases",
     "tests.support.fixtures.servers",
 ]
