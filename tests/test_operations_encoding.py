@@ -32,7 +32,9 @@ def db(server, request):
 def test_a_row_is_set_aside_whatever_characters_its_error_has(db):
     counters.create(start_over(db, ""), rows=5)
     (db.folder / "handlers.py").write_text(HANDLER)
-    result = db.cli("run", "--import", "handlers", "--handler", "bump", "--skip-errors", 1, "--name", "bump")
+    result = db.bgops(
+        "run", "--import", "handlers", "--handler", "bump", "--skip-errors", 1, "--name", "bump"
+    )
     assert result.returncode == 1
     assert counts(db) == {1: 4, 0: 1}
     assert "it can" in db.show("bump")["bad_rows"][0]["error"]

@@ -25,17 +25,21 @@ def test_offline_sql_installs_or_upgrades_and_can_be_repeated(request, start):
     assert counts(db) == {1: 5}
 
 
-@pytest.mark.parametrize("is_offline", [False, True], ids=["install", "offline SQL"])
-def test_an_upgrade_waits_for_its_locks_for_longer_than_the_roles_statement_timeout(first_db, is_offline):
+@pytest.mark.parametrize("how", ["install", "offline SQL", "printed SQL"])
+def test_an_upgrade_waits_for_its_locks_for_longer_than_the_roles_statement_timeout(first_db, how):
     db = first_db
-    script = Project(db, ("install()", "pass"))("upgrade", "head", sql=True)
+    script = None
+    if how == "offline SQL":
+        script = Project(db, ("install()", "pass"))("upgrade", "head", sql=True)
+    elif how == "printed SQL":
+        script = ok(db, "install", "--sql", "--from", "0001")
     db.execute(f"ALTER ROLE app IN DATABASE {db.name} SET statement_timeout = '700ms'")
     has_waited = """
         SELECT count(*) FROM pg_stat_activity WHERE datname = current_database()
         AND wait_event IN ('relation', 'PgSleep') AND query_start < now() - interval '800ms'"""
     with ThreadPoolExecutor() as pool, db.connect(autocommit=False) as reader:
         reader.execute("TABLE bgops.operations")
-        upgrade = pool.submit(db.connect().execute, script) if is_offline else pool.submit(db.ok, "install")
+        upgrade = pool.submit(db.connect().execute, script) if script else pool.submit(db.ok, "install")
         wait_until(lambda: upgrade.done() or db.value(has_waited), "the timeout to pass")
     upgrade.result()
     assert db.value("SELECT revision FROM bgops.schema_version") == "0002"
