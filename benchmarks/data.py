@@ -61,7 +61,9 @@ def on_a_copy(template: Database, task: Task, action: Callable[[Database], float
 def one_statement(task: Task) -> Callable[[Database], float]:
     psql = local_binaries() / "psql"
     return lambda database: seconds(
-        lambda: subprocess.run([psql, "-Xqc", task.sql, database.url], check=True)
+        lambda: subprocess.run(
+            [psql, "-Xqv", "ON_ERROR_STOP=1", database.url], input=task.sql.encode(), check=True
+        )
     )
 
 

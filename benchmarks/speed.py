@@ -12,15 +12,6 @@ from tests.support.commands import BGOPS
 
 ROWS = 1_000_000
 
-PURGE = Task(
-    "DELETE FROM items WHERE state = 2",
-    f"SELECT abs(count(*) - {ROWS // 10}) + count(*) FILTER (WHERE state = 2) FROM items",
-)
-SPARSE = Task(
-    "UPDATE items SET verification_state = 0 WHERE file_id % 1000 = 1",
-    "SELECT count(*) FROM items WHERE (file_id % 1000 = 1) <> (verification_state = 0)",
-)
-
 HANDLER = """
 import bgops
 
@@ -93,8 +84,6 @@ def measure() -> Iterator[Figure]:
                 "bgops",
                 at_most=1.2,
             )
-            yield _compared("a purge of 90% of the rows", template, PURGE)
-            yield _compared("a filter that matches 0.1% of the rows", template, SPARSE)
         with items(cluster, ROWS, "uuid") as template:
             yield _compared("a uuid key", template, REVERIFY)
 

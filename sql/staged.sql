@@ -36,7 +36,7 @@ FROM (
 UPDATE bgops.background_operation_workers
 SET bounded = true, first_key = '{1}', staging_rounds = staging_rounds + 1, staged_rows = staged_rows + %(rows)s,
     estimated_rows = staged_rows + %(rows)s, snapshot_at = coalesce(snapshot_at, now()),
-    key_order = coalesce(key_order, bgops.key_order(relation, %(columns)s::jsonb))
+    key_order = coalesce(key_order, bgops.key_order(relation, nullif(%(columns)s::jsonb, '[]')))
 WHERE id = %(id)s AND partition = %(partition)s AND staging_rounds = %(rounds)s AND finished_at IS NULL
   AND EXISTS (SELECT FROM bgops.slots WHERE id = %(slot)s)
 RETURNING true;

@@ -299,7 +299,8 @@ def test_install_makes_the_functions_and_grants_that_the_command_makes(db, bare_
         bare_db.execute(script)
     db.cli("install", "--grant", "other")
     made = """
-        SELECT pg_get_functiondef(oid), proacl::text FROM pg_proc WHERE pronamespace = 'bgops'::regnamespace
+        SELECT CASE prokind WHEN 'a' THEN proname ELSE pg_get_functiondef(oid) END, proacl::text
+        FROM pg_proc WHERE pronamespace = 'bgops'::regnamespace
         UNION SELECT relname, relacl::text FROM pg_class WHERE relnamespace = 'bgops'::regnamespace ORDER BY 1"""
     assert bare_db.rows(made) == db.rows(made)
 

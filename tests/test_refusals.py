@@ -43,6 +43,7 @@ ON_T = ("--table", "t")
 REPEATS = ("would repeat", "run that part once")
 PER_BATCH = "compute from that afterwards"
 SELF_READ = "--allow self-read"
+RANGE = ("--method", "range")
 
 # The statement and its options, then the cause and the way out that the message must have.
 CASES = [
@@ -58,14 +59,14 @@ CASES = [
     (["DELETE FROM pg_class WHERE oid = 1"], "the server rejects", "permission denied"),
     (['UPDATE "T" SET n = 1'], '"T" does not exist', "name the schema"),
     ([f"BEGIN; {BUMP}; COMMIT"], "3 statements", "queue each by itself"),
-    (["TRUNCATE t"], "not an UPDATE or DELETE", ":batch"),
-    ([f"EXPLAIN ANALYZE {BUMP}"], "not an UPDATE or DELETE", ":batch"),
-    ([f"{COPY} id, n FROM t"], "not an UPDATE or DELETE", ":batch"),
-    (["SELECT * INTO fresh FROM t WHERE :batch", *ON_T], "not an UPDATE or DELETE", ":batch"),
+    (["TRUNCATE t"], "not an UPDATE", ":batch"),
+    ([f"EXPLAIN ANALYZE {BUMP}"], "not an UPDATE", ":batch"),
+    (["INSERT INTO copy VALUES (1, 1)"], "INSERT of VALUES", "run it as it is"),
+    (["SELECT * INTO fresh FROM t WHERE :batch", *ON_T], "not an UPDATE", ":batch"),
     (["SELECT id FROM t WHERE :batch", *ON_T], "changes nothing", "give an UPDATE"),
     ([f"{BUMP} WHERE CURRENT OF c"], "CURRENT OF", "give a filter"),
     (["UPDATE outer_view SET n = 1"], "is a view", "name the table"),
-    (["UPDATE heap SET a = 1"], "no primary key or unique index", "--key"),
+    (["UPDATE heap SET a = a + 1"], "no primary key or unique index", "--key"),
     (["UPDATE heap SET b = 1", "--key", "a"], "no B-tree index", "create one"),
     (["UPDATE heap SET a = 1", "--key", "b"], "no B-tree index", "create one"),
     (["UPDATE heap SET a = 1", "--key", "c"], "no B-tree index", "create one"),
@@ -113,15 +114,19 @@ CASES = [
     (["DELETE FROM t WHERE :batch"], "no filter", "--allow no-where"),
     (["DELETE FROM t", "--allow", "self-read"], "no filter", "--allow no-where"),
     (["DELETE FROM t", "--allow", "nowhere"], "unknown --allow name", "'no-where'"),
-    (["DELETE FROM t WHERE id IN (SELECT id FROM public.t LIMIT 2)"], "reads it again", SELF_READ),
-    (["UPDATE t SET n = (SELECT max(n) + 1 FROM outer_view)"], "through outer_view", SELF_READ),
-    (["UPDATE part SET n = (SELECT sum(n) FROM parts)"], "through parts", SELF_READ),
+    (
+        ["DELETE FROM t WHERE id IN (SELECT id FROM public.t LIMIT 2)", *RANGE],
+        "reads it again",
+        "--method snapshot",
+    ),
+    (["UPDATE t SET n = (SELECT max(n) + 1 FROM outer_view)", *RANGE], "through outer_view", SELF_READ),
+    (["UPDATE part SET n = (SELECT sum(n) FROM parts)", *RANGE], "through parts", SELF_READ),
     (["UPDATE copy c SET n = c.n + 1 FROM t WHERE :batch AND t.n = c.id", *ON_T], "would repeat", SELF_READ),
-    (["DELETE FROM nodes WHERE up IS NULL"], "nodes_up_fkey", SELF_READ),
-    (["DELETE FROM nodes WHERE is_root"], "nodes_up_fkey", SELF_READ),
-    (["DELETE FROM people WHERE team IS NULL"], "people_team_fkey", SELF_READ),
-    (["DELETE FROM people WHERE id NOT IN (SELECT author FROM notes)"], "reads notes", SELF_READ),
-    (["DELETE FROM people WHERE id NOT IN (SELECT author FROM authors)"], "reads notes", SELF_READ),
+    (["DELETE FROM nodes WHERE up IS NULL", *RANGE], "nodes_up_fkey", SELF_READ),
+    (["DELETE FROM nodes WHERE is_root", *RANGE], "nodes_up_fkey", SELF_READ),
+    (["DELETE FROM people WHERE team IS NULL", *RANGE], "people_team_fkey", SELF_READ),
+    (["DELETE FROM people WHERE id NOT IN (SELECT author FROM notes)", *RANGE], "reads notes", SELF_READ),
+    (["DELETE FROM people WHERE id NOT IN (SELECT author FROM authors)", *RANGE], "reads notes", SELF_READ),
     ([f"WITH g AS (DELETE FROM threads WHERE id > 0 RETURNING id) {COPY} id FROM g"], "RETURNING", SELF_READ),
     (["UPDATE private SET n = 1"], "policy", "--allow row-security"),
     ([f"{BUMP} WHERE id IN (SELECT id FROM private)"], "policy", "--allow row-security"),
@@ -183,7 +188,7 @@ def test_a_key_that_only_a_child_lets_be_null_is_refused(db: Database) -> None:
         CREATE TABLE heir () INHERITS (elder);
         CREATE UNIQUE INDEX ON elder (id);
         INSERT INTO heir VALUES (NULL, 0)""")
-    assert "may be NULL" in refusal(db, "enqueue", "UPDATE elder SET n = 1")
+    assert "may be NULL" in refusal(db, "enqueue", "UPDATE elder SET n = n + 1")
 
 
 def test_a_backslash_that_psql_would_take_for_an_escape_is_refused(db: Database) -> None:

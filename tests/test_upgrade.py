@@ -30,7 +30,7 @@ def bump(batch, *, by: int):
 NEWER_VERSION = """
 from dataclasses import dataclass
 
-from bgops.planning import kinds, statements
+from bgops.planning import kinds, ranges
 from bgops.work.statement import StatementWork
 
 @dataclass(kw_only=True)
@@ -38,7 +38,7 @@ class Newer(StatementWork):
     kind = "newer"
 
 kinds.WORKS.append(Newer)
-statements.StatementWork = Newer
+ranges.StatementWork = Newer
 """
 
 

@@ -1,7 +1,7 @@
 """Stages an operation's rows: one statement that locks none of them, and that commits whole or not at all."""
 
 from bgops.db.errors import ErrorKind, classify
-from bgops.db.keys import KeyColumn
+from bgops.db.keys import Range
 from bgops.db.quoting import set_local
 from bgops.db.session import BOOKKEEPING, Connection
 from bgops.db.settings import EXACT_TEXT
@@ -79,7 +79,7 @@ def _stage(connection: Connection, record: Record, walker: StagedWalker, listing
         return staged.stage(
             connection,
             record,
-            f"({_restriction(record, walker)})".join(listing),
+            f"({_restriction(connection, record, walker)})".join(listing),
             [column.name for column in walker.staged],
             wide=[column.name for column in walker.staged if column.type not in _FIXED_WIDTH],
             sources=walker.sources,
@@ -87,7 +87,7 @@ def _stage(connection: Connection, record: Record, walker: StagedWalker, listing
         )
 
 
-def _restriction(record: Record, walker: StagedWalker) -> str:
+def _restriction(connection: Connection, record: Record, walker: StagedWalker) -> str:
     if record.bounded and not walker.is_keyless:
         keys = [walker.staged[place] for place in walker.named_by]
         columns = ", ".join(f"{each.read(f'key[{n}]')} AS {each.name}" for n, each in enumerate(keys, 1))
@@ -95,11 +95,7 @@ def _restriction(record: Record, walker: StagedWalker) -> str:
             f"EXISTS (SELECT FROM ({staged.due_keys(record, columns)}) AS bgops_staged WHERE {walker.match})"
         )
     if record.key_bounds and (keys_walker := walker.key_walker):
-        key = ", ".join(column.reference(walker.qualifier) for column in keys_walker.columns)
-        low, high = (
-            ", ".join(map(KeyColumn.constant, keys_walker.columns, record.key_bounds[end]))
-            for end in ("low", "high")
-        )
+        span = Range(tuple(record.key_bounds["low"]), tuple(record.key_bounds["high"]), includes_low=True)
         # IS TRUE keeps the listing off the key's index, which would give the rows in key order.
-        return f"(({key}) >= ({low}) AND ({key}) <= ({high})) IS TRUE"
+        return f"({' OR '.join(keys_walker.conditions(connection, span))}) IS TRUE"
     return "true"

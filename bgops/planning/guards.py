@@ -62,9 +62,12 @@ def require_local(session: Session, written: Collection[int], options: Options) 
         )
 
 
-def require_no_self_read(causes: Iterator[str], options: Options) -> None:
+def require_no_self_read(causes: Iterator[str], options: Options, *, can_snapshot: bool = False) -> None:
     if "self-read" not in options.allow and (cause := next(causes, None)):
+        way_out = "copy what it reads into another table first"
+        if can_snapshot:
+            way_out = "give --method snapshot, which reads it once"
         raise InvalidStatement(
-            f"{cause}, so later batches would see earlier ones' writes; copy what it reads into another table "
-            "first, or give --allow self-read if that cannot change the result"
+            f"{cause}, so later batches would see earlier ones' writes; {way_out}, "
+            "or give --allow self-read if that cannot change the result"
         )

@@ -36,7 +36,9 @@ def compile_row_by_row(analysis: Analysis, *, may_move: bool = False) -> Compile
     """Runs the statement as written on some rows at a time."""
     session, facts, options = analysis.session, analysis.facts, analysis.options
     analysis.flow.check()
-    guards.require_no_self_read(self_reads.find(session, facts), options)
+    guards.require_no_self_read(
+        self_reads.find(session, facts), options, can_snapshot=snapshots.can_split(analysis)
+    )
     try:
         key = keys.choose_key(analysis)
     except InvalidStatement as error:

@@ -152,7 +152,7 @@ def _fix_bounds(session: Session, operation: int, plan: Plan) -> None:
         span = keys.bounds(session)
     if keys is walker or span is None:
         operations.set_bounds(session, operation, span, plan.rows)
-    elif all(each.default_order and not each.descending and not each.collation for each in keys.columns):
+    else:
         staged.set_key_bounds(session, operation, span, plan.rows)
 
 

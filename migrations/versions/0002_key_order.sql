@@ -17,7 +17,7 @@ BEGIN
 END $$;
 
 -- What decides the order of a key. Each element of `columns` has a `name` and a `collation`, as has the result's.
-CREATE FUNCTION bgops.key_order(relation regclass, columns jsonb) RETURNS jsonb LANGUAGE plpgsql STABLE AS $$
+CREATE FUNCTION bgops.key_order(relation regclass, columns jsonb) RETURNS jsonb LANGUAGE plpgsql STABLE STRICT AS $$
 BEGIN
     RETURN (
         SELECT jsonb_build_object('table', relation::oid::bigint, 'columns', jsonb_agg(jsonb_build_object(
