@@ -91,7 +91,7 @@ class Trial:
         took = time.perf_counter() - began
         require(process.returncode == 0, f"bgops run to succeed: {process.stderr_text}")
         # A backend reports what it has read when it ends.
-        wait_until(lambda: not database.value(_SESSIONS))
+        wait_until(lambda: not database.value(_SESSIONS), "its sessions to end")
         self.rows_read = database.value(_ROWS_READ)
         self.method = json.loads(database.ok("show", 1, "--json"))["method"]
         return took

@@ -8,6 +8,10 @@ UPDATE bgops.background_operation_workers SET key_bounds = %(bounds)s::jsonb, es
 SELECT pg_advisory_xact_lock(hashtextextended('bgops.staging ' || %(id)s, 0));
 SELECT staging_rounds FROM bgops.background_operation_workers WHERE id = %(id)s AND partition = %(partition)s;
 
+-- name: raise_work_mem
+-- Staging sorts all its rows, and is only one statement at a time.
+SELECT set_config('work_mem', '64MB', true) WHERE pg_size_bytes(current_setting('work_mem')) < pg_size_bytes('64MB');
+
 -- name: found
 (%(listing)s) AS bgops_found;
 
@@ -25,7 +29,7 @@ FROM (
     SELECT min(number) AS first, max(number) AS last, %(arrays)s
     FROM (
         SELECT *, (number - 1) / %(chunk)s + bytes::bigint / 4000000 AS chunk
-        FROM (SELECT row_number() OVER (ROWS UNBOUNDED PRECEDING) + %(before)s AS number, %(bytes)s AS bytes, %(texts)s
+        FROM (SELECT row_number() OVER (ROWS UNBOUNDED PRECEDING) + %(before)s AS number, %(bytes)s AS bytes, *
               FROM %(found)s) AS numbered
         ORDER BY chunk, number
     ) AS ordered
@@ -42,7 +46,8 @@ WHERE id = %(id)s AND partition = %(partition)s AND staging_rounds = %(rounds)s 
 RETURNING true;
 
 -- name: read
-SELECT cardinality(items) AS count, items::text,
+-- The values stay on the server, in settings that end with the transaction. That keeps them out of its log too.
+SELECT cardinality(items) AS count, set_config('bgops.staged' || place, items::text, true) = '' AS is_empty,
        CASE WHEN place = ANY (%(distinct)s::int[]) THEN ARRAY(SELECT DISTINCT unnest(items))::text END AS distinct_items
 FROM (
     SELECT place, bgops.concatenated(items[%(first)s - first_number + 1:%(last)s - first_number + 1] ORDER BY last_number) AS items

@@ -51,6 +51,8 @@ def run(
         "statement_timeout": 0,
     }
     with connection.transaction(settings):
+        if "work_mem" not in record.settings:
+            connection.rows("staged.raise_work_mem")
         if not staged.begin_round(connection, record):
             raise jobs.Lost
         try:

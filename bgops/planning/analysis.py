@@ -41,9 +41,8 @@ class Analysis:
             )
         whole = found.source.trimmed()
         with as_refusal():
-            guards.explain(
-                session, "true".join(shape.split(whole)) if found.marker else whole, row_security=True
-            )
+            plain = "true".join(shape.split(whole)) if found.marker else whole
+            guards.explain(session, tree.abridged(plain), row_security=True)
         facts = gather(session, found, walked)
         for table in facts.tables.values():
             if table.temporary:
@@ -123,12 +122,8 @@ class Analysis:
         own = self.facts.shape
         return (shape.of(own.source.edited(edits)) if edits else own).runnable()
 
-    def require_runnable(self, *texts: str) -> None:
-        for text in texts:
-            with as_refusal():
-                guards.explain(self.session, text, row_security=True)
-            if "row-security" not in self.options.allow:
-                guards.require_all_rows_visible(self.session, text)
+    def require_runnable(self, text: str) -> None:
+        guards.require_runnable(self.session, tree.abridged(text), self.options)
 
     def step(self, walker: Walker, work: Work, method: str) -> Step:
         others = sorted(self.written - set(self.family))

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterator
 
+from bgops.db.errors import as_refusal
 from bgops.db.quoting import set_local
 from bgops.db.session import Session
 from bgops.errors import DatabaseError, InvalidStatement
@@ -16,16 +17,20 @@ def explain(session: Session, text: str, *, row_security: bool) -> None:
         session.run(f"EXPLAIN {text}")
 
 
-def require_all_rows_visible(session: Session, text: str) -> None:
-    try:
-        explain(session, text, row_security=False)
-    except DatabaseError as error:
-        if error.sqlstate != "42501":
-            raise
-        raise InvalidStatement(
-            f"{error}: a policy may hide rows from this role, and they would be silently skipped; "
-            "use a role that bypasses it, or give --allow row-security to work on only the visible rows"
-        ) from None
+def require_runnable(session: Session, text: str, options: Options) -> None:
+    """The server must accept the statement, and no policy may hide rows from it."""
+    with as_refusal():
+        try:
+            explain(session, text, row_security="row-security" in options.allow)
+        except DatabaseError as error:
+            if error.sqlstate != "42501":
+                raise
+            # A missing grant has the same SQLSTATE, but fails under row security too.
+            explain(session, text, row_security=True)
+            raise InvalidStatement(
+                f"{error}: a policy may hide rows from this role, and they would be silently skipped; "
+                "use a role that bypasses it, or give --allow row-security to work on only the visible rows"
+            ) from None
 
 
 def require_filter(facts: Facts, options: Options) -> None:

@@ -24,8 +24,6 @@ def find(analysis: Analysis, ranged: Ranged) -> str | None:
     key = ranged.walker.names
     if not ranged.walker.unique and (ties := _large_ties(analysis, ranged)):
         return f"more than {ties:,} rows can have the same key, and a range cannot split those"
-    if any(rewriting.long_key_lists(analysis.facts, key)):
-        return "its long list of keys would otherwise be sent and planned in every batch"
     if ranged.rows < _LARGE or analysis.options.key:
         return None
     if len(analysis.family) > _MANY_PARTITIONS and not _prunes(analysis, key):

@@ -9,7 +9,7 @@ from bgops.planning import costs, guards, keys, list_reasons, lists, ranges, sna
 from bgops.planning.analysis import Analysis
 from bgops.planning.ranges import Ranged
 from bgops.planning.steps import Compiled
-from bgops.statement import ordering, self_reads, tree
+from bgops.statement import ordering, rewriting, self_reads, tree
 
 GIVEN = "it was given with --method"
 
@@ -46,6 +46,8 @@ def compile_row_by_row(analysis: Analysis, *, may_move: bool = False) -> Compile
             raise
         return _without_walkable_key(analysis, error)
     ordering.require_order_is_kept(session, facts, analysis.flow, key)
+    if options.method == "auto" and (listed := _for_long_list(analysis, key)):
+        return listed
     ranged = ranges.compile_range(analysis, key)
     batch_size = options.batch_size
     is_linear = ranges.is_linear(ranged.fixed_reads, ranged.rows, batch_size)
@@ -69,9 +71,25 @@ def compile_row_by_row(analysis: Analysis, *, may_move: bool = False) -> Compile
     )
 
 
+def _may_list(analysis: Analysis) -> bool:
+    facts = analysis.facts
+    return facts.shape.scope.relation is facts.walked and not ordering.sorted_queries(facts, analysis.flow)
+
+
+def _for_long_list(analysis: Analysis, key: Index) -> Compiled | None:
+    """This is decided first, because each query that has the list takes long to plan."""
+    if not _may_list(analysis) or not any(rewriting.long_key_lists(analysis.facts, key.names)):
+        return None
+    if (identifying := keys.identifying_key(analysis)) is None:
+        return None
+    walker = keys.key_walker(analysis, key).for_verifying(is_filtered=False)
+    reason = "its long list of keys would otherwise be sent and planned in every batch"
+    return lists.compile_list(analysis, identifying, walker, reason)
+
+
 def _better_as_list(analysis: Analysis, ranged: Ranged, is_linear: bool) -> Compiled | None:
     facts = analysis.facts
-    if facts.shape.scope.relation is not facts.walked or ordering.sorted_queries(facts, analysis.flow):
+    if not _may_list(analysis):
         return None
     reason = list_reasons.find(analysis, ranged)
     if (reason is None and is_linear) or (key := keys.identifying_key(analysis)) is None:

@@ -129,7 +129,7 @@ def _update(
     tail = _and([*unchanged, *_own_filter(analysis, key, split), *split.mixed_filter])
     if not unchanged:
         return (head, tail), False
-    count = "SELECT count(*) AS n0, array_agg(bgops_number) AS written FROM bgops_rows"
+    count = "SELECT count(*) AS n0, json_agg(bgops_number)::text AS written FROM bgops_rows"
     return (f"WITH bgops_rows AS ({head}", f"{tail} RETURNING bgops_number) {count}"), True
 
 

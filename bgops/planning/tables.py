@@ -3,7 +3,6 @@
 from collections.abc import Callable
 
 from bgops.db.catalog import Table, require_walkable
-from bgops.db.errors import as_refusal
 from bgops.db.quoting import identifier
 from bgops.db.session import Session
 from bgops.errors import InvalidOption
@@ -31,10 +30,7 @@ def compile_table_walk(
     name = identifier(table.schema, table.name)
     condition = "true" if where is None else recheck.condition(where, "where")
     matching = f"SELECT FROM {name} WHERE {condition}"
-    with as_refusal():
-        guards.explain(session, matching, row_security=True)
-    if "row-security" not in options.allow:
-        guards.require_all_rows_visible(session, matching)
+    guards.require_runnable(session, matching, options)
 
     # This DELETE is never run. It is the simplest statement with this table and filter.
     found = shape.read(f"DELETE FROM {name} WHERE {condition}")

@@ -42,7 +42,11 @@ class Shape:
         return {term: span for term, span in found.items() if term is not self.marker}
 
     def fingerprint(self, walked: Node) -> str:
-        return hashlib.sha256(self.root.canonical(unqualified=walked).encode()).hexdigest()
+        root, text = self.root, self.source.data.decode()
+        if tree.abridged(text) != text:
+            (root,) = tree.parse(text, in_full=True)
+            walked = next(each for each in root.find("RangeVar") if each.location == walked.location)
+        return hashlib.sha256(root.canonical(unqualified=walked).encode()).hexdigest()
 
     def runnable(self) -> tuple[str, bool]:
         """Returns a batch's SQL, and whether that SQL returns its row count as a value.

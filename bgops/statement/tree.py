@@ -4,6 +4,7 @@ import hashlib
 import json
 import re
 from collections.abc import Iterable, Iterator
+from functools import lru_cache
 from typing import Any
 
 import postgast
@@ -28,6 +29,11 @@ _IMPLIED = {"relation": "RangeVar", "larg": "SelectStmt", "rarg": "SelectStmt"}
 _POSITIONS = {"location", "name_location", "list_start", "list_end", "rexpr_list_start", "rexpr_list_end"}
 _DEEPEST = 400
 _LONG_LIST = 200
+# A pasted list of thousands of ids. The group is all of it but the first few and the last.
+_ID = r"""\s*+(?:-?\d++|'[\w .:@+-]*+')\s*+"""
+_LIST_OF_IDS = re.compile(
+    rf"(?:\bIN\s*\(|\bARRAY\s*\[)(?:{_ID},){{2}}((?:{_ID},){{1000,}}+)(?={_ID}[])])", re.IGNORECASE | re.ASCII
+)
 
 
 class Node:
@@ -111,8 +117,19 @@ def _is_constant(raw: dict[str, Any]) -> bool:
     return "A_Const" in raw or "A_Const" in raw.get("TypeCast", {}).get("arg", ())
 
 
-def parse(text: str) -> list[Node]:
-    text = _without_comments(text)
+@lru_cache(maxsize=8)
+def abridged(text: str) -> str:
+    """Blanks out most of each long list of constants, keeping positions. Reading them would take seconds."""
+    return _LIST_OF_IDS.sub(
+        lambda found: (
+            text[found.start() : found.start(1)] + "\n".join(" " * len(line) for line in found[1].split("\n"))
+        ),
+        text,
+    )
+
+
+def parse(text: str, *, in_full: bool = False) -> list[Node]:
+    text = _without_comments(text if in_full else abridged(text))
     # The library's protobuf form gives up at 50 terms of `a || b || ...`; its JSON form does not.
     result = lib.pg_query_parse(text.encode())
     try:
@@ -142,7 +159,7 @@ def _without_comments(text: str) -> str:
 
 def scan(text: str) -> Iterable[Any]:
     try:
-        tokens: Iterable[Any] = postgast.scan(text).tokens
+        tokens: Iterable[Any] = postgast.scan(abridged(text)).tokens
     except postgast.PgQueryError as error:
         raise _syntax_error(error, text) from None
     return tokens

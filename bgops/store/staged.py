@@ -72,8 +72,7 @@ def stage(
             before=record.staged_rows,
             chunk=ROWS_IN_A_CHUNK,
             bytes=Sql(f"sum({size}) OVER (ROWS UNBOUNDED PRECEDING)" if wide else "0"),
-            texts=Sql(", ".join(f'{name}::text COLLATE "C" AS {name}' for name in columns)),
-            arrays=Sql(", ".join(f"array_agg({name}) AS {name}" for name in columns)),
+            arrays=Sql(", ".join(f'array_agg({name}::text COLLATE "C") AS {name}' for name in columns)),
             places=Sql(", ".join(f"({place}, {name})" for place, name in enumerate(columns))),
             sources=list(sources),
         )
@@ -96,7 +95,7 @@ def finish_round(session: Session, record: Record, slot: str, rows: int, key_nam
 def read(
     session: Session, record: Record, first: int, last: int, *, distinct: Sequence[int], after: str
 ) -> list[Row]:
-    """For each staged column, the text of an array with those rows' values. The SQL `after` is sent first."""
+    """Loads those rows for `loaded`, and returns a row for each column. The SQL `after` is sent first."""
     values = {
         "id": record.id,
         "first": first,
@@ -111,6 +110,11 @@ def read(
             "42501",
         )
     return rows
+
+
+def loaded(place: int) -> str:
+    """SQL for the array of texts that `read` has found in a column."""
+    return f"current_setting('bgops.staged{place}', true)::text[]"
 
 
 def names(session: Session, record: Record, numbers: Sequence[int], places: Sequence[int]) -> list[Key]:

@@ -14,6 +14,8 @@ from bgops.walkers.key_ranges import KeyWalker
 from bgops.walkers.protocol import Walker
 from bgops.walkers.whole_table import WholeTableWalker
 
+_LONG_FILTER = 20_000
+
 
 @dataclass(frozen=True)
 class StagedColumn:
@@ -99,13 +101,13 @@ class StagedWalker(Walker):
             for column, row in zip(self.staged, arrays, strict=True)
             if column.prunes
         ]
-        return [self._from_item([row["items"] for row in arrays], first) + "".join(constants)]
+        return [self._from_item(first) + "".join(constants)]
 
     def example(self, session: Session, span: Range, rows: int) -> tuple[list[str], Range]:
         return [self.probe_condition()], span
 
     def probe_condition(self) -> str:
-        return self._from_item(["{}"] * len(self.staged), 1)
+        return self._from_item(1)
 
     def name_of(self, session: Session, key: Key) -> Key:
         if not self.named_by:
@@ -117,15 +119,16 @@ class StagedWalker(Walker):
         return f"to_regclass({literal(self.table)})::oid = {relation}"
 
     def for_verifying(self, *, is_filtered: bool) -> Walker:
-        # A snapshot's filter costs as much for one range as for the whole table.
-        if (keys := self.key_walker) and not (is_filtered and self._record.method == "snapshot"):
+        # A snapshot's filter, or one with a long list, costs as much for one range as for the whole table.
+        is_costly = self._record.method == "snapshot" or len("".join(self.listing)) > _LONG_FILTER
+        if (keys := self.key_walker) and not (is_filtered and is_costly):
             return keys.for_verifying(is_filtered=is_filtered)
         return WholeTableWalker(table=self.table, only=self.only, alias=self.alias)
 
-    def _from_item(self, arrays: Sequence[str], first: int) -> str:
+    def _from_item(self, first: int) -> str:
         """Each array is in a subquery, so the planner expects ten rows and looks each one up by index."""
         values = ", ".join(f"{column.read(column.name)} AS {column.name}" for column in self.staged)
-        lists = ", ".join(f"(SELECT {literal(array)}::text[])" for array in arrays)
+        lists = ", ".join(f"(SELECT {staged.loaded(place)})" for place in range(len(self.staged)))
         names = ", ".join(column.name for column in self.staged)
         return (
             f"(SELECT {values}, bgops_place + {first - 1} AS bgops_number "

@@ -1,5 +1,6 @@
 """Work that is one SQL statement over staged rows."""
 
+import json
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -47,7 +48,7 @@ class StagedWork(Work):
         result = transaction.run(rows.join(self.batch))
         changed = int(result.rows[0]["n0"]) if self.returns_count else result.count
         if self.unwritten and changed < chunk.rows:
-            written = set(result.rows[0].get("written") or ()) if result.rows else set()
+            written = set(json.loads(result.rows[0].get("written") or "[]")) if result.rows else set()
             found = [row["number"] for row in transaction.run(rows.join(self.unwritten)).rows]
             self._record_changed(
                 transaction, chunk, changed, [n for n in found if n not in written], is_last_round
