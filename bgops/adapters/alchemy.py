@@ -59,8 +59,8 @@ class BatchSession(orm.Session):
 @dataclass(frozen=True)
 class Rendered:
     text: str
-    # The text without the values that `onupdate` computes. They differ on every call, so a repeated enqueue
-    # would look like different work.
+    # The text without the values that `onupdate` or `default` computes. They differ on every call, so a repeated
+    # enqueue would look like different work.
     lasting: str
 
 
@@ -78,9 +78,11 @@ def render(connection: Any, statement: Any) -> Rendered:
     The statement is stopped just short of the server, so type decorators, `onupdate`, schema translation
     and a Session's added criteria all apply exactly as they would.
     """
-    if not isinstance(statement, sa.Update | sa.Delete | sa.TextClause):
+    is_copy = isinstance(statement, sa.Insert) and statement.select is not None
+    if not is_copy and not isinstance(statement, sa.Update | sa.Delete | sa.TextClause):
         raise InvalidStatement(
-            f"the work must be SQL text, an update() or delete(), or a @bgops.handler, not {type(statement).__name__}"
+            "the work must be SQL text, an update(), a delete(), an insert().from_select() or a @bgops.handler, "
+            f"not {type(statement).__name__}"
         )
     if isinstance(connection, psycopg.Connection):
         with BorrowedConnection(connection).engine.connect() as lent:
@@ -94,7 +96,8 @@ def render(connection: Any, statement: Any) -> Rendered:
         cursor.close()
         if not context.execution_options.get("bgops"):
             raise InvalidStatement(_EVENT.format("runs other SQL along with the statement"))
-        raise _Caught(text, values, {column.key for column in context.compiled.update_prefetch or ()})
+        computed = [*(context.compiled.update_prefetch or ()), *(context.compiled.insert_prefetch or ())]
+        raise _Caught(text, values, {column.key for column in computed})
 
     sa.event.listen(bind, "before_cursor_execute", catch)
     try:

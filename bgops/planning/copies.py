@@ -24,7 +24,9 @@ def compile_copy(analysis: Analysis) -> Compiled:
     is_insert = root.tag == "InsertStmt"
     if is_insert:
         copies.require_selecting(root)
-    if method == "snapshot" and is_insert:
+    if method == "snapshot":
+        if not is_insert:
+            raise InvalidStatement("--method snapshot cannot run a MERGE; leave the option out")
         return _snapshot(analysis, methods.GIVEN)
     may_stage = is_insert and method == "auto"
     if may_stage and not analysis.options.key and (decided := _decided_by_order(analysis)):
@@ -100,6 +102,7 @@ def _snapshot(analysis: Analysis, reason: str) -> Compiled:
         raise InvalidStatement(
             "a subquery in ON CONFLICT cannot be staged; join its table in the SELECT instead"
         )
+    snapshots.require_idle_returning(analysis)
     insert = copies.cut(facts)
     count = len(
         session.value(
@@ -113,7 +116,7 @@ def _snapshot(analysis: Analysis, reason: str) -> Compiled:
     columns = staging.typed(analysis, "true".join(shape.split(query)), names)
     targets = copies.target_columns(facts, root)[:count]
     types = {row["name"]: row["type"] for row in session.rows("catalog.column_types", table=facts.table.oid)}
-    for place in copies.untyped_outputs(facts, root.selectStmt):
+    for place in copies.untyped_outputs(facts, root.selectStmt, count):
         if place < len(targets) and columns[place].type == "text":
             columns[place] = replace(columns[place], type=types[targets[place]], collation=None)
     key = next(

@@ -73,7 +73,10 @@ def is_safe_to_repeat(analysis: Analysis) -> bool:
         return False
     if write.tag == "DeleteStmt":
         return not any(facts.calls(term, "volatile") for term in facts.shape.filter)
-    read = {name for target in write.targetList for name in names.columns_read(facts, target, facts.walked)}
+    # A join chooses the values that are assigned. With a map of old values to new, a second run would map again.
+    joins = [term for term in facts.shape.filter if not rewriting.reads_only_walked_row(facts, term)]
+    deciding = [*write.targetList, *(joins if tree.sources(write) else ())]
+    read = {name for node in deciding for name in names.columns_read(facts, node, facts.walked)}
     reads_own_result = bool(read & {names.WHOLE_ROW, *analysis.changed_columns})
     is_steady = not reads_own_result and not facts.calls(write, "volatile")
     fills_nulls = any(

@@ -1,6 +1,7 @@
 """Chooses how a statement is run: by `range`, `list` or `snapshot`."""
 
 from collections import Counter
+from contextlib import suppress
 from dataclasses import replace
 
 from bgops.db.catalog import Index, estimated_rows, require_walkable
@@ -63,7 +64,9 @@ def compile_row_by_row(analysis: Analysis, *, may_move: bool = False) -> Compile
     tables = ", ".join(name for name, _ in ranged.fixed_reads.most_common(3))
     if may_move and keys.identifying_key(analysis):
         reason = f"every batch would otherwise read all of {tables}"
-        return snapshots.compile_snapshot(analysis, reason, moved_from=ranged.walker)
+        # A statement that cannot be staged still gives the right result by range.
+        with suppress(InvalidStatement), session.rolled_back():
+            return snapshots.compile_snapshot(analysis, reason, moved_from=ranged.walker)
     warning = _cost_warning(analysis, ranged.fixed_reads)
     reason = GIVEN if options.method == "range" else "it must read fresh values, although that is slow here"
     return replace(

@@ -52,6 +52,9 @@ def compile_range(analysis: Analysis, key: Index) -> Ranged:
         rows = walker.estimate(session, span, analysis.family) if span else 0
         if span and _joined_tables(analysis):
             work, reads = _cheapest(analysis, walker, span, plain)
+        elif carrying := _carrying(analysis, walker):
+            # There are no rows to judge a plan by, but an earlier operation may yet fill the table.
+            work = _work(analysis, plain, carrying)
     compiled = Compiled(
         analysis.step(walker, work, "range"),
         [*analysis.warnings, *warnings.about_reading(facts, analysis.flow, key)],
@@ -97,15 +100,21 @@ def _work(analysis: Analysis, edits: list[Edit], carrying: list[Edit]) -> Statem
     )
 
 
+def _carrying(analysis: Analysis, walker: KeyWalker) -> list[Edit]:
+    facts, first, others = analysis.facts, walker.columns[0], _joined_tables(analysis)
+    if len(walker.columns) > 1 or not others:
+        return []
+    alike = analysis.session.rows(
+        "catalog.columns_alike", table=facts.table.oid, name=first.name, others=others
+    )
+    return rewriting.carry_range(facts, first, [(row["table"], row["name"]) for row in alike])
+
+
 def _cheapest(
     analysis: Analysis, walker: KeyWalker, span: Range, plain: list[Edit]
 ) -> tuple[StatementWork, Counter[str]]:
     session, facts, first = analysis.session, analysis.facts, walker.columns[0]
-    others = _joined_tables(analysis)
-    carrying = []
-    if len(walker.columns) == 1:
-        alike = session.rows("catalog.columns_alike", table=facts.table.oid, name=first.name, others=others)
-        carrying = rewriting.carry_range(facts, first, [(row["table"], row["name"]) for row in alike])
+    others, carrying = _joined_tables(analysis), _carrying(analysis, walker)
     conditions, example = walker.example(session, span, _JUDGED_SIZE)
 
     def judged(edits: list[Edit]) -> tuple[StatementWork, Counter[str]]:

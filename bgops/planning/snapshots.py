@@ -8,7 +8,7 @@ from bgops.errors import InvalidStatement
 from bgops.planning import guards, keys, lists, ranges, staging
 from bgops.planning.analysis import Analysis
 from bgops.planning.steps import Compiled
-from bgops.statement import self_reads, shape, snapshots, spans, tree, warnings
+from bgops.statement import names, self_reads, shape, snapshots, spans, tree, warnings
 from bgops.statement.facts import gather
 from bgops.statement.shape import MARKER
 from bgops.statement.snapshots import Split
@@ -37,6 +37,14 @@ def without_locking(analysis: Analysis) -> Analysis:
     return Analysis.of(analysis.session, analysis.text, unlocked, walked, analysis.options)
 
 
+def require_idle_returning(analysis: Analysis) -> None:
+    """A snapshot drops the RETURNING of the statement that it stages, which must therefore do nothing."""
+    found = analysis.facts.shape
+    clause = found.root.returningClause if found.scope is found.root else None
+    if clause and analysis.facts.calls(clause, "volatile"):
+        raise InvalidStatement("a snapshot cannot run the functions in this RETURNING clause; leave it out")
+
+
 def compile_snapshot(analysis: Analysis, reason: str, *, moved_from: KeyWalker | None = None) -> Compiled:
     """With `moved_from`, the statement would have read fresh values, so rows that change are evaluated again."""
     if not can_split(analysis):
@@ -44,6 +52,7 @@ def compile_snapshot(analysis: Analysis, reason: str, *, moved_from: KeyWalker |
             "--method snapshot runs an UPDATE by itself, a DELETE, or an INSERT ... SELECT with no :batch; "
             "split this statement into those, or leave the option out"
         )
+    require_idle_returning(analysis)
     analysis = without_locking(analysis)
     facts, key = analysis.facts, keys.identifying_key(analysis)
     split = snapshots.Splitter(facts, analysis.set_by_foreign_keys).split()
@@ -122,8 +131,6 @@ def _update(
     analysis: Analysis, key: Index | None, split: Split, unchanged: list[str]
 ) -> tuple[tuple[str, str], bool]:
     found = analysis.facts.shape
-    if found.root.returningClause and analysis.facts.calls(found.root.returningClause, "volatile"):
-        raise InvalidStatement("a snapshot cannot run the functions in this RETURNING clause; leave it out")
     clauses = Clauses.of(found.source, found.scope)
     head = f"UPDATE {found.source.text(clauses.target, clauses.target_end)} {split.assignments} FROM "
     tail = _and([*unchanged, *_own_filter(analysis, key, split), *split.mixed_filter])
@@ -139,17 +146,13 @@ def _delete(
     found = analysis.facts.shape
     source, write = found.source, found.scope
     clauses = Clauses.of(source, write)
-    if (
-        write is not found.root
-        and tree.sources(write)
-        and any(
-            output.val.tag == "ColumnRef" and output.val.words("fields") == ["*"]
-            for output in write.returningClause.exprs
-        )
+    passed_on = None if write is found.root else write.returningClause
+    if passed_on and any(
+        names.columns_read(analysis.facts, passed_on, item) for item in names.from_items(write)[1:]
     ):
-        name = tree.visible_name(write.relation)
         raise InvalidStatement(
-            f"RETURNING * includes the columns of USING, which are not staged; write {name}.*"
+            "RETURNING includes columns of USING, which are not staged; return only those of the deleted "
+            f"rows, such as {tree.visible_name(write.relation)}.*"
         )
     end = clauses.end if write is found.root else clauses.returning
     where = f"WHERE {MARKER}{_and(_own_filter(analysis, key, split))}"

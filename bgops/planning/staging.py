@@ -142,6 +142,13 @@ def target_walker(
     identifying = [(each.expression, each.column.name) for each in outputs]
     query, is_scan = listing(analysis, [*identifying, *values], terms)
     value_columns = typed(analysis, "true".join(shape.split(query)), [name for _, name in values])
+    if any(column.type == "bpchar" for column in value_columns):
+        # Staged values are cast to text, which would drop the padding of a char(n).
+        padded = [
+            (f"textin(bpcharout({text}))" if column.type == "bpchar" else text, name)
+            for (text, name), column in zip(values, value_columns, strict=True)
+        ]
+        query, is_scan = listing(analysis, [*identifying, *padded], terms)
     made = walker(
         analysis,
         query,

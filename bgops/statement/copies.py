@@ -36,6 +36,8 @@ def with_ranges(facts: Facts) -> Iterator[tuple[str, Node]]:
     select = query.subquery if query.tag == "RangeSubselect" else query
     if select.tag != "SelectStmt" or not select.targetList or not select.fromClause:
         return
+    if select.targetList[0].location < 0:  # `TABLE name`, which has no place for a WHERE
+        return
     keyword = source.place(select.targetList[0])
     depth = source.tokens[keyword].depth
     while source.tokens[keyword].kind != "SELECT" or source.tokens[keyword].depth > depth:
@@ -59,15 +61,21 @@ def target_columns(facts: Facts, insert: Node) -> list[str]:
     return [column.name for column in insert.items("cols")] or list(facts.tables[insert.relation].columns)
 
 
-def untyped_outputs(facts: Facts, select: Node) -> list[int]:
+def untyped_outputs(facts: Facts, select: Node, count: int) -> list[int]:
     """The positions of bare strings and NULLs. An INSERT reads those as the column's type, but a subquery as text."""
-    found, position = [], 0
-    for output in select.items("targetList"):
-        value = output.val
-        if value.tag == "A_Const" and (value.sval or value.isnull):
-            found.append(position)
-        position += len(names.names_of_output(facts, output))
-    return found
+    outputs = select.items("targetList")
+    widths = [len(names.names_of_output(facts, output)) for output in outputs]
+    stars = [n for n, output in enumerate(outputs) if _is_star(output.val)]
+    # Only the server knows how many columns a function's star stands for, so those after the last star count back.
+    return [
+        count - len(outputs) + n if stars and n > stars[-1] else sum(widths[:n])
+        for n, output in enumerate(outputs)
+        if output.val.tag == "A_Const" and (output.val.sval or output.val.isnull)
+    ]
+
+
+def _is_star(value: Node) -> bool:
+    return any(part.tag == "A_Star" for part in value.items("fields") + value.items("indirection"))
 
 
 def require_selecting(insert: Node) -> None:

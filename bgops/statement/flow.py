@@ -6,7 +6,7 @@ or returns rows when there are none, would give a different answer in batches.
 """
 
 from bgops.errors import InvalidStatement
-from bgops.statement import tree
+from bgops.statement import names, tree
 from bgops.statement.facts import Facts
 from bgops.statement.tree import QUERIES, Node
 
@@ -46,6 +46,11 @@ class Flow:
         except RecursionError:  # hundreds of WITH queries, each reading the one before
             raise InvalidStatement(tree.TOO_DEEP) from None
         for write in unfed:
+            if write.tag == "InsertStmt" and shape.scope.tag == "DeleteStmt" and write.returningClause:
+                raise InvalidStatement(
+                    "the INSERT does not depend on the batch's rows, so it would repeat with every batch; to move "
+                    "rows, delete them first: WITH moved AS (DELETE ... RETURNING *) INSERT ... SELECT ... FROM moved"
+                )
             name = f" on {self._facts.tables[write.relation].label}" if write.relation else ""
             raise _repeats(f"the {tree.verb(write)}{name}, which does not depend on the batch's rows,")
 
@@ -123,7 +128,7 @@ class Flow:
             raise _per_batch("ORDER BY before ON CONFLICT DO NOTHING")
         if any(call.over for call in query.find("FuncCall", nested=False)):
             raise _per_batch("a window function")
-        if aggregates := self._facts.calls(query, "aggregate", nested=False):
+        if aggregates := self._facts.calls(query, "aggregate", nested=False) or self._outer_aggregates(query):
             raise _per_batch(f"the aggregate {aggregates[0]}()")
         if any(query.find("JsonArrayAgg", "JsonObjectAgg", nested=False)):
             raise _per_batch("a JSON aggregate")
@@ -133,6 +138,17 @@ class Flow:
             )
         if any(w.matchKind == "MERGE_WHEN_NOT_MATCHED_BY_SOURCE" for w in query.items("mergeWhenClauses")):
             raise _repeats("WHEN NOT MATCHED BY SOURCE")
+
+    def _outer_aggregates(self, query: Node) -> list[str]:
+        """An aggregate in a subquery belongs to the query around it, if it reads only that query's columns."""
+        facts, own, found = self._facts, set(names.from_items(query)), []
+        for call in query.find("FuncCall") if query.tag == "SelectStmt" else ():
+            name = call.words("funcname")[-1]
+            if not call.over and facts.functions.get(name, {}).get("aggregate"):
+                read = [names.meanings(facts, reference) for reference in call.find("ColumnRef")]
+                if read and all(each and each[0].is_certain and each[0].item in own for each in read):
+                    found.append(name)
+        return found
 
 
 def subqueries(facts: Facts, flow: Flow) -> bool:

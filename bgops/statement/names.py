@@ -26,7 +26,7 @@ def meanings(facts: Facts, reference: Node) -> list[Meaning]:
     is_certain = True
     for query, items in _scopes(reference):
         if qualifiers:
-            if found := [item for item in items if item_name(item) == qualifiers[-1]]:
+            if found := [item for item in items if _is_named(facts, item, qualifiers)]:
                 return [Meaning(found[0], name)]
         elif name == WHOLE_ROW:
             return [Meaning(item, name) for item in items]
@@ -134,6 +134,12 @@ def _traced(facts: Facts, item: Node, column: str) -> Meaning | None:
         elif names_of_output(facts, output) == [column]:
             return origin(facts, output.val)
     return None
+
+
+def _is_named(facts: Facts, item: Node, qualifiers: list[str]) -> bool:
+    """One FROM can have tables of the same name from two schemas."""
+    in_schema = len(qualifiers) == 1 or (item in facts.tables and facts.tables[item].schema == qualifiers[-2])
+    return in_schema and item_name(item) == qualifiers[-1]
 
 
 def _outputs(query: Node) -> list[Node]:

@@ -28,6 +28,21 @@ def value_name(position: int) -> str:
     return f"bgops_value{position}"
 
 
+def _width(part: Node) -> int | None:
+    """The number of columns of a subquery that stands for a row, as in `SET (a, b) = ...` or `(a, b) < ...`."""
+    parent = part.parent
+    if parent is None or part.subLinkType != "EXPR_SUBLINK":
+        return None
+    if (
+        parent.tag == "A_Expr"
+        and parent.kind == "AEXPR_OP"
+        and parent.lexpr
+        and parent.lexpr.tag == "RowExpr"
+    ):
+        return len(parent.lexpr.items("args"))
+    return int(parent.ncolumns) if parent.tag == "MultiAssignRef" else None
+
+
 class Splitter:
     def __init__(self, facts: Facts, unsteady: Collection[str]) -> None:
         """`unsteady` has the columns that the statement's own foreign key actions change, which are read once."""
@@ -67,9 +82,22 @@ class Splitter:
             return
         if node.tag == "SubLink" or (node.tag == "ColumnRef" and self._is_staged(node)):
             yield node
-        else:
-            for child in node.children():
-                yield from self._staged_parts(child)
+            return
+        parts = [part for child in node.children() for part in self._staged_parts(child)]
+        yield from [node] if any(self._needs(node, part) for part in parts) else parts
+
+    def _needs(self, node: Node, part: Node) -> bool:
+        """Whether a part can be staged only together with this expression around it."""
+        if node.tag == "FuncCall" and part.parent is node and part.tag == "ColumnRef":
+            # A subquery's whole row has no type to be read back as, but `to_jsonb(q)` has.
+            is_row = any(each.column == WHOLE_ROW for each in names.meanings(self._facts, part))
+            return is_row and node.funcformat == "COERCE_EXPLICIT_CALL"
+        is_scalar = any(link.subLinkType == "EXPR_SUBLINK" for link in part.find("SubLink"))
+        if node.tag not in ("CaseExpr", "CoalesceExpr") or not is_scalar:
+            return False
+        # A subquery may fail for the rows that do not take its branch, so it must not be run for them.
+        always_run = node.args[0] if node.tag == "CoalesceExpr" else node.arg or node.args[0].expr
+        return not part.is_within(always_run)
 
     def _inner_parts(self, link: Node) -> Iterator[Node]:
         yield from link.find("RangeVar")
@@ -102,7 +130,7 @@ class Splitter:
     def _with_staged_values(self, parts: list[Node], span: Span) -> str:
         edits: dict[Span, Edit] = {}
         for part in parts:
-            place = (spans.of_subquery if part.tag == "SubLink" else spans.of_column)(self._source, part)
+            place = spans.of_part(self._source, part)
             # The parser repeats the subquery of `SET (a, b) = (SELECT ...)` for each column.
             if place not in edits:
                 edits[place] = place, self._stage(part, self._source.text(*place))
@@ -112,15 +140,18 @@ class Splitter:
     def _stage(self, part: Node, text: str) -> str:
         if part.tag == "ColumnRef" and part.words("fields")[-1] == WHOLE_ROW:
             raise InvalidStatement(f"{text} cannot be staged; name the columns that it stands for")
-        if not (part.parent and part.parent.tag == "MultiAssignRef"):
+        if (width := _width(part)) is None:
             return self._value(text)
         if self._facts.calls(part, "volatile"):
             raise InvalidStatement(
-                "a subquery with a volatile function sets several columns; move it into FROM"
+                "a subquery with a volatile function gives several columns; move it into FROM"
             )
-        columns = [f"c{n}" for n in range(part.parent.ncolumns)]
+        columns = [f"c{n}" for n in range(width)]
+        # MATERIALIZED gives each column the same query plan, so that a LIMIT picks the same row for all of them.
         each = (
-            self._value(f"(SELECT {name} FROM {text} AS bgops_row ({', '.join(columns)}))")
+            self._value(
+                f"(WITH bgops_row ({', '.join(columns)}) AS MATERIALIZED {text} SELECT {name} FROM bgops_row)"
+            )
             for name in columns
         )
         return f"ROW({', '.join(each)})"

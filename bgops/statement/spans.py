@@ -2,7 +2,7 @@
 
 from bgops.errors import InvalidStatement
 from bgops.statement import tree
-from bgops.statement.source import OPEN, Source, Span
+from bgops.statement.source import CLOSE, OPEN, Source, Span
 from bgops.statement.tree import Node
 
 _AFTER_WHERE = ("GROUP_P", "HAVING", "WINDOW", "ORDER", "LIMIT", "OFFSET", "FETCH", "FOR", "RETURNING")
@@ -23,6 +23,21 @@ def of_subquery(source: Source, link: Node) -> Span:
         while source.tokens[start].depth > depth:
             start -= 1
     return start, stop
+
+
+def of_part(source: Source, node: Node) -> Span:
+    """A column, a subquery, a CASE, or a call such as `f(...)` or `COALESCE(...)`."""
+    if node.tag in ("ColumnRef", "SubLink"):
+        return (of_column if node.tag == "ColumnRef" else of_subquery)(source, node)
+    start = source.place(node)
+    opener, closer = ("CASE", "END_P") if node.tag == "CaseExpr" else (OPEN, CLOSE)
+    unclosed = 0
+    for place in source.level(start):
+        kind = source.tokens[place].kind
+        unclosed += (kind == opener) - (kind == closer)
+        if kind == closer and not unclosed:
+            break
+    return start, place + 1
 
 
 def first_place(source: Source, node: Node) -> int:

@@ -33,9 +33,13 @@ def misplaced_columns(facts: Facts, write: Node) -> Iterator[str]:
             inner = ", ".join(
                 names.item_name(item) or "its source" for item in names.from_items(link.subselect)
             )
+            effect = "every row matches itself"
+            clauses = [*link.subselect.items("whereClause"), *tree.sources(link.subselect)]
+            if any(names.columns_read(facts, clause, write.relation) for clause in clauses):
+                effect = "it is compared with itself, and only the subquery's filter counts, as with EXISTS"
             yield (
                 f"in the subquery, {own[0]} means the column of {facts.tables[write.relation].label} and not one "
-                f"of {inner}, so every row matches itself"
+                f"of {inner}, so {effect}"
             )
 
 
