@@ -81,4 +81,6 @@ def test_the_summary_comes_first_and_says_what_is_read_once(tables):
 def test_the_range_is_carried_into_a_join_although_the_table_is_still_empty(tables):
     result = tables.cli("enqueue", "UPDATE empty SET n = rate FROM rates WHERE rates.code = empty.id")
     assert result.returncode == 0, result.stderr
-    assert "rates.code" in tables.value("SELECT work ->> 'carrying' FROM bgops.operations")
+    assert "rates.code" in tables.value(
+        "SELECT definition ->> 'carrying' FROM bgops.background_operation_workers"
+    )
