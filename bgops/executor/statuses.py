@@ -68,7 +68,8 @@ def release(
             return
         pace.sample(connection, record)
         remaining = jobs.remaining(connection, record)
-        if before["bounded"] and not remaining.pending and not remaining.waiting:
+        has_no_jobs = before["bounded"] and not remaining.pending and not remaining.waiting
+        if has_no_jobs and not (record.method != "range" and staged.changed(connection, record).due):
             reason, change = None, _when_all_is_done(connection, record, before["bad_rows"])
         elif before["running"] and had_slot and reason:
             change = _for_reason(connection, record, reason, remaining)
@@ -108,8 +109,6 @@ def _when_all_is_done(session: Session, record: Record, bad_rows: int) -> Transi
             record, Hold(WaitKind.REFRESHES, error and f"they fail with an error ({error})", is_private=True)
         )
     changed = staged.changed(session, record) if record.method != "range" else staged.Changed(0, 0, None)
-    if changed.due:
-        return Transition(Status.QUEUED)
     if changed.bad and not bad_rows:
         return _for_changed_rows(record, changed)
     if bad_rows:
