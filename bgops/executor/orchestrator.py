@@ -108,6 +108,8 @@ class Orchestrator:
                 staging.run(connection, self._slot, self._record, walker, self._pacer.pacing.lock_timeout)
             except DatabaseError as error:
                 if classify(error) is ErrorKind.DEADLINE:
+                    if not self._stop.is_set():
+                        self._read_state()  # A pause is no reason for a hold.
                     why = (
                         "its runner stopped first"
                         if self._stop.is_set()
