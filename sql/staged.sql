@@ -3,9 +3,11 @@
 -- name: set_key_bounds
 UPDATE bgops.background_operation_workers SET key_bounds = %(bounds)s::jsonb, estimated_rows = %(rows)s WHERE id = %(id)s;
 
--- name: begin
--- Only one slot stages at a time. The rounds are read once it has its turn.
+-- name: take_turn
+-- Only one slot stages at a time.
 SELECT pg_advisory_xact_lock(hashtextextended('bgops.staging ' || %(id)s, 0));
+
+-- name: rounds
 SELECT staging_rounds FROM bgops.background_operation_workers WHERE id = %(id)s AND partition = %(partition)s;
 
 -- name: raise_work_mem

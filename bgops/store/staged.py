@@ -4,6 +4,7 @@ import json
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 
+from bgops.db.errors import is_lock_conflict
 from bgops.db.keys import Key, Range
 from bgops.db.queries import query
 from bgops.db.quoting import Sql, set_local
@@ -38,8 +39,16 @@ def set_key_bounds(session: Session, operation: int, span: Range, estimate: int)
 
 
 def begin_round(session: Session, record: Record) -> bool:
-    """Returns False if another slot has staged this round since the record was read."""
-    return bool(session.value("staged.begin", **record.where) == record.staging_rounds)
+    """Returns False if another slot is staging this round, or has done so since the record was read."""
+    try:
+        session.rows("staged.take_turn", id=record.id)
+    except DatabaseError as error:
+        if is_lock_conflict(error):
+            return False
+        raise
+    # If it kept its lock on the table of operations, dropping an old partition would cancel a long staging.
+    with session.rolled_back():
+        return bool(session.value("staged.rounds", **record.where) == record.staging_rounds)
 
 
 def should_stop(session: Session, slot: Slot) -> bool:
@@ -64,6 +73,11 @@ def stage(
     if exact_text:
         found = query("staged.found_then_set", listing=Sql(listing), settings=Sql(exact_text))
     size = " + ".join(f"coalesce(octet_length({name}::text), 0)" for name in wide)
+    # concat() uses the type's output function. A cast to text can lose something, such as trailing spaces.
+    texts = {
+        name: f"CASE num_nulls({name}) WHEN 0 THEN concat({name}) END" if name in wide else f"{name}::text"
+        for name in columns
+    }
     return int(
         session.value(
             "staged.stage",
@@ -72,7 +86,7 @@ def stage(
             before=record.staged_rows,
             chunk=ROWS_IN_A_CHUNK,
             bytes=Sql(f"sum({size}) OVER (ROWS UNBOUNDED PRECEDING)" if wide else "0"),
-            arrays=Sql(", ".join(f'array_agg({name}::text COLLATE "C") AS {name}' for name in columns)),
+            arrays=Sql(", ".join(f'array_agg({text} COLLATE "C") AS {name}' for name, text in texts.items())),
             places=Sql(", ".join(f"({place}, {name})" for place, name in enumerate(columns))),
             sources=list(sources),
         )
