@@ -101,7 +101,18 @@ class StagedWalker(Walker):
             for column, row in zip(self.staged, arrays, strict=True)
             if column.prunes
         ]
+        if first == last and not self.inserts:
+            constants += self._only_this_row(session, first)
         return [self._from_item(first) + "".join(constants)]
+
+    def _only_this_row(self, session: Session, number: int) -> list[str]:
+        """A small table is filtered before it is joined, so one row's error would be blamed on every other."""
+        (values,) = staged.names(session, self._record, [number], self.named_by)
+        return [
+            f" AND {column.compare(self.qualifier, '=', value)}"
+            for column, value in zip(self.columns, values, strict=True)
+            if value is not None
+        ]
 
     def example(self, session: Session, span: Range, rows: int) -> tuple[list[str], Range]:
         return [self.probe_condition()], span
