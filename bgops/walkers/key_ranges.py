@@ -1,7 +1,7 @@
 """Finds ranges by walking the key's index, so that neither gaps nor rare matches make a batch long."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 from bgops.db.catalog import estimated_rows
@@ -12,11 +12,13 @@ from bgops.db.quoting import literal, set_local
 from bgops.db.session import Session
 from bgops.db.settings import EXACT_TEXT, INDEX_ORDER
 from bgops.errors import DatabaseError
+from bgops.store.operations import Record
 from bgops.stored import from_fields
 from bgops.walkers.protocol import Walker
 
 # Equal values of these types always have equal text. Not so 1.0 and 1.00, or 'a' and 'A' in citext.
 _ONE_SPELLING = ("int8", "uuid", "date", "timestamp")
+_MANY_PARTITIONS = 16
 
 
 @dataclass(kw_only=True)
@@ -37,9 +39,17 @@ class KeyWalker(Walker):
     alternatives: Sequence[Sequence[str]] = ()  # for each side of an OR in the filter, its bounding terms
     is_ordered: bool = False
 
+    # How far ahead in the key's first column a chunk's end is looked for at first. With 0, there is no limit.
+    _reach: int = field(init=False, default=0, compare=False)
+
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> Self:
         return from_fields(cls, {**stored, "columns": [from_fields(KeyColumn, c) for c in stored["columns"]]})
+
+    def open(self, record: Record) -> None:
+        first = self.columns[0]
+        if len(record.family) > _MANY_PARTITIONS and first.type == "int8" and first.default_order:
+            self._reach = 1
 
     def conditions(self, session: Session, span: Range) -> list[str]:
         shared = 0
@@ -54,6 +64,20 @@ class KeyWalker(Walker):
 
     def next_chunk(self, session: Session, span: Range, rows: int) -> Chunk:
         """The first `rows` rows of the range, and all that tie with the last."""
+        if not self._reach:
+            return self._first_rows(session, span, rows)
+        # A query locks every partition that its bounds leave, so a short range is tried before a longer one.
+        start = int(span.low[0])
+        while True:
+            end = start + self._reach
+            near = replace(span, high=(str(end), *span.high[1:])) if end < int(span.high[0]) else span
+            chunk = self._first_rows(session, near, rows)
+            if near is span or not chunk.is_last:
+                self._reach = 2 * abs(int(chunk.span.high[0]) - start) + 1
+                return chunk
+            self._reach *= 4
+
+    def _first_rows(self, session: Session, span: Range, rows: int) -> Chunk:
         passed = 0
         for condition in self.conditions(session, span):
             found = self._keys([condition, *self.skipping], offset=max(rows - passed, 1) - 1)
