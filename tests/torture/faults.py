@@ -5,6 +5,7 @@ import signal
 import time
 from collections.abc import Callable
 
+from tests.support.staging import AT_THE_GATE
 from tests.torture import servers
 from tests.torture.site import RUNNERS, Runner, Site
 from tests.torture.workload import STAGING_METHODS, Workload
@@ -14,13 +15,9 @@ _UPGRADE, _REPLACEMENT = "schema upgraded", "old runner replaced"
 _BETWEEN_STEPS = 12
 _STAGING_WAIT = 3.0
 
-_STAGING_RUNNERS = """
-SELECT s.runner FROM bgops.slots s JOIN bgops.operations o ON o.id = s.operation_id
-WHERE o.waiting_kind = 'staging'"""
-_TERMINATE_STAGING = """
-SELECT pg_terminate_backend(a.pid)
-FROM pg_stat_activity a JOIN bgops.operations o ON a.application_name ~ ('^bgops operation ' || o.id || '\\M')
-WHERE o.waiting_kind = 'staging'"""
+_STAGING_RUNNERS = f"""
+SELECT runner FROM bgops.slots, ({AT_THE_GATE}) AS staging WHERE right(application_name, 12) = right(id::text, 12)"""
+_TERMINATE_STAGING = f"SELECT pg_terminate_backend(pid) FROM ({AT_THE_GATE}) AS staging"
 _END_LEASES = """
 UPDATE bgops.slots SET expires_at = now()
 WHERE id IN (SELECT id FROM bgops.slots WHERE runner LIKE %s FOR UPDATE SKIP LOCKED)"""
@@ -58,15 +55,11 @@ class Faults:
             "read-only primary": (6, lambda: servers.turn_read_only(site, chance.uniform(0.2, 0.8))),
             "table dropped": (5, lambda: self._take_table("dropped")),
             "table replaced": (5, lambda: self._take_table("replaced")),
+            "SIGKILL while staging": (4, lambda: self._while_staging(self._kill_stager)),
+            "pg_terminate_backend while staging": (4, lambda: self._while_staging(self._terminate_stager)),
             _UPGRADE: (0, site.upgrade_schema),
             _REPLACEMENT: (0, site.replace_old_runner),
         }
-        if STAGING_METHODS:
-            self.kinds["SIGKILL while staging"] = (1, lambda: self._while_staging(self._kill_stager))
-            self.kinds["pg_terminate_backend while staging"] = (
-                1,
-                lambda: self._while_staging(self._terminate_stager),
-            )
 
     def deal(self, count: int) -> list[str]:
         """Every kind once, if there is room, and the rest by weight. The upgrade's steps come early, in order."""
@@ -119,14 +112,15 @@ class Faults:
 
     def _while_staging(self, strike: Callable[[], bool]) -> bool:
         """Staging is soon over, so this queues an operation that will stage, and watches for it."""
-        if not self._site.is_upgraded:
+        if self._site.new_runners < RUNNERS:
             return False
         self._workload.add(self._chance.choice(STAGING_METHODS))
         deadline = time.monotonic() + _STAGING_WAIT
         while time.monotonic() < deadline:
             if strike():
                 return True
-            time.sleep(0.01)
+            self._site.tend()
+            time.sleep(0.05)
         return False
 
     def _kill_stager(self) -> bool:

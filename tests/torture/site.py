@@ -50,6 +50,10 @@ class Site:
         self.runners = [Runner(port, self._start(port, is_old=True)) for port in ports]
         self.deaths: list[str] = []
 
+    @property
+    def new_runners(self) -> int:
+        return sum(not runner.is_old for runner in self.runners)
+
     def command(self, *args: object) -> str:
         """Runs a command of the version that the schema is at, and returns what it printed."""
         return counters.ok(self.db, *args) if self.is_upgraded else self._release.ok(self.db, *args)

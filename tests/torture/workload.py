@@ -3,17 +3,17 @@
 import random
 from dataclasses import dataclass
 
-from tests.support import counters
-from tests.torture.site import CAPACITY, Site
+from tests.support import counters, staging
+from tests.torture.site import CAPACITY, RUNNERS, Site
 
-# Each operation that is queued after the upgrade draws one for `--method`. None leaves the option out.
-METHODS: tuple[str | None, ...] = (None,)
+# Each operation draws one for `--method`. None leaves the option out.
+METHODS: tuple[str | None, ...] = (None, "range", "list", "snapshot")
 STAGING_METHODS = [method for method in METHODS if method in ("list", "snapshot")]
 
-# It adds one, as the others do, but reads its own table. The sleep makes staging last until a fault can strike.
-_NEEDS_SNAPSHOT = (
-    "UPDATE {0} SET n = n + s.one FROM (SELECT count(*) / count(*) AS one FROM {0}, pg_sleep(0.3)) s"
-)
+# It adds one, as the others do, but takes that from its own table.
+_NEEDS_SNAPSHOT = "UPDATE {0} SET n = n + s.one FROM (SELECT count(*) / count(*) AS one FROM {0}) s"
+# Staging lasts long enough for a fault to strike it.
+_STAGING_SECONDS = 0.5
 
 # More than there are slots, so that the capacity is always pressed against.
 _OPEN = CAPACITY + 2
@@ -36,10 +36,12 @@ class Workload:
         self.queued = self.ended = self.rows_checked = self.rows_wrong = 0
         self.problems: list[str] = []
         counters.record_batches(site.db)
+        staging.create_gate(site.db, _STAGING_SECONDS)
 
     def top_up(self) -> None:
         while len(self.open) < _OPEN:
-            self.add(self._chance.choice(METHODS) if self._site.is_upgraded else None)
+            # Only new runners can stage, and with too few of them such operations would crowd out all others.
+            self.add(self._chance.choice(METHODS) if self._site.new_runners >= RUNNERS / 2 else None)
 
     def add(self, method: str | None) -> None:
         db, chance = self._site.db, self._chance
@@ -49,6 +51,8 @@ class Workload:
         statement = counters.create(db, table, rows, chance.choice(list(counters.KEYS)))
         if method == "snapshot":
             statement = _NEEDS_SNAPSHOT.format(table)
+        if method in STAGING_METHODS:
+            statement += f" WHERE {staging.GATE}"
         db.execute(f"ALTER TABLE {table} ADD visits int DEFAULT 0")
         counters.record_batches(db, table, seconds=_BATCH_SECONDS)
         options = ["--batch-size", size, "--parallel", chance.choice([1, 1, 2, 4]), "--name", table]
