@@ -5,8 +5,15 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from benchmarks.harness import require, seconds
-from tests.support import Cluster, Database
+from tests.support import Cluster, Database, wait_until
 from tests.support.servers import local_binaries
+
+_ROWS_READ = """
+SELECT ((SELECT sum(seq_tup_read) FROM pg_stat_user_tables WHERE schemaname = 'public')
+        + (SELECT sum(idx_tup_read) FROM pg_stat_user_indexes WHERE schemaname = 'public'))::bigint"""
+_SESSIONS = (
+    "SELECT count(*) FROM pg_stat_activity WHERE datname = current_database() AND application_name ~ '^bgops'"
+)
 
 KEYS = {"bigint": "g", "uuid": "md5(g::text)::uuid"}
 
@@ -69,3 +76,9 @@ def one_statement(task: Task) -> Callable[[Database], float]:
 
 def bgops_run(task: Task, *options: object) -> Callable[[Database], float]:
     return lambda database: seconds(lambda: database.ok("run", task.sql, *options, timeout=600))
+
+
+def rows_read(database: Database) -> int:
+    """From the user's tables and indexes. A backend reports what it has read when it ends."""
+    wait_until(lambda: not database.value(_SESSIONS), "the runner's sessions to end")
+    return int(database.value(_ROWS_READ))

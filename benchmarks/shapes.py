@@ -6,9 +6,9 @@ import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
-from benchmarks.data import Task, fill_items, one_statement
+from benchmarks.data import Task, fill_items, one_statement, rows_read
 from benchmarks.harness import Figure, interleaved, peak_megabytes, require, seasoned_cluster
-from tests.support import Cluster, Database, wait_until
+from tests.support import Cluster, Database
 
 SMALL, LARGE = 100_000, 1_000_000
 
@@ -50,12 +50,6 @@ SHAPES = {
 _CONTENTS = """
 SELECT (SELECT sum(hashtextextended(i::text, 0)) FROM items i),
        (SELECT sum(hashtextextended(a::text, 0)) FROM archive a)"""
-_ROWS_READ = """
-SELECT ((SELECT sum(seq_tup_read) FROM pg_stat_user_tables WHERE schemaname = 'public')
-        + (SELECT sum(idx_tup_read) FROM pg_stat_user_indexes WHERE schemaname = 'public'))::bigint"""
-_SESSIONS = (
-    "SELECT count(*) FROM pg_stat_activity WHERE datname = current_database() AND application_name ~ '^bgops'"
-)
 
 
 @dataclass
@@ -90,9 +84,7 @@ class Trial:
         self.peak_megabytes = max(self.peak_megabytes, peak_megabytes(process))
         took = time.perf_counter() - began
         require(process.returncode == 0, f"bgops run to succeed: {process.stderr_text}")
-        # A backend reports what it has read when it ends.
-        wait_until(lambda: not database.value(_SESSIONS), "its sessions to end")
-        self.rows_read = database.value(_ROWS_READ)
+        self.rows_read = rows_read(database)
         self.method = json.loads(database.ok("show", 1, "--json"))["method"]
         return took
 

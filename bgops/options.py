@@ -16,7 +16,7 @@ from bgops import units
 from bgops.errors import InvalidOption
 
 METHODS = ("auto", "range", "list", "snapshot")
-GUARDS = ("no-where", "self-read", "row-security", "foreign-table")
+GUARDS = ("no-where", "self-read", "row-security", "foreign-table", "delete-trigger")
 
 # The headings under which `--help` lists the options.
 WORK, IDENTITY, SIZE, SPEED, HOLDS, SAFETY, CONNECTION = HEADINGS = (
@@ -186,6 +186,11 @@ class Pacing:
     def lag_limit(self) -> float:
         return 10.0 if self.max_lag is None else self.max_lag
 
+    @property
+    def largest_batch(self) -> float:
+        """The most rows that must go together for every limit to hold."""
+        return max(min(self.batch_size or math.inf, self.canary / 4, self.rate / 5), 1)
+
     def deadline(self, deadlock_timeout: float) -> float:
         """By default a batch gives up before the application's deadlock check can fire."""
         return min(deadlock_timeout / 2, 2.0) if self.batch_timeout is None else self.batch_timeout
@@ -287,6 +292,19 @@ class Options:
         WORK,
         "How to split it into batches. bgops plan says which auto chooses, and why. [auto]",
     )
+    schemas: str | None = _what(
+        None, "PATTERN", WORK, "Run it in each schema that matches a pattern such as 'tenant_*'."
+    )
+    cascade: bool = _what(
+        False, None, WORK, "For a DELETE, do its foreign keys' actions in batches too, children first."
+    )
+    follow: tuple[str, ...] = _what(
+        (),
+        "LINK",
+        WORK,
+        "With --cascade, also delete through this: a foreign key's name, child.column, child.column=parent.column, "
+        "or all for every key with no action.",
+    )
     after: tuple[str, ...] = _what((), "OP", IDENTITY, "Start only when that operation has finished.")
     unordered: bool = _what(
         False, None, IDENTITY, "Do not wait for earlier operations on the table, or make later ones wait."
@@ -307,6 +325,7 @@ class Options:
         reject_unknown(allow, GUARDS, "--allow name")
         method = str(given.get("method") or "auto")
         reject_unknown([method], METHODS, "--method")
+        follow = tuple(text.strip() for text in _texts(given.get("follow")))
         return cls(
             method=method,
             name=check_name(given.get("name")),
@@ -314,6 +333,9 @@ class Options:
             allow=tuple(allow),
             key=tuple(name for text in _texts(given.get("key")) for name in _columns(text)),
             table=None if given.get("table") is None else str(given["table"]),
+            schemas=None if given.get("schemas") is None else str(given["schemas"]),
+            cascade=_switch(given, "cascade") or bool(follow),
+            follow=follow,
             after=_texts(given.get("after")),
             unordered=_switch(given, "unordered"),
             set=_settings(given.get("set")),

@@ -2,6 +2,20 @@
 
 CREATE SCHEMA bgops;
 
+CREATE FUNCTION bgops.add_written(a jsonb, b jsonb) RETURNS jsonb
+    LANGUAGE plpgsql IMMUTABLE
+    AS $$
+BEGIN
+    IF a IS NULL OR b IS NULL THEN
+        RETURN coalesce(a, b);
+    END IF;
+    RETURN a || (
+        SELECT jsonb_object_agg(key, ARRAY[coalesce((a -> key ->> 0)::bigint, 0) + (value ->> 0)::bigint,
+                                           coalesce((a -> key ->> 1)::bigint, 0) + (value ->> 1)::bigint,
+                                           coalesce((a -> key ->> 2)::bigint, 0) + (value ->> 2)::bigint])
+        FROM jsonb_each(b));
+END $$;
+
 CREATE FUNCTION bgops.advance(part integer, operation bigint, job bigint, slot uuid, old_cursor text[], old_last text[], new_cursor text[], new_status integer, examined bigint) RETURNS boolean
     LANGUAGE plpgsql
     SET plan_cache_mode TO 'force_generic_plan'
@@ -77,6 +91,10 @@ CREATE TABLE bgops.background_operation_workers (
     staging_rounds integer DEFAULT 0 NOT NULL,
     staged_rows bigint DEFAULT 0 NOT NULL,
     snapshot_at timestamp with time zone,
+    request jsonb DEFAULT '{}'::jsonb NOT NULL,
+    step integer DEFAULT 1 NOT NULL,
+    step_count integer DEFAULT 1 NOT NULL,
+    other_rows bigint DEFAULT 0 NOT NULL,
     CONSTRAINT operation_ended_has_a_time CHECK (((status = ANY (ARRAY[3, 6])) = (finished_at IS NOT NULL))),
     CONSTRAINT operation_failed_has_an_error CHECK (((status <> 4) OR (error IS NOT NULL))),
     CONSTRAINT operation_held_has_an_end CHECK (((status = 2) = (on_hold_until IS NOT NULL))),
@@ -113,13 +131,18 @@ COMMENT ON COLUMN bgops.background_operation_workers.key_bounds IS 'For staged r
 
 COMMENT ON COLUMN bgops.background_operation_workers.snapshot_at IS 'When its rows were first staged.';
 
+COMMENT ON COLUMN bgops.background_operation_workers.request IS 'Options such as --cascade, with which a repeat is compared.';
+
+COMMENT ON COLUMN bgops.background_operation_workers.other_rows IS 'The part of estimated_rows that is not this step''s: what earlier steps examined, and the estimates of later ones.';
+
 CREATE FUNCTION bgops.ahead_of(operation bgops.background_operation_workers) RETURNS SETOF bigint
     LANGUAGE plpgsql STABLE
     AS $$
 DECLARE
-    tables constant regclass[] := bgops.with_parents(operation.family || operation.writes);
+    tables regclass[];
 BEGIN
     IF operation.started_at IS NULL THEN
+        tables := bgops.with_parents(operation.family || operation.writes);
         RETURN QUERY
         SELECT id FROM bgops.background_operation_workers
         WHERE id = ANY (operation.after_ids) AND finished_at IS NULL
@@ -134,7 +157,88 @@ CREATE FUNCTION bgops.cancel(id bigint) RETURNS text
     LANGUAGE sql
     AS $$ SELECT bgops.steer(id, 'cancel') $$;
 
+CREATE FUNCTION bgops.children_first(row_count bigint, starts integer[], parents integer[], children integer[]) RETURNS TABLE(node integer, start integer, place integer, before integer, after integer)
+    LANGUAGE plpgsql IMMUTABLE
+    AS $$
+DECLARE
+    next_edge integer[];
+    stacked_at integer[];  -- 0 until a row is reached, and -1 once it has been returned
+    stack integer[] := '{}';
+    path integer[] := '{}';
+    cycle_starts integer[] := '{}';
+    top integer := 0;
+    depth integer := 0;
+    cycles integer := 0;
+    current integer;
+    child integer;
+    edge integer;
+BEGIN
+    -- The arrays take about 60 bytes of the server's memory for each row.
+    IF row_count > 10000000 THEN
+        RAISE object_not_in_prerequisite_state USING MESSAGE =
+            'more than 10 million of the rows to delete refer to each other, which is too many to put in order; '
+            'cancel the operation, and delete them in parts with narrower filters';
+    END IF;
+    next_edge := array_fill(0, ARRAY[row_count::integer]);
+    stacked_at := array_fill(0, ARRAY[row_count::integer]);
+    FOR n IN REVERSE cardinality(parents) .. 1 LOOP
+        next_edge[parents[n]] := n;
+    END LOOP;
+    place := 0;
+    FOREACH start IN ARRAY starts LOOP
+        child := start;
+        LOOP
+            IF stacked_at[child] = 0 THEN
+                top := top + 1;
+                stack[top] := child;
+                stacked_at[child] := top;
+                depth := depth + 1;
+                path[depth] := child;
+                cycles := cycles + 1;
+                cycle_starts[cycles] := top;
+            ELSIF stacked_at[child] > 0 THEN
+                WHILE cycle_starts[cycles] > stacked_at[child] LOOP
+                    cycles := cycles - 1;
+                END LOOP;
+            END IF;
+            EXIT WHEN depth = 0;
+            current := path[depth];
+            edge := next_edge[current];
+            IF parents[edge] = current THEN
+                next_edge[current] := edge + 1;
+                child := children[edge];
+                CONTINUE;
+            END IF;
+            child := NULL;
+            depth := depth - 1;
+            IF cycle_starts[cycles] = stacked_at[current] THEN
+                FOR n IN cycle_starts[cycles] .. top LOOP
+                    node := stack[n];
+                    place := place + 1;
+                    before := n - cycle_starts[cycles];
+                    after := top - n;
+                    stacked_at[node] := -1;
+                    RETURN NEXT;
+                END LOOP;
+                top := cycle_starts[cycles] - 1;
+                cycles := cycles - 1;
+            END IF;
+        END LOOP;
+    END LOOP;
+END $$;
+
 CREATE FUNCTION bgops.count_changed(part integer, operation bigint, job bigint, changed bigint) RETURNS void
+    LANGUAGE plpgsql
+    SET plan_cache_mode TO 'force_generic_plan'
+    SET enable_seqscan TO 'off'
+    SET jit TO 'off'
+    AS $$
+BEGIN
+    UPDATE bgops.background_operation_jobs SET rows_changed = rows_changed + changed
+    WHERE partition = part AND operation_id = operation AND id = job;
+END $$;
+
+CREATE FUNCTION bgops.count_written(part integer, operation bigint, job bigint, changed bigint, total bigint, by_table jsonb) RETURNS void
     LANGUAGE plpgsql
     SET plan_cache_mode TO 'force_generic_plan'
     SET enable_seqscan TO 'off'
@@ -144,7 +248,9 @@ CREATE FUNCTION bgops.count_changed(part integer, operation bigint, job bigint, 
 DECLARE
     place constant tid := bgops.lock_job(part, operation, job);
 BEGIN
-    UPDATE bgops.background_operation_jobs SET rows_changed = rows_changed + changed
+    UPDATE bgops.background_operation_jobs
+    SET rows_changed = rows_changed + changed, rows_written = rows_written + total,
+        written = bgops.add_written(written, by_table)
     WHERE partition = part AND ctid = place;
 END $$;
 
@@ -239,12 +345,14 @@ CREATE FUNCTION bgops.erase_statement() RETURNS trigger
     AS $$
 BEGIN
     NEW.outcome := NEW.outcome || jsonb_build_object(
-        'statement', '', 'error', NULL, 'bad_rows', '[]'::jsonb, 'options', (NEW.outcome -> 'options') - 'hold_while');
+        'statement', '', 'error', NULL, 'bad_rows', '[]'::jsonb, 'options', (NEW.outcome -> 'options') - 'hold_while',
+        'steps', (SELECT coalesce(jsonb_agg(step || '{"statement": ""}'), '[]')
+                  FROM jsonb_array_elements(NEW.outcome -> 'steps') AS step));
     NEW.operation := NEW.operation || jsonb_build_object(
         'definition', '{"kind": "statement", "text": "", "batch": ["", ""], "returns_count": false}'::jsonb,
         'walk', (NEW.operation -> 'walk') || '{"bounding": [], "skipping": []}',
         'settings', (SELECT jsonb_object_agg(key, value) FROM jsonb_each(NEW.operation -> 'settings') WHERE key !~ '\.'),
-        'options', '{}'::jsonb, 'defaults', '{}'::jsonb, 'first_key', NULL, 'key_bounds', NULL, 'error', NULL);
+        'options', '{}'::jsonb, 'defaults', '{}'::jsonb, 'step_count', 1, 'first_key', NULL, 'key_bounds', NULL, 'error', NULL);
     RETURN NEW;
 END $$;
 
@@ -278,11 +386,24 @@ BEGIN
         EXIT WHEN NOT EXISTS (SELECT FROM bgops.background_operation_workers WHERE id = operation AND finished_at IS NULL);
     END LOOP;
     DELETE FROM bgops.changed_rows WHERE operation_id = operation;
+    DELETE FROM bgops.partly_deleted WHERE operation_id = operation;
     DELETE FROM bgops.staged_rows WHERE ctid = ANY (ARRAY(
         SELECT ctid FROM bgops.staged_rows WHERE operation_id = operation LIMIT 200 FOR UPDATE SKIP LOCKED));
     GET DIAGNOSTICS deleted = ROW_COUNT;
     RETURN deleted > 0;
 END $$;
+
+CREATE FUNCTION bgops.free_steps() RETURNS void
+    LANGUAGE sql SECURITY DEFINER
+    SET search_path TO 'pg_catalog', 'pg_temp'
+    SET jit TO 'off'
+    AS $$
+    DELETE FROM bgops.steps WHERE operation_id = ANY (ARRAY(
+        SELECT operation_id FROM bgops.steps first WHERE number = 1
+        AND NOT EXISTS (SELECT FROM bgops.background_operation_workers WHERE id = first.operation_id)
+        AND NOT EXISTS (SELECT FROM bgops.identities
+                        WHERE operation_id = first.operation_id AND identity LIKE 'name:%' AND verified_at IS NULL)));
+$$;
 
 CREATE FUNCTION bgops.glance(part integer, operation bigint, slot uuid) RETURNS jsonb
     LANGUAGE plpgsql
@@ -354,18 +475,29 @@ CREATE FUNCTION bgops.is_published() RETURNS boolean
        AND EXISTS (SELECT FROM pg_publication_tables WHERE schemaname = 'bgops' AND tablename ~ '^(background|events|samples)')
 $$;
 
+CREATE FUNCTION bgops.keep_replaced() RETURNS trigger
+    LANGUAGE plpgsql
+    AS $$
+BEGIN
+    INSERT INTO bgops.identities (identity, fingerprint, work, operation_id)
+    VALUES ('replaced:' || OLD.operation_id, '', '', OLD.operation_id);
+    UPDATE bgops.identities SET outcome = OLD.outcome, operation = OLD.operation
+    WHERE identity = 'replaced:' || OLD.operation_id;
+    RETURN NULL;
+END $$;
+
 CREATE FUNCTION bgops.key_order(relation regclass, columns jsonb) RETURNS jsonb
     LANGUAGE plpgsql STABLE
     AS $$
 BEGIN
     RETURN (
-        SELECT jsonb_build_object('table', relation::oid::bigint, 'columns', jsonb_agg(jsonb_build_object(
+        SELECT jsonb_build_object('table', relation::oid::bigint, 'columns', coalesce(jsonb_agg(jsonb_build_object(
             'name', name, 'collation', "collation", 'number', attnum,
             'rules', bgops.describe_collation(to_regcollation("collation")),
             'version', pg_collation_actual_version(to_regcollation("collation")),
             'labels', (SELECT jsonb_agg(enumlabel ORDER BY enumsortorder) FROM pg_enum
                        WHERE enumtypid = (SELECT coalesce(nullif(typbasetype, 0), oid) FROM pg_type WHERE oid = atttypid))
-        ) ORDER BY place))
+        ) ORDER BY place), '[]'))
         FROM ROWS FROM (jsonb_to_recordset(columns) AS (name text, "collation" text)) WITH ORDINALITY
              AS given (name, "collation", place)
         LEFT JOIN LATERAL (SELECT attnum, atttypid FROM pg_attribute WHERE attrelid = relation AND attname = name::name
@@ -431,6 +563,28 @@ BEGIN
     RETURN (SELECT ctid FROM bgops.background_operation_jobs
             WHERE partition = part AND operation_id = operation AND id BETWEEN job AND job
             ORDER BY id DESC LIMIT 1 FOR NO KEY UPDATE);
+END $$;
+
+CREATE FUNCTION bgops.next_step(part integer, operation bigint, ended integer) RETURNS void
+    LANGUAGE plpgsql
+    AS $$
+DECLARE
+    next bgops.steps;
+    done bgops.background_operation_jobs;
+BEGIN
+    SELECT * INTO next FROM bgops.steps WHERE operation_id = operation AND number = ended + 1;
+    done := bgops.reopen(part, operation, next.later_rows);
+    UPDATE bgops.background_operation_jobs SET written = NULL WHERE partition = part AND operation_id = operation;
+    UPDATE bgops.steps SET rows_changed = done.rows_changed - changed_before, written = done.written
+    WHERE operation_id = operation AND number = ended;
+    UPDATE bgops.steps SET changed_before = done.rows_changed WHERE operation_id = operation AND number = next.number;
+    UPDATE bgops.background_operation_workers
+    SET step = next.number, method = next.method, relation = coalesce(to_regclass(next.full_name), 0),
+        bounded = next.schema_name IS NOT NULL AND to_regnamespace(quote_ident(next.schema_name)) IS NULL
+    WHERE partition = part AND id = operation;
+    IF next.schema_name IS NOT NULL AND to_regnamespace(quote_ident(next.schema_name)) IS NULL THEN
+        PERFORM bgops.note(operation, 'step skipped', format('the schema %I has been dropped', next.schema_name), NULL);
+    END IF;
 END $$;
 
 CREATE FUNCTION bgops.note(operation bigint, what text, why text, client text, is_routine boolean DEFAULT false) RETURNS void
@@ -512,6 +666,68 @@ BEGIN
         PERFORM bgops.line_up(id)
         FROM (SELECT id FROM bgops.background_operation_workers WHERE blocked_by = operation ORDER BY id) AS behind;
     END IF;
+END $$;
+
+CREATE TABLE bgops.background_operation_jobs (
+    id bigint NOT NULL,
+    partition integer NOT NULL,
+    operation_id bigint NOT NULL,
+    status smallint DEFAULT 0 NOT NULL,
+    after_key text[],
+    cursor_key text[],
+    last_key text[] NOT NULL,
+    slot_id uuid,
+    retry_at timestamp with time zone,
+    rows_examined bigint DEFAULT 0 NOT NULL,
+    rows_changed bigint DEFAULT 0 NOT NULL,
+    batches bigint DEFAULT 0 NOT NULL,
+    sqlstate text,
+    error text,
+    attempts integer DEFAULT 0 NOT NULL,
+    bad_row jsonb,
+    written jsonb,
+    rows_written bigint DEFAULT 0 NOT NULL,
+    CONSTRAINT job_in_trouble_has_an_error CHECK (((status = ANY (ARRAY[2, 4])) = (error IS NOT NULL))),
+    CONSTRAINT job_status_is_known CHECK ((status = ANY (ARRAY[0, 2, 3, 4]))),
+    CONSTRAINT job_succeeded_is_at_its_end CHECK (((status <> 3) OR (NOT (cursor_key IS DISTINCT FROM last_key)))),
+    CONSTRAINT job_waiting_has_an_end CHECK (((status = 2) = (retry_at IS NOT NULL)))
+)
+PARTITION BY LIST (partition);
+
+COMMENT ON TABLE bgops.background_operation_jobs IS 'A job covers the keys above after_key, up to and including last_key, and is done up to cursor_key.';
+
+COMMENT ON COLUMN bgops.background_operation_jobs.status IS '0 pending, 2 waiting, 3 succeeded, 4 failed.';
+
+COMMENT ON COLUMN bgops.background_operation_jobs.attempts IS 'How many times in a row its key has missed the deadline.';
+
+COMMENT ON COLUMN bgops.background_operation_jobs.bad_row IS 'The `table`, `columns` and `key` that name its bad row.';
+
+COMMENT ON COLUMN bgops.background_operation_jobs.written IS 'By table, the rows inserted, updated and deleted.';
+
+COMMENT ON COLUMN bgops.background_operation_jobs.rows_written IS 'What --canary counts. Under --cascade that is the rows of every table, and otherwise the same as rows_changed.';
+
+CREATE FUNCTION bgops.reopen(part integer, operation bigint, later_rows bigint) RETURNS bgops.background_operation_jobs
+    LANGUAGE plpgsql
+    AS $$
+DECLARE
+    done bgops.background_operation_jobs;
+BEGIN
+    WITH gone AS (
+        DELETE FROM bgops.background_operation_jobs WHERE partition = part AND operation_id = operation RETURNING *
+    )
+    INSERT INTO bgops.background_operation_jobs (partition, operation_id, status, after_key, cursor_key, last_key,
+                                                 rows_examined, rows_changed, batches, rows_written, written)
+    SELECT part, operation, 3, '{}', '{}', '{}', coalesce(sum(rows_examined), 0), coalesce(sum(rows_changed), 0),
+           coalesce(sum(batches), 0), coalesce(sum(greatest(rows_written, rows_changed)), 0), bgops.sum_written(written)
+    FROM gone RETURNING * INTO done;
+    DELETE FROM bgops.changed_rows WHERE operation_id = operation;
+    DELETE FROM bgops.partly_deleted WHERE operation_id = operation;
+    UPDATE bgops.background_operation_workers
+    SET bounded = false, first_key = NULL, key_bounds = NULL, key_order = NULL, staging_rounds = 0, bad_rows = 0,
+        batch_size = NULL, vacuumed_at_rows = done.rows_changed, other_rows = done.rows_examined + later_rows,
+        estimated_rows = greatest(estimated_rows, done.rows_examined + later_rows)
+    WHERE partition = part AND id = operation;
+    RETURN done;
 END $$;
 
 CREATE FUNCTION bgops.resume(id bigint) RETURNS text
@@ -695,43 +911,16 @@ CREATE AGGREGATE bgops.concatenated(anycompatiblearray) (
     STYPE = anycompatiblearray
 );
 
+CREATE AGGREGATE bgops.sum_written(jsonb) (
+    SFUNC = bgops.add_written,
+    STYPE = jsonb
+);
+
 CREATE TABLE bgops.alembic_version (
     version_num character varying(32) NOT NULL
 );
 
 COMMENT ON TABLE bgops.alembic_version IS 'The revision of the oldest program that may use this schema. The view schema_version has the real revision.';
-
-CREATE TABLE bgops.background_operation_jobs (
-    id bigint NOT NULL,
-    partition integer NOT NULL,
-    operation_id bigint NOT NULL,
-    status smallint DEFAULT 0 NOT NULL,
-    after_key text[],
-    cursor_key text[],
-    last_key text[] NOT NULL,
-    slot_id uuid,
-    retry_at timestamp with time zone,
-    rows_examined bigint DEFAULT 0 NOT NULL,
-    rows_changed bigint DEFAULT 0 NOT NULL,
-    batches bigint DEFAULT 0 NOT NULL,
-    sqlstate text,
-    error text,
-    attempts integer DEFAULT 0 NOT NULL,
-    shown_key text[],
-    CONSTRAINT job_in_trouble_has_an_error CHECK (((status = ANY (ARRAY[2, 4])) = (error IS NOT NULL))),
-    CONSTRAINT job_status_is_known CHECK ((status = ANY (ARRAY[0, 2, 3, 4]))),
-    CONSTRAINT job_succeeded_is_at_its_end CHECK (((status <> 3) OR (NOT (cursor_key IS DISTINCT FROM last_key)))),
-    CONSTRAINT job_waiting_has_an_end CHECK (((status = 2) = (retry_at IS NOT NULL)))
-)
-PARTITION BY LIST (partition);
-
-COMMENT ON TABLE bgops.background_operation_jobs IS 'A job covers the keys above after_key, up to and including last_key, and is done up to cursor_key.';
-
-COMMENT ON COLUMN bgops.background_operation_jobs.status IS '0 pending, 2 waiting, 3 succeeded, 4 failed.';
-
-COMMENT ON COLUMN bgops.background_operation_jobs.attempts IS 'How many times in a row its key has missed the deadline.';
-
-COMMENT ON COLUMN bgops.background_operation_jobs.shown_key IS 'The user''s key of a bad row, where last_key is a number.';
 
 CREATE TABLE bgops.changed_rows (
     operation_id bigint NOT NULL,
@@ -903,6 +1092,30 @@ CREATE TABLE bgops.statuses (
     name text NOT NULL
 );
 
+CREATE TABLE bgops.steps (
+    operation_id bigint NOT NULL,
+    number integer NOT NULL,
+    schema_name text,
+    table_name text NOT NULL,
+    full_name text NOT NULL,
+    family bigint[] NOT NULL,
+    statement text NOT NULL,
+    method text NOT NULL,
+    definition jsonb NOT NULL,
+    walk jsonb NOT NULL,
+    settings jsonb NOT NULL,
+    later_rows bigint NOT NULL,
+    changed_before bigint DEFAULT 0 NOT NULL,
+    rows_changed bigint,
+    written jsonb
+);
+
+COMMENT ON COLUMN bgops.steps.schema_name IS 'The schema that --schemas gave it.';
+
+COMMENT ON COLUMN bgops.steps.later_rows IS 'The estimated rows of the steps after it.';
+
+COMMENT ON COLUMN bgops.steps.rows_changed IS 'NULL until the next step has begun.';
+
 CREATE VIEW bgops.operations AS
  SELECT w.id,
     w.name,
@@ -923,9 +1136,9 @@ CREATE VIEW bgops.operations AS
         END AS seconds_left,
     wait.kind_and_text[2] AS waiting_for,
     w.error,
-    (COALESCE(( SELECT jsonb_agg(jsonb_build_object('key', COALESCE(background_operation_jobs.shown_key, background_operation_jobs.last_key), 'sqlstate', background_operation_jobs.sqlstate, 'error', background_operation_jobs.error) ORDER BY background_operation_jobs.id) AS jsonb_agg
+    (COALESCE(( SELECT jsonb_agg(jsonb_build_object('table', COALESCE((background_operation_jobs.bad_row ->> 'table'::text), step.table_name), 'key', COALESCE((background_operation_jobs.bad_row -> 'key'::text), to_jsonb(background_operation_jobs.last_key)), 'sqlstate', background_operation_jobs.sqlstate, 'error', background_operation_jobs.error) ORDER BY background_operation_jobs.id) AS jsonb_agg
            FROM bgops.background_operation_jobs
-          WHERE ((background_operation_jobs.partition = w.partition) AND (background_operation_jobs.operation_id = w.id) AND (background_operation_jobs.status = 4))), '[]'::jsonb) || COALESCE(( SELECT jsonb_agg(jsonb_build_object('key', changed_rows.key, 'sqlstate', '40001', 'error',
+          WHERE ((background_operation_jobs.partition = w.partition) AND (background_operation_jobs.operation_id = w.id) AND (background_operation_jobs.status = 4))), '[]'::jsonb) || COALESCE(( SELECT jsonb_agg(jsonb_build_object('table', step.table_name, 'key', changed_rows.key, 'sqlstate', '40001', 'error',
                 CASE changed_rows.key
                     WHEN '{}'::text[] THEN (changed_rows.rows || ' of the staged rows changed or went before their batch, and cannot be found again'::text)
                     ELSE 'the row changed after the snapshot, so it was left alone'::text
@@ -938,13 +1151,52 @@ CREATE VIEW bgops.operations AS
     w.started_at,
     w.finished_at,
     wait.kind_and_text[1] AS waiting_kind,
-    w.method,
-    w.snapshot_at
-   FROM ((((((((bgops.background_operation_workers w
+        CASE
+            WHEN ((w.step_count = 1) OR (NOT (EXISTS ( SELECT
+               FROM bgops.steps
+              WHERE ((steps.operation_id = w.id) AND (steps.method <> w.method)))))) THEN w.method
+            ELSE NULL::text
+        END AS method,
+    w.snapshot_at,
+    ( SELECT COALESCE(jsonb_agg(jsonb_build_object('statement', steps.statement, 'table', steps.table_name, 'status',
+                CASE
+                    WHEN (steps.number < w.step) THEN 'finished'::text
+                    WHEN ((steps.number = w.step) OR (w.status = 6)) THEN s.name
+                    ELSE 'queued'::text
+                END, 'rows_changed',
+                CASE
+                    WHEN (steps.number = w.step) THEN (done.rows_changed - steps.changed_before)
+                    ELSE COALESCE(steps.rows_changed, (0)::bigint)
+                END) ORDER BY steps.number), '[]'::jsonb) AS "coalesce"
+           FROM bgops.steps
+          WHERE ((w.step_count > 1) AND (steps.operation_id = w.id))) AS steps,
+    ( SELECT COALESCE(jsonb_agg(to_jsonb(totals.*) ORDER BY (totals."table" COLLATE "C")), '[]'::jsonb) AS "coalesce"
+           FROM ( SELECT jsonb_each.key AS "table",
+                    sum(((jsonb_each.value ->> 0))::bigint) AS inserted,
+                    sum(((jsonb_each.value ->> 1))::bigint) AS updated,
+                    sum(((jsonb_each.value ->> 2))::bigint) AS deleted
+                   FROM ( SELECT background_operation_jobs.written
+                           FROM bgops.background_operation_jobs
+                          WHERE ((background_operation_jobs.partition = w.partition) AND (background_operation_jobs.operation_id = w.id))
+                        UNION ALL
+                         SELECT steps.written
+                           FROM bgops.steps
+                          WHERE ((w.step_count > 1) AND (steps.operation_id = w.id))) parts,
+                    LATERAL jsonb_each(parts.written) jsonb_each(key, value)
+                  GROUP BY jsonb_each.key) totals) AS tables,
+    ( SELECT events.actor
+           FROM bgops.events
+          WHERE ((events.partition = w.partition) AND (events.operation_id = w.id) AND (events.event = 'enqueued'::text))
+          ORDER BY events.id
+         LIMIT 1) AS queued_by
+   FROM (((((((((bgops.background_operation_workers w
      CROSS JOIN LATERAL ( SELECT statuses.name
            FROM bgops.statuses
           WHERE (statuses.status = w.status)
          LIMIT 1) s)
+     CROSS JOIN LATERAL ( SELECT COALESCE(min(steps.table_name), w.table_name) AS table_name
+           FROM bgops.steps
+          WHERE ((w.step_count > 1) AND (steps.operation_id = w.id) AND (steps.number = w.step))) step)
      CROSS JOIN ( SELECT control_1.paused_at
            FROM bgops.control control_1
          LIMIT 1) control)
@@ -1007,6 +1259,13 @@ CREATE VIEW bgops.operations AS
                     ELSE ARRAY['slot'::text, 'It is waiting for a runner to take it.'::text]
                 END AS kind_and_text
          OFFSET 0) wait);
+
+CREATE TABLE bgops.partly_deleted (
+    operation_id bigint NOT NULL,
+    root text NOT NULL
+);
+
+COMMENT ON TABLE bgops.partly_deleted IS 'The rows that a --cascade has deleted children of, and has not yet deleted.';
 
 CREATE TABLE bgops.reconcilers (
     name text NOT NULL,
@@ -1108,6 +1367,9 @@ ALTER TABLE ONLY bgops.marks
 ALTER TABLE ONLY bgops.partitions
     ADD CONSTRAINT partitions_pkey PRIMARY KEY (number);
 
+ALTER TABLE ONLY bgops.partly_deleted
+    ADD CONSTRAINT partly_deleted_pkey PRIMARY KEY (operation_id, root);
+
 ALTER TABLE ONLY bgops.pools
     ADD CONSTRAINT pools_pkey PRIMARY KEY (name);
 
@@ -1135,6 +1397,9 @@ ALTER TABLE ONLY bgops.staged_rows
 ALTER TABLE ONLY bgops.statuses
     ADD CONSTRAINT statuses_pkey PRIMARY KEY (status);
 
+ALTER TABLE ONLY bgops.steps
+    ADD CONSTRAINT steps_pkey PRIMARY KEY (operation_id, number);
+
 ALTER TABLE ONLY bgops.transitions
     ADD CONSTRAINT transitions_pkey PRIMARY KEY (from_status, to_status);
 
@@ -1161,6 +1426,8 @@ CREATE INDEX operations_running ON ONLY bgops.background_operation_workers USING
 CREATE INDEX operations_swept ON ONLY bgops.background_operation_workers USING btree (handler, id) WHERE ((status = 3) AND (handler ~~ 'reconciler:%'::text));
 
 CREATE TRIGGER erase_statement BEFORE UPDATE ON bgops.identities FOR EACH ROW WHEN (((new.operation IS NOT NULL) AND ((new.identity !~~ 'name:%'::text) OR (new.verified_at IS NOT NULL)))) EXECUTE FUNCTION bgops.erase_statement();
+
+CREATE TRIGGER keep_replaced AFTER UPDATE OF operation_id ON bgops.identities FOR EACH ROW WHEN ((new.operation_id <> old.operation_id)) EXECUTE FUNCTION bgops.keep_replaced();
 
 CREATE POLICY readers_of_the_sources ON bgops.staged_rows FOR SELECT USING (((staged_by = CURRENT_USER) OR (NOT (EXISTS ( SELECT
    FROM unnest(staged_rows.sources) source(source)

@@ -266,6 +266,28 @@ SELECT sum(pg_stat_get_xact_tuples_fetched(oid))::bigint AS rows
 FROM (SELECT unnest(%(tables)s::oid[])
       UNION ALL SELECT indexrelid FROM pg_index WHERE indrelid = ANY (%(tables)s::oid[])) AS relations (oid);
 
+-- name: rows_written
+-- This backend's running counts of the rows that it has written to each table, with its partitions and children.
+WITH RECURSIVE family (label, oid) AS (
+    SELECT key, to_regclass(value)::oid FROM jsonb_each_text(%(tables)s::jsonb)
+    UNION ALL
+    SELECT label, inhrelid FROM family, LATERAL (SELECT inhrelid FROM pg_inherits WHERE inhparent = family.oid OFFSET 0) AS i
+)
+SELECT label, ARRAY[coalesce(sum(pg_stat_get_xact_tuples_inserted(oid)), 0), coalesce(sum(pg_stat_get_xact_tuples_updated(oid)), 0),
+                    coalesce(sum(pg_stat_get_xact_tuples_deleted(oid)), 0)]::bigint[] AS counts
+FROM family GROUP BY label;
+
+-- name: topmost
+-- Those of the tables that are no partition or child of another among them.
+SELECT c.oid::regclass::text AS label, format('%s.%I', relnamespace::regnamespace, relname) AS full_name
+FROM pg_class c
+WHERE oid = ANY (%(tables)s::oid[])
+  AND NOT EXISTS (SELECT FROM pg_inherits WHERE inhrelid = c.oid AND inhparent = ANY (%(tables)s::oid[]));
+
+-- name: schemas
+SELECT ARRAY(SELECT nspname::text FROM pg_namespace
+             WHERE nspname !~ '^pg_' AND nspname NOT IN ('information_schema', 'bgops') ORDER BY nspname);
+
 -- name: extent
 -- How large one table is. Its pages are known even if it was never analyzed.
 SELECT oid::regclass::text AS label, reltuples::bigint AS rows,

@@ -31,7 +31,8 @@ SELECT bgops.advance(%(partition)s, %(operation)s, %(job)s, %(slot)s, %(cursor)s
 -- name: count_changed
 -- `seconds` is the time that the server has spent so far on the message that contains this statement.
 SELECT extract(epoch FROM clock_timestamp() - statement_timestamp())::float8 AS seconds,
-       CASE WHEN %(rows)s <> 0 THEN bgops.count_changed(%(partition)s, %(operation)s, %(job)s, %(rows)s) END;
+       CASE WHEN %(rows)s <> 0 OR %(tables)s IS NOT NULL
+            THEN bgops.count_written(%(partition)s, %(operation)s, %(job)s, %(rows)s, %(total)s, %(tables)s) END;
 
 -- name: shorten
 UPDATE bgops.background_operation_jobs SET last_key = %(new_last)s::text[] WHERE %(owned)s RETURNING true;
@@ -51,7 +52,8 @@ WITH done AS (
 )
 UPDATE bgops.background_operation_jobs job
 SET cursor_key = gone.last_key, last_key = gone.last_key, batches = job.batches + gone.batches,
-    rows_examined = job.rows_examined + gone.rows_examined, rows_changed = job.rows_changed + gone.rows_changed
+    rows_examined = job.rows_examined + gone.rows_examined, rows_changed = job.rows_changed + gone.rows_changed,
+    rows_written = job.rows_written + gone.rows_written, written = bgops.add_written(job.written, gone.written)
 FROM gone WHERE job.partition = %(partition)s AND job.operation_id = %(operation)s AND job.id = gone.low;
 
 -- name: set_aside
@@ -62,7 +64,7 @@ WHERE %(owned)s
 RETURNING true;
 
 -- name: count_bad_rows
-UPDATE bgops.background_operation_jobs SET shown_key = %(shown_key)s::text[]
+UPDATE bgops.background_operation_jobs SET bad_row = %(bad_row)s::jsonb
 WHERE partition = %(partition)s AND operation_id = %(operation)s AND id = %(job)s;
 UPDATE bgops.background_operation_workers SET bad_rows = bad_rows + %(rows)s
 WHERE id = %(operation)s AND partition = %(partition)s;
@@ -92,11 +94,15 @@ EXCEPT
 SELECT after_key FROM bgops.background_operation_jobs WHERE partition = %(partition)s AND operation_id = %(operation)s;
 
 -- name: latest_failure
-SELECT coalesce(shown_key, last_key) AS last_key, sqlstate, error FROM bgops.background_operation_jobs
+SELECT bad_row, last_key, sqlstate, error FROM bgops.background_operation_jobs
 WHERE partition = %(partition)s AND operation_id = %(operation)s AND status = 4 ORDER BY id DESC LIMIT 1;
 
 -- name: totals
 SELECT coalesce(sum(rows_examined), 0)::bigint AS examined, coalesce(sum(rows_changed), 0)::bigint AS changed
+FROM bgops.background_operation_jobs WHERE partition = %(partition)s AND operation_id = %(operation)s;
+
+-- name: rows_written
+SELECT coalesce(sum(greatest(rows_written, rows_changed)), 0)::bigint
 FROM bgops.background_operation_jobs WHERE partition = %(partition)s AND operation_id = %(operation)s;
 
 -- name: await_batches

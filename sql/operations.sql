@@ -6,20 +6,25 @@
 -- The statement that locks the table also reads the partition number, so retention cannot drop it in between.
 INSERT INTO bgops.background_operation_workers (
     partition, due_at, name, table_name, relation, family, writes, handler, definition, walk, settings, options,
-    defaults, ordered, after_ids, method)
+    defaults, ordered, after_ids, method, step_count, other_rows, request)
 SELECT max(number), clock_timestamp(), %(name)s, %(table_name)s, %(relation)s::oid, %(family)s::oid[]::regclass[],
        %(writes)s::oid[]::regclass[], %(handler)s, %(definition)s::jsonb, %(walk)s::jsonb, %(settings)s::jsonb, %(options)s::jsonb,
-       %(defaults)s::jsonb, %(ordered)s, %(after_ids)s::bigint[], %(method)s
+       %(defaults)s::jsonb, %(ordered)s, %(after_ids)s::bigint[], %(method)s, %(step_count)s, %(later_rows)s,
+       %(request)s::jsonb
 FROM bgops.partitions
 RETURNING id;
 
 -- name: load
--- What is needed to work or verify an operation, even one whose partition is gone.
-SELECT w.id, w.partition, w.status, w.name, w.table_name, w.relation::oid::bigint AS relation,
-       w.family::oid[]::bigint[] AS family, w.handler, w.definition, w.walk, w.settings, w.options, w.defaults,
+-- What is needed to work or verify a step, even of an operation whose partition is gone. By default it is the step that
+-- is being worked.
+SELECT w.id, w.partition, w.status, w.name, coalesce(s.table_name, w.table_name) AS table_name,
+       w.relation::oid::bigint AS relation, coalesce(s.family, w.family::oid[]::bigint[]) AS family, w.handler,
+       coalesce(s.definition, w.definition) AS definition, coalesce(s.walk, w.walk) AS walk,
+       w.settings || coalesce(s.settings, '{}') AS settings, w.options, w.defaults,
        w.bounded, w.first_key, w.estimated_rows, w.batch_size, w.paused_by, w.started_at IS NOT NULL AS has_started,
-       coalesce(w.method, 'range') AS method, w.key_bounds, w.staging_rounds, w.staged_rows,
-       w.ordered, w.after_ids
+       coalesce(s.method, w.method, 'range') AS method, w.key_bounds, w.staging_rounds, w.staged_rows,
+       w.ordered, w.after_ids, coalesce(s.number, 1) AS step, coalesce(w.step_count, 1) AS step_count,
+       w.other_rows, coalesce(s.later_rows, 0) AS later_rows, coalesce(w.request, '{}') AS request
 FROM (
     SELECT * FROM bgops.background_operation_workers WHERE id = %(id)s
     UNION ALL
@@ -28,17 +33,18 @@ FROM (
         'relation', 0, 'family', '{}', 'writes', '{}')) AS archived
     WHERE operation_id = %(id)s AND operation IS NOT NULL
     LIMIT 1
-) AS w;
+) AS w
+LEFT JOIN bgops.steps s ON w.step_count > 1 AND s.operation_id = w.id AND s.number = coalesce(%(step)s, w.step);
 
 -- name: lock
-SELECT status, status IN (1, 2) AND due_at IS NULL AS running, bounded, bad_rows, waiting_for, paused_by, setbacks
+SELECT status, status IN (1, 2) AND due_at IS NULL AS running, bounded, bad_rows, waiting_for, paused_by, setbacks, step
 FROM bgops.background_operation_workers WHERE id = %(id)s AND partition = %(partition)s FOR UPDATE;
 
 -- name: set_bounds
 UPDATE bgops.background_operation_workers
-SET bounded = true, first_key = %(first_key)s::text[], estimated_rows = %(estimated_rows)s,
-    key_order = bgops.key_order(relation, walk -> 'columns')
-WHERE id = %(id)s AND NOT bounded
+SET bounded = true, first_key = %(first_key)s::text[], estimated_rows = other_rows + %(estimated_rows)s,
+    key_order = bgops.key_order(relation, %(columns)s::jsonb)
+WHERE id = %(id)s AND step = %(step)s AND method = %(method)s AND NOT bounded
 RETURNING partition;
 
 -- name: line_up

@@ -25,7 +25,8 @@ WHERE due_at <= now() AND handler <> ALL (%(handlers)s::text[]) AND handler IS N
 -- name: could_use_more
 -- Running operations that have an unclaimed job, those with the fewest slots first.
 SELECT w.id, w.options, w.defaults, w.canary_passed, busy.slots,
-       w.definition @> '{"walker": {"is_ordered": true}}' AS is_ordered
+       coalesce((SELECT definition FROM bgops.steps WHERE operation_id = w.id AND number = w.step), w.definition)
+           @> '{"walker": {"is_ordered": true}}' AS is_ordered
 FROM (SELECT operation_id, count(*) AS slots FROM bgops.slots GROUP BY operation_id) AS busy
 JOIN bgops.background_operation_workers w ON w.id = busy.operation_id
 WHERE w.status = 1 AND (w.handler IS NULL OR w.handler = ANY (%(handlers)s::text[])) AND EXISTS (
@@ -110,6 +111,9 @@ WHERE batch.application_name = %(tag)s AND batch.datname = current_database() AN
 SELECT id FROM bgops.background_operation_workers w
 WHERE status IN (1, 2) AND due_at IS NULL AND NOT EXISTS (SELECT FROM bgops.slots WHERE operation_id = w.id)
 FOR UPDATE SKIP LOCKED;
+
+-- name: slot_exists
+SELECT EXISTS (SELECT FROM bgops.slots WHERE id = %(slot)s);
 
 -- name: has_slot
 SELECT EXISTS (SELECT FROM bgops.slots WHERE operation_id = %(id)s);

@@ -1,14 +1,16 @@
 -- Staged rows. Each row of bgops.staged_rows holds one column of up to `chunk` consecutive staged rows, as text.
 
 -- name: set_key_bounds
-UPDATE bgops.background_operation_workers SET key_bounds = %(bounds)s::jsonb, estimated_rows = %(rows)s WHERE id = %(id)s;
+UPDATE bgops.background_operation_workers SET key_bounds = %(bounds)s::jsonb, estimated_rows = other_rows + %(rows)s
+WHERE id = %(id)s;
 
 -- name: take_turn
 -- Only one slot stages at a time.
 SELECT pg_advisory_xact_lock(hashtextextended('bgops.staging ' || %(id)s, 0));
 
 -- name: rounds
-SELECT staging_rounds FROM bgops.background_operation_workers WHERE id = %(id)s AND partition = %(partition)s;
+SELECT staging_rounds FROM bgops.background_operation_workers
+WHERE id = %(id)s AND partition = %(partition)s AND step = %(step)s;
 
 -- name: raise_work_mem
 -- Staging sorts all its rows, and is only one statement at a time.
@@ -41,9 +43,11 @@ FROM (
 -- name: finish_round
 UPDATE bgops.background_operation_workers
 SET bounded = true, first_key = '{1}', staging_rounds = staging_rounds + 1, staged_rows = staged_rows + %(rows)s,
-    estimated_rows = staged_rows + %(rows)s, snapshot_at = coalesce(snapshot_at, now()),
-    key_order = coalesce(key_order, bgops.key_order(relation, nullif(%(columns)s::jsonb, '[]')))
-WHERE id = %(id)s AND partition = %(partition)s AND staging_rounds = %(rounds)s AND finished_at IS NULL
+    estimated_rows = CASE WHEN bounded THEN estimated_rows ELSE other_rows END + %(weight)s,
+    snapshot_at = coalesce(snapshot_at, now()),
+    key_order = coalesce(key_order, bgops.key_order(relation, %(columns)s::jsonb))
+WHERE id = %(id)s AND partition = %(partition)s AND step = %(step)s AND staging_rounds = %(rounds)s
+  AND finished_at IS NULL
   AND EXISTS (SELECT FROM bgops.slots WHERE id = %(slot)s)
 RETURNING true;
 
@@ -58,6 +62,18 @@ FROM (
     GROUP BY place
 ) AS columns
 ORDER BY place;
+
+-- name: integers
+SELECT bgops.concatenated(items[%(first)s - first_number + 1:%(last)s - first_number + 1] ORDER BY last_number)::int[] AS result
+FROM bgops.staged_rows
+WHERE operation_id = %(id)s AND place = %(place)s AND first_number <= %(last)s
+  AND last_number BETWEEN %(first)s AND %(last)s::bigint + %(chunk)s;
+
+-- name: total
+SELECT coalesce(sum(item::int), 0) AS result
+FROM bgops.staged_rows, unnest(items[%(first)s - first_number + 1:%(last)s - first_number + 1]) AS item
+WHERE operation_id = %(id)s AND place = %(place)s AND first_number <= %(last)s
+  AND last_number BETWEEN %(first)s AND %(last)s::bigint + %(chunk)s;
 
 -- name: names
 SELECT ARRAY(

@@ -31,7 +31,7 @@ def first_batch(conn, operation):
         seen, has_moved, _ = conn.execute(
             f"SELECT bgops.glance({partition}, {operation}, '{SLOT}'),"
             f" bgops.advance({partition}, {operation}, {job}, '{SLOT}', NULL, '{last}', '{{5}}', 0, 5),"
-            f" bgops.count_changed({partition}, {operation}, {job}, 3)"
+            f" bgops.count_written({partition}, {operation}, {job}, 3, 3, '{{\"t\": [0, 3, 0]}}')"
         ).fetchone()
         assert conn.execute(SCANS).fetchone() == (before,)
     return seen["running"] and has_moved

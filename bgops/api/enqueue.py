@@ -33,6 +33,9 @@ class EnqueueOptions(TypedDict, total=False):
     key: str | Sequence[str]
     table: str
     method: str
+    schemas: str
+    cascade: bool
+    follow: str | Sequence[str]
     after: int | str | Operation | Sequence[int | str | Operation]
     unordered: bool
     set: Mapping[str, object]

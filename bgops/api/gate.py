@@ -63,7 +63,7 @@ def _rows_left(connection: Connection, operation: int, enough: int) -> int:
     with connection.transaction(read_only.settings(record), read_only=True):
         whole = None if record.bounded else walker.bounds(connection)
     spans = [whole] if whole else jobs.ranges_left(connection, record)
-    rows = 0
+    rows = record.later_rows
     with connection.transaction(read_only.settings(record), WALKING, read_only=True):
         for span in spans:
             rows += walker.next_chunk(connection, span, enough - rows).rows if rows < enough else 0

@@ -4,7 +4,7 @@ import logging
 import math
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from bgops.config import Database
 from bgops.db.catalog import find_table
@@ -13,10 +13,10 @@ from bgops.db.session import Connection
 from bgops.errors import DatabaseError, InvalidStatement, NotFinished
 from bgops.executor import read_only
 from bgops.log import Log
-from bgops.planning.kinds import load_step
+from bgops.planning.kinds import load_step, load_walker
 from bgops.planning.steps import Step
 from bgops.statement import recheck
-from bgops.store import identities, operations
+from bgops.store import identities, operations, steps
 from bgops.store.operations import Record, Status
 from bgops.text import plural
 from bgops.walkers.protocol import Walker
@@ -45,50 +45,68 @@ def verify(
     longest_wait: float = math.inf,
 ) -> Verdict:
     """Gives up after `most_rows`. The result is recorded, but counts as clean only for a finished operation."""
-    record = operations.load(connection, operation)
-    walker, work = _compile(record, where)
-    with as_refusal():
-        _wait_for_older_writers(connection, record, walker, Log(database.name), longest_wait)
-        try:
-            verdict = _count(connection, record, walker, work, pacing or {}, Log(database.name), most_rows)
-        except DatabaseError as error:
-            if error.sqlstate != "25006":
-                raise
-            raise InvalidStatement(f"{error}; give a --where that only reads") from None
-    if verdict.is_complete:
-        is_clean = record.status is Status.FINISHED and not verdict.matching
-        event = "verification failed" if verdict.matching else "verified"
-        detail = f"{plural(verdict.matching, 'row')} of {verdict.examined:,} match {where or 'the filter'}"
+    whole, log = operations.load(connection, operation), Log(database.name)
+    records = (operations.load(connection, operation, step) for step in range(1, whole.step_count + 1))
+    checks = [(record, *check) for record in records for check in _compile(record, where)]
+    examined = matching = 0
+    warnings = []
+    for record, walker, work in checks:
+        if examined > most_rows or (record.step_count > 1 and steps.is_dropped(connection, record)):
+            continue
+        with as_refusal():
+            _wait_for_older_writers(connection, record, walker, log, longest_wait)
+            try:
+                found = _count(connection, record, walker, work, pacing or {}, log, most_rows - examined)
+            except DatabaseError as error:
+                if error.sqlstate != "25006":
+                    raise
+                raise InvalidStatement(f"{error}; give a --where that only reads") from None
+        examined, matching = examined + found.examined, matching + found.matching
+        if found.matching and work.finding:
+            warnings.append(f"{plural(found.matching, 'row')} {work.finding}")
+        elif found.matching and whole.step_count > 1:
+            warnings.append(
+                f"{plural(found.matching, 'row')} of {record.table_name} match in step {record.step}"
+            )
+        elif not found.matching and not work.finding and (others := recheck.tables_required(work.matching)):
+            warnings.append(
+                f"the filter looks for rows in {', '.join(others)}, so if those rows are gone it matches nothing, "
+                f"whatever is left in {record.table_name}; to be sure, give a --where that does not depend on them"
+            )
+    if is_complete := examined <= most_rows:
+        is_clean = whole.status is Status.FINISHED and not matching
+        detail = f"{plural(matching, 'row')} of {examined:,} match {where or 'the filter'}"
         with connection.transaction():
             identities.set_verified(connection, operation, clean=is_clean)
-            operations.note(connection, operation, event, detail)
-    if not verdict.matching and (others := recheck.tables_required(work.matching)):
-        warning = (
-            f"the filter looks for rows in {', '.join(others)}, so if those rows are gone it matches nothing, whatever "
-            f"is left in {record.table_name}; to be sure, give a --where that does not depend on them"
-        )
-        return replace(verdict, warnings=[warning])
-    return verdict
+            operations.note(connection, operation, "verification failed" if matching else "verified", detail)
+    return Verdict(examined, matching, is_complete, tuple(warnings))
 
 
-def _compile(record: Record, where: str | None) -> tuple[Walker, VerifyWork]:
+def _compile(record: Record, where: str | None) -> list[tuple[Walker, VerifyWork]]:
     step = load_step(record)
+    further = [
+        (load_walker(check["walker"]), VerifyWork(text="", matching=check["query"], finding=check["finding"]))
+        for check in step.work.further_checks
+    ]
     if where is not None:
         matching = f"SELECT FROM {step.walker.source} WHERE ", f" AND {recheck.condition(where, '--where')}"
-        return step.walker.for_verifying(is_filtered=False), VerifyWork(text=where, matching=matching)
+        return [
+            (step.walker.for_verifying(is_filtered=False), VerifyWork(text=where, matching=matching)),
+            *further,
+        ]
     if not step.work.text:
         raise InvalidStatement(
             f"the statement of operation {record.id} was erased when its retention ended; "
             "say which rows are wrong with --where"
         )
     if not step.work.recheck:
+        changer = f"step {record.step} of " * (record.step_count > 1) + f"operation {record.id}"
         raise InvalidStatement(
-            f"the rows that operation {record.id} changed would still match its filter; "
+            f"the rows that {changer} changed would still match its filter; "
             'say which rows are wrong with --where, as in --where "total_cents IS DISTINCT FROM total * 100"'
         )
-    return step.walker.for_verifying(is_filtered=True), VerifyWork(
-        text=step.work.text, matching=step.work.recheck
-    )
+    work = VerifyWork(text=step.work.text, matching=step.work.recheck)
+    return [(step.walker.for_verifying(is_filtered=True), work), *further]
 
 
 def _wait_for_older_writers(

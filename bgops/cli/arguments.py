@@ -1,33 +1,24 @@
 """The options that several commands share, and what they resolve to."""
 
 import functools
-import json
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
-from pathlib import Path
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import click
 
 from bgops import config, options, units
-from bgops.cli import streams
 from bgops.cli.help import GroupedOption
 from bgops.config import Config, Database
-from bgops.errors import DatabaseError, Error, InvalidOption, InvalidStatement, Refused, UnknownOperation
-from bgops.options import Options
-from bgops.text import decode
+from bgops.errors import DatabaseError, Error, InvalidOption, Refused, UnknownOperation
 
 if TYPE_CHECKING:
     from bgops.db.session import Connection
-    from bgops.planning.requests import Request
     from bgops.runner.imported import Imported
 
 Command = Callable[..., int | None]
 Decorator = Callable[[Any], Any]
-
-# UTF-32 takes four bytes for each of the million characters that a statement may have.
-_LARGEST_FILE = 4 * 1024 * 1024 + 4
 
 json_flag = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 operation_argument = click.argument("reference", metavar="OP")
@@ -41,6 +32,30 @@ class Target:
     name: str | None
     url: str | None
     imports: tuple[str, ...]
+    several: tuple[str, ...] = ()  # with --all-databases, or --database more than once
+
+    def each(self) -> list["Target"]:
+        return [replace(self, name=name, several=()) for name in self.several] or [self]
+
+    def operations(self, reference: str) -> list[tuple[Database, int]]:
+        """The operation in each of the databases. With several, a name is needed, as ids differ between them."""
+        if self.several and (reference.strip().isdigit() or ":" in reference):
+            raise InvalidOption(
+                f"each database has its own ids, so give the operation's name instead of {reference}"
+            )
+        found = []
+        for target in self.each():
+            with self.naming(target), target.operation(reference) as (_, database, operation):
+                found.append((database, operation))
+        return found
+
+    @contextmanager
+    def naming(self, one: "Target") -> Iterator[None]:
+        """Says in a refusal which database it is about, if there are several."""
+        try:
+            yield
+        except Refused as error:
+            raise (type(error)(f"{one.name}: {error}") if self.several else error) from None
 
     def every(self) -> list[Database]:
         return self.config.select(self.name, self.url)
@@ -128,25 +143,52 @@ def in_each(databases: list[Database], action: Callable[[Database], Any]) -> tup
     return results, code
 
 
-def _all_of(*decorators: Decorator) -> Decorator:
+def all_of(*decorators: Decorator) -> Decorator:
     return lambda command: functools.reduce(lambda done, add: add(done), reversed(decorators), command)
 
 
-def connecting(command: Command) -> Command:
-    """Adds the connection options, and passes them to the command as `target`."""
+def _target(
+    url: str | None,
+    path: str | None,
+    database: str | tuple[str, ...] | None,
+    imports: Any,
+    all_databases: bool = False,
+) -> Target:
+    loaded = config.load(path)
+    names = tuple(dict.fromkeys([database] if isinstance(database, str) else database or ()))
+    if all_databases and names:
+        raise click.UsageError("Give either --database or --all-databases.")
+    if all_databases or len(names) > 1:
+        if url is not None:
+            raise click.UsageError("--url is one database; name several in the config file instead.")
+        several = names or tuple(each.name for each in loaded.databases)
+        return Target(loaded, None, None, (*loaded.imports, *imports), several)
+    return Target(loaded, next(iter(names), None), url, (*loaded.imports, *imports))
 
+
+def _with_target(command: Command, *, takes_several: bool) -> Command:
     @functools.wraps(command)
-    def with_target(
-        url: str | None, path: str | None, database: str | None, imports: Any, **rest: Any
-    ) -> int | None:
-        loaded = config.load(path)
-        return command(target=Target(loaded, database, url, (*loaded.imports, *imports)), **rest)
+    def with_target(**given: Any) -> int | None:
+        own = {
+            name: given.pop(name)
+            for name in ("url", "path", "database", "imports", "all_databases")
+            if name in given
+        }
+        return command(target=_target(**own), **given)
 
     option = functools.partial(click.option, cls=GroupedOption, heading=options.CONNECTION)
-    decorated: Command = _all_of(
+    everywhere = option("--all-databases", is_flag=True, help="Use every database in the config file.")
+    decorated: Command = all_of(
         option("--url", metavar="URL", help="Connection string. [BGOPS_DATABASE_URL, DATABASE_URL, PG*]"),
         option("--config", "path", metavar="FILE", help="Config file. [bgops.toml, pyproject.toml]"),
-        option("--database", metavar="NAME", help="Use this one of the databases in the config file."),
+        option(
+            "--database",
+            metavar="NAME",
+            multiple=takes_several,
+            help="Use this one of the databases in the config file."
+            + " Repeat it for several." * takes_several,
+        ),
+        *[everywhere] * takes_several,
         option(
             "--import",
             "imports",
@@ -158,9 +200,18 @@ def connecting(command: Command) -> Command:
     return decorated
 
 
+def connecting(command: Command) -> Command:
+    """Adds the connection options, and passes them to the command as `target`."""
+    return _with_target(command, takes_several=False)
+
+
+def connecting_to_several(command: Command) -> Command:
+    return _with_target(command, takes_several=True)
+
+
 def declared(among: Mapping[str, Mapping[str, Any]], *, but: tuple[str, ...] = ()) -> Decorator:
-    repeatable = ("allow", "after", "set", "key")
-    return _all_of(
+    repeatable = ("allow", "after", "set", "key", "follow")
+    return all_of(
         *(
             click.option(
                 options.flag(name),
@@ -179,81 +230,6 @@ def declared(among: Mapping[str, Mapping[str, Any]], *, but: tuple[str, ...] = (
 
 
 pacing_options = declared(options.PACING)
-
-_work_option = functools.partial(click.option, cls=GroupedOption, heading=options.WORK)
-work_options = _all_of(
-    click.argument("sql", required=False),
-    _work_option(
-        "-f", "--file", metavar="FILE", help="Read the statement from a file. Use - for standard input."
-    ),
-    _work_option(
-        "--handler", metavar="NAME", help="Run this imported Python handler instead of a statement."
-    ),
-    _work_option(
-        "--arg",
-        "arguments",
-        metavar="NAME=VALUE",
-        multiple=True,
-        help="An argument for the handler. The value is read as JSON if it can be, and otherwise as text.",
-    ),
-    declared(options.WHAT),
-    pacing_options,
-)
-
-
-def read_work(target: Target, given: dict[str, Any]) -> tuple["Request", Options, Database]:
-    """What the work is, its options, and where it goes."""
-    from bgops.planning.requests import Call, Statement
-
-    sql, file, name, arguments = (given.pop(key) for key in ("sql", "file", "handler", "arguments"))
-    if [sql, file, name].count(None) != 2:
-        raise click.UsageError("Give the work once: a statement in quotes, or -f FILE, or --handler NAME.")
-    if name is None:
-        if arguments:
-            raise click.UsageError("--arg is only for a --handler.")
-        if sql and sql.lower().endswith(".sql") and len(sql.split()) == 1:
-            raise click.UsageError(f"To read the statement from a file, write -f {sql}.")
-        return Statement(sql if file is None else _read(file)), Options.read(given), target.single()
-    handler = target.imported().handler(name)
-    return (
-        Call(handler, _arguments(arguments)),
-        Options.read(given),
-        target.single(handler.database),
-    )
-
-
-def _arguments(texts: tuple[str, ...]) -> dict[str, object]:
-    values: dict[str, object] = {}
-    for name, value in map(_argument, texts):
-        # Python holds 1, 1.0 and true to be equal, but a handler can tell them apart.
-        if repr(values.setdefault(name, value)) != repr(value):
-            raise InvalidOption(f"--arg {name} was given more than once, with different values; give it once")
-    return values
-
-
-def _argument(text: str) -> tuple[str, object]:
-    name, equals, value = text.partition("=")
-    if not name or not equals:
-        raise InvalidOption(f"--arg cannot be {text!r}: write NAME=VALUE")
-    try:
-        return name, json.loads(value, parse_constant=str)
-    except (ValueError, RecursionError):
-        return name, value
-
-
-def _read(file: str) -> str:
-    source = "standard input" if file == "-" else file
-    try:
-        if file == "-":
-            data = streams.read_input(_LARGEST_FILE + 1)
-        else:
-            with Path(file).open("rb") as stream:
-                data = stream.read(_LARGEST_FILE + 1)
-    except OSError as error:
-        raise InvalidOption(f"cannot read {source}: {error.strerror}") from None
-    if len(data) > _LARGEST_FILE:
-        raise InvalidStatement(f"{source} is over 1 MB; load its long list into a table and join to that")
-    return decode(data, source)
 
 
 def duration(_: click.Context, parameter: click.Parameter, text: str | None) -> float:

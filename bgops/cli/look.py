@@ -1,6 +1,5 @@
-"""`bgops list`, `show` and `wait`."""
+"""`bgops list` and `wait`."""
 
-import dataclasses
 import sys
 import time
 from typing import TYPE_CHECKING
@@ -8,7 +7,16 @@ from typing import TYPE_CHECKING
 import click
 
 from bgops.cli import output
-from bgops.cli.arguments import Target, connect, connecting, duration, in_each, json_flag, operation_argument
+from bgops.cli.arguments import (
+    Target,
+    connect,
+    connecting,
+    connecting_to_several,
+    duration,
+    in_each,
+    json_flag,
+    operation_argument,
+)
 from bgops.config import Database
 from bgops.errors import DatabaseError
 from bgops.text import one_line
@@ -68,7 +76,7 @@ def _listing(operations: list["Operation"], *, qualified: bool) -> str:
         [
             f"{o.database}:{o.id}" if qualified else str(o.id),
             one_line(o.name or "", 30),
-            one_line(o.table, 30),
+            one_line(o.table, 30) + (f" ({len(o.steps):,} steps)" if o.steps else ""),
             o.status,
             output.percent(o),
             f"{o.rows_changed:,}",
@@ -83,71 +91,19 @@ def _listing(operations: list["Operation"], *, qualified: bool) -> str:
 
 @click.command()
 @operation_argument
-@json_flag
-@connecting
-def show(target: Target, reference: str, as_json: bool) -> None:
-    """Show one operation: its state, its bad keys and its history."""
-    from bgops.api.remainder import keys_left
-    from bgops.db.keys import format_key
-    from bgops.store import reports
-
-    with target.operation(reference) as (connection, database, found):
-        operation, history = (
-            reports.report(connection, found, database.name),
-            reports.history(connection, found),
-        )
-        left = keys_left(connection, found) if operation.status in ("failed", "cancelled") else []
-    if as_json:
-        output.say_json(dataclasses.asdict(operation) | {"history": history, "keys_left": left})
-        return
-    rate = operation.rows_per_second and f"{operation.rows_per_second:,.0f} rows/s"
-    pairs = [
-        ("Operation", f"{database.name}:{operation.id}"),
-        ("Name", operation.name),
-        ("Table", operation.table),
-        ("Method", operation.method),
-        ("Staged at", (operation.snapshot_at or "")[:19].replace("T", " ")),
-        ("Status", operation.status),
-        ("Why", operation.waiting_for),
-        ("Progress", ", ".join(filter(None, [output.percent(operation), rate or None]))),
-        ("Time left", output.time_left(operation)),
-        ("Rows", output.counts(operation)),
-        ("Options", ", ".join(f"{name} = {text}" for name, text in operation.options.items())),
-        ("Error", operation.error),
-        ("Work", operation.statement or "(erased, as its retention has ended)"),
-        ("Keys left", "\nOR ".join(left)),
-    ]
-    output.say(output.facts(pairs))
-    if operation.bad_rows:
-        bad = ([format_key(row["key"]), row["sqlstate"], row["error"]] for row in operation.bad_rows)
-        output.say("\n" + output.table(["BAD KEY", "SQLSTATE", "ERROR"], bad))
-    if history:
-        events = (
-            [e["at"][:19].replace("T", " "), e["event"], e["actor"], e["detail"] or ""] for e in history
-        )
-        output.say("\n" + output.table(["WHEN", "WHAT", "WHO", "WHY"], events))
-
-
-@click.command()
-@operation_argument
 @click.option("--for", "seconds", metavar="TIME", callback=duration, help="Give up after this long.")
 @json_flag
-@connecting
+@connecting_to_several
 def wait(target: Target, reference: str, seconds: float, as_json: bool) -> int:
     """Wait until an operation ends, fails or is paused. Exits 0 only if it finished."""
     from bgops.api import control
-    from bgops.cli.progress import watching
-    from bgops.store import reports
+    from bgops.cli.progress import conclude, watching
 
-    with target.operation(reference) as (_, database, operation):
-        pass
-    with watching(database, operation) as watch:
-        control.wait(database, operation, seconds, watch)
-    with connect(database) as connection:
-        result = reports.report(connection, operation, database.name)
-        return output.conclude(
-            result, as_json=as_json, obstacle=control.obstacle_ahead(connection, operation)
-        )
+    operations, ends_at = target.operations(reference), time.monotonic() + seconds
+    with watching(operations) as watches:
+        for (database, operation), watch in zip(operations, watches, strict=True):
+            control.wait(database, operation, ends_at - time.monotonic(), watch)
+    return conclude(operations, as_json=as_json, several=bool(target.several))
 
 
-COMMANDS = [list_command, show, wait]
+COMMANDS = [list_command, wait]

@@ -21,6 +21,8 @@ if TYPE_CHECKING:
     from bgops.store.reports import Operation
 
 NOT_DONE, REFUSED, INTERRUPTED = 1, 2, 130
+# With more, only `show` lists them.
+_MOST_TABLES = 30
 
 
 def exit_code(error: BaseException) -> int:
@@ -84,8 +86,9 @@ def _render(grid: "Table") -> str:
     return "\n".join(line.rstrip() for line in text.getvalue().splitlines())
 
 
-def title(operation: "Operation") -> str:
-    return f"operation {operation.id}" + (f" ({operation.name})" if operation.name else "")
+def title(operation: "Operation", *, qualified: bool = False) -> str:
+    number = f"{operation.database}:{operation.id}" if qualified else operation.id
+    return f"operation {number}" + (f" ({operation.name})" if operation.name else "")
 
 
 def percent(operation: "Operation") -> str:
@@ -101,20 +104,23 @@ def counts(operation: "Operation") -> str:
     return f"{changed} changed, {operation.rows_examined:,} examined, in {plural(operation.batches, 'batch')}"
 
 
-def conclude(operation: "Operation", *, as_json: bool, obstacle: str | None = None) -> int:
-    """Reports how an operation that was run or waited for stands, and returns the exit code."""
-    if as_json:
-        say_json(operation)
-    else:
-        has_ended = operation.finished_at or operation.error
-        say(f"{title(operation)} {'' if has_ended else 'is '}{operation.status}: {counts(operation)}")
-    if operation.status == "finished":
-        return 0
-    if operation.status == "failed":
-        complain(operation.error or "")
-    elif obstacle or operation.waiting_for:
-        remark(obstacle or operation.waiting_for or "")
-    return NOT_DONE
+def rows_written(operation: "Operation") -> int:
+    return sum(each["inserted"] + each["updated"] + each["deleted"] for each in operation.tables)
+
+
+def tables_written(operation: "Operation") -> str:
+    counts = ("inserted", "updated", "deleted")
+    rows = ([each["table"], *(f"{each[name]:,}" for name in counts)] for each in operation.tables)
+    return table(["TABLE", *map(str.upper, counts)], rows, right=(1, 2, 3))
+
+
+def outcome(operation: "Operation", *, qualified: bool) -> str:
+    has_ended = operation.finished_at or operation.error
+    line = (
+        f"{title(operation, qualified=qualified)} {'' if has_ended else 'is '}{operation.status}: "
+        f"{counts(operation)}"
+    )
+    return f"{line}\n{tables_written(operation)}" if 1 < len(operation.tables) <= _MOST_TABLES else line
 
 
 class _ToStandardError(logging.Handler):

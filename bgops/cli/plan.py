@@ -1,82 +1,207 @@
 """`bgops plan`."""
 
-from typing import Any
+import dataclasses
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from bgops.cli import output
-from bgops.cli.arguments import Target, connect, connecting, json_flag, read_work, work_options
+from bgops.cli.arguments import Target, connect, connecting_to_several, json_flag
 from bgops.cli.help import GroupedCommand
+from bgops.cli.work import read_work, work_options
+from bgops.config import Database
+from bgops.options import Options
+from bgops.text import one_line
+
+if TYPE_CHECKING:
+    from bgops.planning.plan import Plan
+    from bgops.planning.requests import Request, Script
+    from bgops.planning.steps import Branch
 
 _MOST_LINES, _MOST_CHARACTERS = 8, 1200
+
+
+@dataclass(frozen=True)
+class _Details:
+    plan: "Plan"
+    explained: list[str]
+    matching: int | None
+    outline: Sequence["Branch"]
+
+
+@dataclass(frozen=True)
+class _Look:
+    database: Database
+    plans: list["Plan"]
+    details: list[_Details]  # with --schemas, only of the first schema's steps
+    warnings: list[str]
 
 
 @click.command(cls=GroupedCommand)
 @work_options
 @click.option("--explain", "in_full", is_flag=True, help="Print long SQL and query plans in full.")
 @json_flag
-@connecting
+@connecting_to_several
 def plan(target: Target, in_full: bool, as_json: bool, **given: Any) -> None:
     """Show how a statement would be run, without changing anything."""
+    request, options, databases = read_work(target, given)
+    looks = []
+    for one, database in zip(target.each(), databases, strict=True):
+        with target.naming(one):
+            looks.append(_look(request, options, database))
+    if as_json:
+        found = [_as_json(look) for look in looks]
+        output.say_json(found if target.several else found[0])
+    else:
+        sections = (_sections(look, in_full=in_full, qualified=bool(target.several)) for look in looks)
+        output.say("\n\n".join(section for each in sections for section in each if section))
+
+
+def _look(request: "Request | Script", options: Options, database: Database) -> _Look:
     from bgops.cli.queue import retry_while_locked
-    from bgops.db.keys import format_key
+    from bgops.planning import parts
     from bgops.planning import plan as planning
 
-    request, options, database = read_work(target, given)
     with connect(database, installed=False) as connection:
 
-        def look() -> tuple[planning.Plan, list[str], int | None]:
-            settings = planning.enter(connection, options)
-            made = planning.make(connection, request.locate(connection, options), settings, options, database)
-            return made, planning.explain(connection, made), planning.matching_rows(connection, made)
+        def look() -> _Look:
+            shared, found = planning.enter(connection, options), parts.of(connection, request, options)
+            plans, details = planning.make_all(connection, found, shared, options, database), []
+            for part, made in zip(found, plans, strict=True):
+                if part.schema == found[0].schema:
+                    with part.entered(connection, shared):
+                        explained, matching = (
+                            planning.explain(connection, made),
+                            planning.matching_rows(connection, made),
+                        )
+                        details.append(_Details(made, explained, matching, made.compiled.outline()))
+            return _Look(database, plans, details, planning.warnings_of(plans))
 
-        made, explained, matching = retry_while_locked(connection, look, read_only=True)
+        return retry_while_locked(connection, look, read_only=True)
 
+
+def _as_json(look: _Look) -> dict[str, Any]:
+    """With several steps, the details are the first one's."""
+    first, made = look.details[0], look.plans[0]
     walker, span = made.step.walker, None if made.listing else made.span
-    if as_json:
-        output.say_json(
-            {
-                "database": database.name,
-                "table": made.table.label,
-                "method": made.step.method,
-                "reason": made.compiled.reason,
-                "key": [column.name for column in walker.columns],
-                "index": walker.index or None,
-                "bounds": span and {"first": span.low, "last": span.high},
-                "estimated_rows": made.rows,
-                "estimated_matches": matching,
-                "estimated_batches": made.batches,
-                "staging_sql": made.listing,
-                "batch_sql": made.first_batch,
-                "explain": explained,
-                "warnings": made.warnings,
-            }
+    steps = [
+        {
+            "statement": each.step.work.text,
+            "table": each.table.label,
+            "method": each.step.method,
+            "estimated_rows": each.rows,
+        }
+        for each in look.plans
+    ]
+    return {
+        "database": look.database.name,
+        "table": made.table.label,
+        "method": made.step.method
+        if all(each.step.method == made.step.method for each in look.plans)
+        else None,
+        "reason": made.compiled.reason,
+        "key": [column.name for column in walker.columns],
+        "index": walker.index or None,
+        "bounds": span and {"first": span.low, "last": span.high},
+        "estimated_rows": sum(each.rows for each in look.plans),
+        "estimated_matches": first.matching,
+        "estimated_batches": sum(each.batches for each in look.plans),
+        "staging_sql": made.listing,
+        "batch_sql": made.first_batch,
+        "explain": first.explained,
+        "tree": [dataclasses.asdict(branch) for each in look.details for branch in each.outline],
+        "steps": steps if len(steps) > 1 else [],
+        "warnings": look.warnings,
+    }
+
+
+def _sections(look: _Look, *, in_full: bool, qualified: bool) -> Iterator[str]:
+    yield output.facts([("Database", qualified and look.database.name)])
+    if len(look.plans) > 1:
+        steps = (
+            [
+                str(number),
+                each.table.label,
+                each.step.method,
+                f"{each.rows:,}",
+                one_line(each.step.work.text, 80),
+            ]
+            for number, each in enumerate(look.plans, 1)
         )
-        return
+        yield output.table(["STEP", "TABLE", "METHOD", "ROWS", "STATEMENT"], steps, right=(0, 3))
+        shown = {warning for each in look.details for warning in each.plan.warnings}
+        yield output.facts(("Warning", warning) for warning in look.warnings if warning not in shown)
+    for number, details in enumerate(look.details, 1):
+        yield output.facts([("Step", len(look.plans) > 1 and number), *_summary(details)])
+        yield _tree(details.outline)
+        if in_full or (len(look.plans) == 1 and not details.plan.compiled.is_cascade):
+            yield output.facts(
+                (label, value if in_full else _shortened(value)) for label, value in _workings(details)
+            )
+
+
+def _summary(details: _Details) -> list[tuple[str, object]]:
+    from bgops.planning.plan import TYPICAL_BATCH
+
+    made, matching = details.plan, details.matching
+    if details.outline and made.compiled.is_cascade:
+        made = dataclasses.replace(
+            made, rows=sum(each.rows or 0 for each in details.outline if each.action != "block")
+        )
     size = made.pacing.batch_size
-    sized = f"{size:,} rows" if size else f"{planning.TYPICAL_BATCH:,} rows (the size is adjusted as it runs)"
+    sized = f"{size:,} rows" if size else f"{TYPICAL_BATCH:,} rows (the size is adjusted as it runs)"
     matches = (
         "" if matching is None or made.listing else f", of which about {min(matching, made.rows):,} match"
     )
-    bounds = f"{format_key(span.low)} to {format_key(span.high)}" if span else "none: no row is in range"
-    summary = [
+    return [
         ("Table", made.table.label),
         ("Method", f"{made.step.method}, because {made.compiled.reason}"),
         ("Reads", made.compiled.reads),
         ("Rows", made.span and f"about {made.rows:,} to {'stage' if made.listing else 'examine'}{matches}"),
         ("Batches", made.span and f"about {made.batches:,} of {sized}"),
-        *(("Warning", warning) for warning in made.warnings),
+        *(("Warning", warning) for warning in dict.fromkeys(made.warnings)),
     ]
-    details = [
+
+
+def _tree(outline: Sequence["Branch"]) -> str:
+    def row(branch: "Branch") -> list[str]:
+        rows = "" if branch.rows is None else f"{'' if branch.is_counted else '~'}{branch.rows:,}"
+        action = branch.action
+        if action == "block":
+            action = "would block" if branch.rows and branch.is_counted else "no action"
+        link = f"{branch.link} ({', '.join(branch.columns)})" if branch.link else ""
+        indexed = {None: "", True: "yes", False: "no"}[branch.indexed]
+        return [
+            "| " * (branch.depth - 1) + "+ " * (branch.depth > 0) + branch.table,
+            action,
+            rows,
+            indexed,
+            link,
+        ]
+
+    return (
+        output.table(["TABLE", "ACTION", "ROWS", "INDEXED", "LINK"], map(row, outline), right=(2,))
+        if outline
+        else ""
+    )
+
+
+def _workings(details: _Details) -> list[tuple[str, str]]:
+    from bgops.db.keys import format_key
+
+    made = details.plan
+    walker, span = made.step.walker, made.span
+    bounds = f"{format_key(span.low)} to {format_key(span.high)}" if span else "none: no row is in range"
+    return [
         ("Key", walker.index and f"{format_key(walker.names)}, by the index {walker.index}"),
-        ("Bounds", not made.listing and bounds),
+        ("Bounds", "" if made.listing else bounds),
         ("Narrowed by", " AND ".join(walker.bounding)),
-        ("Staging SQL", made.listing),
+        ("Staging SQL", made.listing or ""),
         ("Batch SQL", ";\n".join(text.strip() for text in made.first_batch)),
-        ("EXPLAIN", "\n".join(explained)),
+        ("EXPLAIN", "\n".join(details.explained)),
     ]
-    shown = [(label, value if in_full else _shortened(str(value or ""))) for label, value in details]
-    output.say(f"{output.facts(summary)}\n\n{output.facts(shown)}")
 
 
 def _shortened(text: str) -> str:

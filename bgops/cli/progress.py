@@ -1,18 +1,24 @@
-"""Shows one operation's progress on standard error: a bar on a terminal, and now and then a line otherwise."""
+"""Shows progress on standard error, as a bar on a terminal and otherwise as a line now and then, and the outcome."""
 
 import logging
 import sys
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import TypeAlias
 
+from bgops.api import control
 from bgops.cli import output
+from bgops.cli.arguments import connect
 from bgops.config import Database
 from bgops.db.session import Connection
 from bgops.store.reports import Operation, report
 from bgops.text import one_line
 from bgops.units import format_duration
+
+# Shows an operation, its pace, and what it waits for.
+Show: TypeAlias = Callable[[Operation, str, str], None]
 
 _LINE_EVERY = 10.0
 _RATE_OVER = 10.0
@@ -32,7 +38,10 @@ class Meter:
             self._seen.popleft()
         then, examined = self._seen[0]
         rate = (operation.rows_examined - examined) / (now - then) if now > then else 0
-        parts = [f"{operation.rows_changed:,} changed"]
+        parts = [f"{max(operation.rows_changed, output.rows_written(operation)):,} changed"]
+        if operation.steps:
+            done = sum(step["status"] == "finished" for step in operation.steps)
+            parts.insert(0, f"step {min(done + 1, len(operation.steps)):,} of {len(operation.steps):,}")
         if rate > 0:
             parts.append(f"{rate:,.0f} rows/s")
             if operation.progress and operation.progress < 0.99:
@@ -42,46 +51,75 @@ class Meter:
 
 
 @contextmanager
-def watching(database: Database, operation: int) -> Iterator[Callable[[Connection], None]]:
-    """Yields what to call, as often as is convenient, to bring the display up to date."""
-    is_terminal = sys.stderr.isatty()
-    looked_at = time.monotonic() - (1 if is_terminal else 0)
-
-    with (
-        output.logging_as("bare", logging.WARNING, without=_IN_THE_RESULT),
-        _bar() if is_terminal else _lines() as show,
-    ):
-        meter, last_kind = Meter(), None
-
-        def watch(connection: Connection) -> None:
-            nonlocal looked_at, last_kind
-            if time.monotonic() - looked_at > (0.2 if is_terminal else 0.7):
-                looked_at = time.monotonic()
-                now = report(connection, operation, database.name)
-                # A wait that is seen only once, such as that for the first slot, is too short to mention.
-                is_lasting = now.waiting_kind == last_kind and now.status not in ("failed", "paused")
-                last_kind = now.waiting_kind
-                show(now, meter.describe(now), one_line(now.waiting_for or "") if is_lasting else "")
-
-        yield watch
+def watching(operations: Sequence[tuple[Database, int]]) -> Iterator[list[Callable[[Connection], None]]]:
+    """Yields for each operation what to call, as often as is convenient, to bring the display up to date."""
+    has_bar = sys.stderr.isatty() and len(operations) == 1
+    with output.logging_as("bare", logging.WARNING, without=_IN_THE_RESULT), ExitStack() as stack:
+        yield [
+            _watch(
+                database,
+                operation,
+                stack.enter_context(_bar()) if has_bar else _lines(qualified=len(operations) > 1),
+                every=0.2 if has_bar else 0.7,
+            )
+            for database, operation in operations
+        ]
 
 
-@contextmanager
-def _lines() -> Iterator[Callable[[Operation, str, str], None]]:
+def conclude(operations: Sequence[tuple[Database, int]], *, as_json: bool, several: bool) -> int:
+    """Reports how operations that were run or waited for stand, and returns the exit code."""
+    found = []
+    for database, operation in operations:
+        with connect(database) as connection:
+            found.append(
+                (report(connection, operation, database.name), control.obstacle_ahead(connection, operation))
+            )
+    if as_json:
+        output.say_json([operation for operation, _ in found] if several else found[0][0])
+    for result, obstacle in found:
+        if not as_json:
+            output.say(output.outcome(result, qualified=several))
+        where = f"{result.database}: " * several
+        if result.status == "failed":
+            output.complain(f"{where}{result.error}")
+        elif result.status != "finished" and (obstacle or result.waiting_for):
+            output.remark(f"{where}{obstacle or result.waiting_for}")
+    return 0 if all(result.status == "finished" for result, _ in found) else output.NOT_DONE
+
+
+def _watch(database: Database, operation: int, show: Show, every: float) -> Callable[[Connection], None]:
+    meter, last_kind, due_at = Meter(), None, time.monotonic() + (every if every > 0.5 else 0)
+
+    def watch(connection: Connection) -> None:
+        nonlocal due_at, last_kind
+        if (began := time.monotonic()) > due_at:
+            now = report(connection, operation, database.name)
+            # The report of a thousand steps takes a while, and must not take much of the time.
+            due_at = began + max(every, 30 * (time.monotonic() - began) if now.steps else 0)
+            # A wait that is seen only once, such as that for the first slot, is too short to mention.
+            is_lasting = now.waiting_kind == last_kind and now.status not in ("failed", "paused")
+            last_kind = now.waiting_kind
+            show(now, meter.describe(now), one_line(now.waiting_for or "") if is_lasting else "")
+
+    return watch
+
+
+def _lines(*, qualified: bool) -> Show:
     said_at, said_wait = time.monotonic(), ""
 
     def show(operation: Operation, pace: str, wait: str) -> None:
         nonlocal said_at, said_wait
         if time.monotonic() - said_at > _LINE_EVERY or wait not in ("", said_wait):
             said_at, said_wait = time.monotonic(), wait
-            progress = ", ".join(filter(None, [output.title(operation), output.percent(operation), pace]))
+            title = output.title(operation, qualified=qualified)
+            progress = ", ".join(filter(None, [title, output.percent(operation), pace]))
             output.remark(f"{progress}. {wait}" if wait else progress)
 
-    yield show
+    return show
 
 
 @contextmanager
-def _bar() -> Iterator[Callable[[Operation, str, str], None]]:
+def _bar() -> Iterator[Show]:
     from rich.console import Console, Group
     from rich.live import Live
     from rich.progress_bar import ProgressBar

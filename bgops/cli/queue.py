@@ -1,14 +1,16 @@
 """`bgops run`, `enqueue` and `finalize`."""
 
 import signal
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
 from bgops.cli import arguments, output, startup
-from bgops.cli.arguments import Target, connect, connecting, json_flag, read_work, work_options
+from bgops.cli.arguments import Target, connect, connecting, connecting_to_several, json_flag
 from bgops.cli.help import GroupedCommand
+from bgops.cli.work import read_work, work_options
 from bgops.config import Database
 from bgops.db.errors import is_lock_conflict
 from bgops.errors import DatabaseError
@@ -21,7 +23,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-_QUEUEING = {"lock_timeout": "2s", "statement_timeout": 0, "idle_in_transaction_session_timeout": "60s"}
+_QUEUEING = {"lock_timeout": "2s", "statement_timeout": 0, "idle_in_transaction_session_timeout": "10min"}
 
 _RUN_EXAMPLES = """\b
 Examples:
@@ -29,6 +31,8 @@ Examples:
     bgops run "UPDATE orders SET cents = total * 100 WHERE cents IS NULL"
   Change about 1,000 rows, then pause so that you can check them:
     bgops run -f backfill.sql --name backfill --canary 1000
+  Delete a tenant with all that belongs to it:
+    bgops run "DELETE FROM tenants WHERE id = 7" --cascade
   Delete slowly, and only at night:
     bgops run "DELETE FROM events WHERE created_at < '2020-01-01'" --rate 5000 --window "22:00-06:00 UTC"
 """
@@ -49,31 +53,69 @@ def retry_while_locked(connection: "Connection", action: Callable[[], T], *, rea
             told = True
 
 
-def queue(database: Database, enqueue: Callable[["Connection"], "Queued"], *, as_json: bool) -> None:
+def queue_in_each(
+    target: Target, databases: Sequence[Database], enqueue: Callable[["Connection", Database], "Queued"]
+) -> list["Queued"]:
+    """No transaction commits until the work has passed its checks in every database."""
+    targets = target.each()
+
+    def from_place(place: int) -> list["Queued"]:
+        if place == len(databases):
+            return []
+        with ExitStack() as stack:
+            with target.naming(targets[place]):
+                connection = stack.enter_context(connect(databases[place]))
+
+            def this_and_later() -> list["Queued"]:
+                with target.naming(targets[place]):
+                    queued = enqueue(connection, databases[place])
+                return [queued, *from_place(place + 1)]
+
+            return retry_while_locked(connection, this_and_later)
+
+    found = from_place(0)
+    output.warn(dict.fromkeys(warning for queued in found for warning in queued.warnings))
+    return found
+
+
+def queue(
+    target: Target,
+    databases: Sequence[Database],
+    enqueue: Callable[["Connection", Database], "Queued"],
+    *,
+    as_json: bool,
+) -> None:
     from bgops.store.reports import report
 
-    with connect(database) as connection:
-        queued = retry_while_locked(connection, lambda: enqueue(connection))
-        operation = None if queued.is_new and not as_json else report(connection, queued.id, database.name)
-    output.warn(queued.warnings)
-    if operation and not queued.is_new:
-        output.remark(f"this work is already {output.title(operation)}, which is {operation.status}")
+    reports = []
+    for database, queued in zip(databases, queue_in_each(target, databases, enqueue), strict=True):
+        if as_json or not queued.is_new:
+            with connect(database) as connection:
+                reports.append(report(connection, queued.id, database.name))
+        if not queued.is_new:
+            title = output.title(reports[-1], qualified=bool(target.several))
+            output.remark(f"this work is already {title}, which is {reports[-1].status}")
+        if not as_json:
+            output.say(f"{database.name}:{queued.id}" if target.several else str(queued.id))
     if as_json:
-        output.say_json(operation)
-    else:
-        output.say(str(queued.id))
+        output.say_json(reports if target.several else reports[0])
 
 
 @click.command("enqueue", cls=GroupedCommand)
 @work_options
 @json_flag
-@connecting
+@connecting_to_several
 def enqueue_command(target: Target, as_json: bool, **given: Any) -> None:
     """Queue a statement for bgops schedule to run, and print its id."""
     from bgops.planning.queueing import enqueue
 
-    request, options, database = read_work(target, given)
-    queue(database, lambda connection: enqueue(connection, request, options, database), as_json=as_json)
+    request, options, databases = read_work(target, given)
+    queue(
+        target,
+        databases,
+        lambda connection, database: enqueue(connection, request, options, database),
+        as_json=as_json,
+    )
 
 
 @click.command(cls=GroupedCommand)
@@ -89,8 +131,9 @@ def reconcile(target: Target, name: str, as_json: bool, **given: Any) -> None:
     default = next(database.name for database in target.config.databases if database.is_default)
     database = target.single(reconciler.database or target.name or default)
     queue(
-        database,
-        lambda connection: sweeps.enqueue(connection, reconciler, options, database),
+        target,
+        [database],
+        lambda connection, database: sweeps.enqueue(connection, reconciler, options, database),
         as_json=as_json,
     )
 
@@ -98,9 +141,9 @@ def reconcile(target: Target, name: str, as_json: bool, **given: Any) -> None:
 @click.command(cls=GroupedCommand, epilog=_RUN_EXAMPLES)
 @work_options
 @json_flag
-@connecting
+@connecting_to_several
 def run(target: Target, as_json: bool, **given: Any) -> int:
-    """Run an UPDATE or DELETE in small batches, and wait for it to finish.
+    """Run an UPDATE, DELETE, INSERT ... SELECT or MERGE in small batches, and wait for it to finish.
 
     Ctrl-C pauses it, and the same command continues it. A TIME needs a unit, as in 100ms or 2m. Give a limit as
     "off" to remove it.
@@ -108,19 +151,22 @@ def run(target: Target, as_json: bool, **given: Any) -> int:
     from bgops.api import control
     from bgops.planning.queueing import enqueue
 
-    (request, options, database), imported = read_work(target, given), target.imported()
-    with connect(database) as connection:
+    (request, options, databases), imported = read_work(target, given), target.imported()
 
-        def begin() -> "Queued":
-            queued = enqueue(connection, request, options, database)
-            control.resume_for_run(connection, queued.id)
-            return queued
+    def begin(connection: "Connection", database: Database) -> "Queued":
+        queued = enqueue(connection, request, options, database)
+        control.resume_for_run(connection, queued.id)
+        return queued
 
-        queued = retry_while_locked(connection, begin)
-    output.warn(queued.warnings)
-    if not queued.is_new:
-        output.remark(f"this work is already operation {queued.id}, so its finished batches are not repeated")
-    return _work_here(database, imported, queued.id, as_json=as_json, pause_on_interrupt=True)
+    found = queue_in_each(target, databases, begin)
+    for database, queued in zip(databases, found, strict=True):
+        if not queued.is_new:
+            number = f"{database.name}:{queued.id}" if target.several else queued.id
+            output.remark(
+                f"this work is already operation {number}, so its finished batches are not repeated"
+            )
+    operations = [(database, queued.id) for database, queued in zip(databases, found, strict=True)]
+    return work_here(target, operations, imported, as_json=as_json, pause_on_interrupt=True)
 
 
 @click.command()
@@ -129,38 +175,47 @@ def run(target: Target, as_json: bool, **given: Any) -> int:
 @connecting
 def finalize(target: Target, reference: str, as_json: bool) -> int:
     """Run the rest of an operation in this process. Exits 0 only if it finished."""
-    with target.operation(reference) as (_, database, operation):
-        pass
-    return _work_here(database, target.imported(), operation, as_json=as_json, pause_on_interrupt=False)
+    return work_here(
+        target, target.operations(reference), target.imported(), as_json=as_json, pause_on_interrupt=False
+    )
 
 
-def _work_here(
-    database: Database, imported: "Imported", operation: int, *, as_json: bool, pause_on_interrupt: bool
+def work_here(
+    target: Target,
+    operations: Sequence[tuple[Database, int]],
+    imported: "Imported",
+    *,
+    as_json: bool,
+    pause_on_interrupt: bool,
 ) -> int:
     from bgops.api import control
-    from bgops.cli.progress import watching
+    from bgops.cli.progress import conclude, watching
     from bgops.runner.modes import OneOperation
     from bgops.runner.process import Runner
-    from bgops.store.reports import report
 
     startup.resume_gc()
     try:
-        with watching(database, operation) as watch:
-            runner = Runner([OneOperation(database, imported, operation, watch)])
+        with watching(operations) as watches:
+            runner = Runner(
+                [
+                    OneOperation(database, imported, operation, watch)
+                    for (database, operation), watch in zip(operations, watches, strict=True)
+                ]
+            )
             errors = runner.run()
         interrupted = runner.signal == signal.SIGINT
     except KeyboardInterrupt:
         errors, interrupted = {}, True
-    if errors and not interrupted:
-        raise errors[database.name]
-    with connect(database) as connection:
-        if interrupted and pause_on_interrupt:
+    if errors and not interrupted and not target.several:
+        raise next(iter(errors.values()))
+    for name, error in errors.items() if target.several else ():
+        output.complain(f"{name}: {error}")
+    reachable = [each for each in operations if not target.several or each[0].name not in errors]
+    for database, operation in reachable if interrupted and pause_on_interrupt else ():
+        with connect(database) as connection:
             control.interrupt(connection, operation)
-        result, obstacle = (
-            report(connection, operation, database.name),
-            control.obstacle_ahead(connection, operation),
-        )
-    code = output.conclude(result, as_json=as_json, obstacle=obstacle)
+    code = conclude(reachable, as_json=as_json, several=bool(target.several))
+    code = max(code, output.NOT_DONE if len(reachable) < len(operations) else 0)
     return output.INTERRUPTED if interrupted and code else code
 
 

@@ -30,8 +30,9 @@ def _add_marking(kind: str, about: str) -> None:
         chosen, database = options.Options.read(given | {"unordered": True}), target.single()
         marking = Marking(kind, table)
         queue(
-            database,
-            lambda connection: enqueue(connection, marking, chosen, database, remember=False),
+            target,
+            [database],
+            lambda connection, database: enqueue(connection, marking, chosen, database, remember=False),
             as_json=as_json,
         )
 

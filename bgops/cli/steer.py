@@ -10,6 +10,7 @@ from bgops.cli.arguments import (
     Target,
     connect,
     connecting,
+    connecting_to_several,
     in_each,
     json_flag,
     operation_argument,
@@ -17,21 +18,33 @@ from bgops.cli.arguments import (
 )
 from bgops.cli.help import GroupedCommand
 from bgops.config import Database
+from bgops.errors import Error
 
 
 def _steer(target: Target, reference: str, command: str, as_json: bool) -> int:
     from bgops.api import control
     from bgops.store.reports import report
 
-    with target.operation(reference) as (connection, database, operation):
-        report(connection, operation, database.name)
-        control.steer(connection, operation, command)
-        result = report(connection, operation, database.name)
+    results, code = [], 0
+    for database, operation in target.operations(reference):
+        with connect(database) as connection:
+            report(connection, operation, database.name)
+            try:
+                control.steer(connection, operation, command)
+            except Error as error:
+                # That it has ended in one database must not keep it from being stopped in the others.
+                if not target.several:
+                    raise
+                output.complain(f"{database.name}: {error}")
+                code = max(code, output.exit_code(error))
+            results.append(report(connection, operation, database.name))
     if as_json:
-        output.say_json(result)
-    else:
-        output.say(f"{output.title(result)} is {result.status}: {output.counts(result)}")
-    return 0
+        output.say_json(results if target.several else results[0])
+    for result in () if as_json else results:
+        output.say(
+            f"{output.title(result, qualified=bool(target.several))} is {result.status}: {output.counts(result)}"
+        )
+    return code
 
 
 def _steer_one_or_all(
@@ -48,7 +61,7 @@ def _steer_one_or_all(
         with connect(database) as connection:
             control.switch(connection, paused=command == "pause")
 
-    switched, code = in_each(target.every(), switch)
+    switched, code = in_each([database for each in target.each() for database in each.every()], switch)
     if as_json:
         output.say_json([{"database": name, "paused": command == "pause"} for name in switched])
     else:
@@ -63,7 +76,7 @@ def _steer_one_or_all(
     "--all", "everything", is_flag=True, help="Stop all work in the database, future work included."
 )
 @json_flag
-@connecting
+@connecting_to_several
 def pause(target: Target, reference: str | None, everything: bool, as_json: bool) -> int:
     """Stop an operation after its current batch, until it is resumed."""
     return _steer_one_or_all(target, reference, everything, "pause", as_json)
@@ -73,7 +86,7 @@ def pause(target: Target, reference: str | None, everything: bool, as_json: bool
 @click.argument("reference", metavar="[OP]", required=False)
 @click.option("--all", "everything", is_flag=True, help="Undo pause --all. Paused operations stay paused.")
 @json_flag
-@connecting
+@connecting_to_several
 def resume(target: Target, reference: str | None, everything: bool, as_json: bool) -> int:
     """Continue a paused operation."""
     return _steer_one_or_all(target, reference, everything, "resume", as_json)
@@ -82,7 +95,7 @@ def resume(target: Target, reference: str | None, everything: bool, as_json: boo
 @click.command()
 @operation_argument
 @json_flag
-@connecting
+@connecting_to_several
 def cancel(target: Target, reference: str, as_json: bool) -> int:
     """End an operation permanently. Its changes so far stay, and operations waiting for it are paused."""
     return _steer(target, reference, "cancel", as_json)
@@ -91,7 +104,7 @@ def cancel(target: Target, reference: str, as_json: bool) -> int:
 @click.command()
 @operation_argument
 @json_flag
-@connecting
+@connecting_to_several
 def retry(target: Target, reference: str, as_json: bool) -> int:
     """Queue the rest of a failed operation again."""
     return _steer(target, reference, "retry", as_json)

@@ -79,3 +79,17 @@ class Chunk:
 
 def format_key(key: Sequence[str]) -> str:
     return key[0] if len(key) == 1 else f"({', '.join(map(str, key))})"
+
+
+@dataclass(frozen=True)
+class RowName:
+    """How a row is named to the user."""
+
+    columns: Sequence[str]
+    key: Sequence[str]
+    table: str | None = None  # if it may not be the step's own
+
+    def __str__(self) -> str:
+        return f"{format_key(self.columns)} = {format_key(self.key)}" + (
+            f" in {self.table}" if self.table else ""
+        )

@@ -11,6 +11,7 @@ from bgops.db.queries import query
 from bgops.db.quoting import milliseconds, set_local
 from bgops.db.session import Connection
 from bgops.errors import DatabaseError
+from bgops.executor import tally
 from bgops.pacing.pacer import Allowance
 from bgops.pacing.sizing import BatchStats
 from bgops.planning.steps import Step
@@ -104,6 +105,7 @@ def run(
             phase = Phase.WORK
             fetched = query("catalog.rows_fetched", tables=step.family) if allowance.wants_hint else None
             before = fetched and connection.run(fetched).rows[0]["rows"]
+            counting = tally.Tally(connection, step.work)
             try:
                 changed = step.work.run(timed, chunk, conditions)
             except DatabaseError as error:
@@ -111,18 +113,20 @@ def run(
                     # These go in one message, because the backend may reset its counters once it is idle.
                     read = connection.run(f"ROLLBACK; {fetched}").rows[0]["rows"] - before
                 raise
-            if changed > allowance.most_changed:
+            written = counting.written(changed)
+            counted = tally.total(written) if step.work.limits_count_every_table else changed
+            if counted > allowance.most_changed:
                 raise TooMany(chunk)
             worked_at = time.monotonic()
             # Deferred triggers would otherwise run in COMMIT, which no timeout covers.
             deferred = connection.commit_after(
-                f"{timed.limit()}; SET CONSTRAINTS ALL IMMEDIATE; {jobs.count_changed(job, changed)}"
+                f"{timed.limit()}; SET CONSTRAINTS ALL IMMEDIATE; {jobs.count_changed(job, changed, counted, written)}"
             )["seconds"]
     except DatabaseError as error:
         raise Failed(error, phase, chunk, read, time.monotonic() - began) from None
     network = (connection.messages - messages) * connection.fastest_reply
     committing = max(time.monotonic() - worked_at - deferred, 0)
-    return chunk, BatchStats(chunk.rows, changed, worked_at - began + deferred, committing, network)
+    return chunk, BatchStats(chunk.rows, counted, worked_at - began + deferred, committing, network)
 
 
 def _from_first_row(connection: Connection, slot: Slot, job: Job, step: Step, allowance: Allowance) -> Range:

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 from bgops.db.errors import ErrorKind, classify
-from bgops.db.keys import Chunk, Key, format_key
+from bgops.db.keys import Chunk, RowName
 from bgops.db.session import LOCAL_BOOKKEEPING, Connection
 from bgops.errors import DatabaseError
 from bgops.executor import batch
@@ -87,14 +87,13 @@ class Isolator:
             error = DatabaseError(
                 f"{error} (in one of the {chunk.rows:,} rows with this key)", error.sqlstate
             )
-        shown_key = self._name_of(chunk)
+        name = self._name_of(chunk)
         with self._isolating(job, chunk) as key:
-            jobs.set_aside(self._connection, key, error, rows=chunk.rows, shown_key=shown_key)
+            jobs.set_aside(self._connection, key, error, rows=chunk.rows, name=name)
         self._log.event("bad row", logging.WARNING, operation=job.operation.id, sqlstate=error.sqlstate)
 
     def _postpone(self, job: Job, chunk: Chunk, failed: Failed, allowance: Allowance) -> None:
-        kind, record = classify(failed.error), job.operation
-        key = f"{format_key(record.key_names)} = {format_key(self._name_of(chunk))}"
+        kind, record, key = classify(failed.error), job.operation, str(self._name_of(chunk))
         if kind is ErrorKind.LOCKED:
             hold = Hold(
                 WaitKind.ROW_LOCK, f"another transaction has locked the row {key}, or a row that it needs"
@@ -114,15 +113,16 @@ class Isolator:
             if self._stuck_keys >= _MOST_STUCK_KEYS[kind]:
                 raise Stop(replace(hold, is_private=True))
 
-    def _name_of(self, chunk: Chunk) -> Key:
-        return self._step.walker.name_of(self._connection, chunk.span.high)
+    def _name_of(self, chunk: Chunk) -> RowName:
+        return self._step.walker.row_name(self._connection, chunk.span.high)
 
     def _why_slow(self, key: str, chunk: Chunk, allowance: Allowance) -> str:
         text = f"{key} cannot be done within the {format_duration(allowance.deadline)} batch timeout"
         if chunk.rows > 1:
-            return f"{text}, because {chunk.rows:,} rows have that key"
+            return f"{text}, because {chunk.rows:,} rows have that key or go with it"
         if side_effects := self._step.work.side_effects:
-            return f"{text}. It sets off {', and '.join(side_effects[:5])}"
+            advice = f". {self._step.work.if_too_slow}" if self._step.work.if_too_slow else ""
+            return f"{text}. It sets off {', and '.join(side_effects[:5])}{advice}"
         return f"{text}. If the statement joins other tables, bgops plan names missing indexes"
 
     @contextmanager

@@ -27,7 +27,7 @@ from bgops.store.pace import SlotState
 from bgops.store.slots import Slot
 from bgops.waits import RECHECK, Hold, MustWait, WaitKind
 from bgops.walkers.staged import StagedWalker
-from bgops.work.protocol import WorkContext
+from bgops.work.protocol import Again, WorkContext
 
 # After this long, an operation's second and later slots yield to an operation that has none.
 _EXTRA_SLOT_SLICE = 0.5
@@ -43,18 +43,8 @@ class Orchestrator:
         self, connection: Connection, slot: Slot, context: RunnerContext, stop: threading.Event
     ) -> None:
         self._connection, self._slot, self._context, self._stop = connection, slot, context, stop
-        record = self._record = operations.load(connection, slot.operation)
-        step = self._step = load_step(record)
-        self._open_work()
-        defaults = {**record.defaults, **context.database.defaults}
-        self._pacer = Pacer(
-            PacingContext(connection, record, slot.id, defaults, context.log, context.shared),
-            # The rows ahead may be denser than those that the last slot saw.
-            Sizing(size=step.work.first_size or max((record.batch_size or 0) // 2, FIRST_SIZE)),
-        )
-        self._splitter = Splitter(connection, slot, step.walker)
-        self._isolator = Isolator(connection, slot, step, self._pacer, context.log)
-        self._throughput = Throughput(connection, record, context.log)
+        self._load_step()
+        self._throughput = Throughput(connection, self._record, context.log)
         self._began = time.monotonic()
         self._slots, self._most_slots = 1, 1.0
         self.stuck_at = math.inf  # when the batch in flight is given up
@@ -66,12 +56,12 @@ class Orchestrator:
     def work(self) -> StopReason:
         """Returns why it stopped. A transient error is raised instead, so that the runner backs off."""
         try:
-            self._read_state()
-            if not self._record.bounded and not isinstance(self._step.walker, StagedWalker):
-                self._fix_bounds()
-            self._stage_if_needed()
-            while job := self._take_job() or (self._stage_if_needed() and self._take_job()):
-                self._work_job(job)
+            self._work_step()
+            while statuses.begin_next_step(self._connection, self._record):
+                self._step.work.close()
+                self._load_step()
+                self.made_progress = True
+                self._work_step()
         except Stop as stop:
             return stop.reason
         except MustWait as wait:
@@ -84,12 +74,47 @@ class Orchestrator:
             self._step.work.close()
         return None
 
+    def _load_step(self) -> None:
+        connection, slot, context = self._connection, self._slot, self._context
+        record = self._record = operations.load(connection, slot.operation)
+        step = self._step = load_step(record)
+        defaults = {**record.defaults, **context.database.defaults}
+        self._pacer = Pacer(
+            PacingContext(connection, record, slot.id, defaults, context.log, context.shared),
+            # The rows ahead may be denser than those that the last slot saw.
+            Sizing(size=step.work.first_size or max((record.batch_size or 0) // 2, FIRST_SIZE)),
+        )
+        self._splitter = Splitter(connection, slot, step.walker)
+        self._isolator = Isolator(connection, slot, step, self._pacer, context.log)
+        self._open_work()
+
+    def _reload(self) -> None:
+        """Another slot may have gone on to the next step, whose jobs this one's walker would misread."""
+        record = operations.load(self._connection, self._record.id)
+        if record.step != self._record.step:
+            raise jobs.Lost
+        self._record = record
+
+    def _work_step(self) -> None:
+        self._read_state()
+        if not self._record.bounded and not isinstance(self._step.walker, StagedWalker):
+            self._fix_bounds()
+        self._stage_if_needed()
+        while job := self._take_job() or (self._stage_if_needed() and self._take_job()):
+            self._work_job(job)
+
     def _open_work(self) -> None:
         context = self._context
         self._step.walker.open(self._record)
         self._step.work.open(
             WorkContext(
-                self._connection, self._record, self._step.walker, context.database, context.log, context.code
+                self._connection,
+                self._record,
+                self._step.walker,
+                context.database,
+                context.log,
+                context.code,
+                lambda: self._pacer.sizing.size,
             )
         )
 
@@ -98,14 +123,14 @@ class Orchestrator:
         connection, walker = self._connection, self._step.walker
         if not isinstance(walker, StagedWalker):
             return False
-        self._record = operations.load(connection, self._record.id)
+        self._reload()
         if is_needed := staging.is_needed(connection, self._record):
             state, _ = self._wait_for_allowance()
             self._end_hold(state)
             self.is_staging = True
             self._context.wake_scheduler()
             try:
-                staging.run(connection, self._slot, self._record, walker, self._pacer.pacing.lock_timeout)
+                staging.run(connection, self._slot, self._record, walker, self._pacer.pacing)
             except DatabaseError as error:
                 if classify(error) is ErrorKind.DEADLINE:
                     if not self._stop.is_set():
@@ -119,7 +144,7 @@ class Orchestrator:
                 raise Failed(error, Phase.WALK) from None
             finally:
                 self.is_staging = False
-            self._record = operations.load(connection, self._record.id)
+            self._reload()
         self._open_work()
         return is_needed
 
@@ -180,15 +205,17 @@ class Orchestrator:
                 estimate = walker.estimate(connection, span, self._step.family) if span else 0
                 unchanged = connection.run(f"SELECT {walker.unchanged(record.relation)} AS same")
                 batch.require_same_table(unchanged.rows[0]["same"], record)
-                operations.set_bounds(connection, record.id, span, estimate)
+                operations.set_bounds(connection, record, span, estimate)
         except DatabaseError as error:
             raise Failed(error, Phase.WALK) from None
-        self._record = operations.load(connection, record.id)
+        self._reload()
 
     def _take_job(self) -> Job | None:
         connection, record = self._connection, self._record
         with connection.transaction({**FAST_BOOKKEEPING, "application_name": self._slot.tag}):
-            operations.lock(connection, record)
+            row = operations.lock(connection, record)
+            if row is None or row["step"] != record.step or not slots.exists(connection, self._slot):
+                raise jobs.Lost
             remaining = jobs.remaining(connection, record)
             job = jobs.take(connection, record, self._slot.id, self._isolator.jobs_to_take(remaining))
             if job and self._most_slots > 1 and not job.was_waiting:
@@ -220,6 +247,8 @@ class Orchestrator:
                 allowance = replace(allowance, skips_gap=True)
             try:
                 chunk, stats = self._run_batch(job, allowance)
+            except Again:
+                continue
             except TooMany as excess:
                 pacer.record_rollback(excess.chunk.rows, 0.0)
                 pacer.sizing = pacer.sizing.narrowed(min(excess.chunk.rows, allowance.rows))

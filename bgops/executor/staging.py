@@ -1,13 +1,13 @@
 """Stages an operation's rows: one statement that locks none of them, and that commits whole or not at all."""
 
 from bgops.db.errors import ErrorKind, classify
-from bgops.db.keys import Range
 from bgops.db.quoting import set_local
 from bgops.db.session import BOOKKEEPING, Connection
 from bgops.db.settings import EXACT_TEXT
 from bgops.errors import DatabaseError
 from bgops.executor import batch
 from bgops.executor.stops import Failure, Stop
+from bgops.options import Pacing
 from bgops.store import jobs, staged
 from bgops.store.operations import Record
 from bgops.store.slots import Slot
@@ -35,9 +35,7 @@ def is_needed(connection: Connection, record: Record) -> bool:
     return not remaining.pending and not remaining.waiting and staged.changed(connection, record).due > 0
 
 
-def run(
-    connection: Connection, slot: Slot, record: Record, walker: StagedWalker, lock_timeout: float
-) -> None:
+def run(connection: Connection, slot: Slot, record: Record, walker: StagedWalker, pacing: Pacing) -> None:
     if record.bounded and walker.is_keyless and record.method == "snapshot":
         raise Stop(
             Failure(
@@ -46,7 +44,7 @@ def run(
             )
         )
     settings = {
-        **batch.settings(record, slot, lock_timeout),
+        **batch.settings(record, slot, pacing.lock_timeout),
         **walker.planner_settings,
         "statement_timeout": 0,
     }
@@ -55,24 +53,27 @@ def run(
             connection.rows("staged.raise_work_mem")
         if not staged.begin_round(connection, record):
             raise jobs.Lost
+        with connection.interruptible():
+            listing, *unfiltered = walker.listings(connection, record, pacing.largest_batch)
         try:
             with connection.atomic():
-                rows = _stage(connection, record, walker, walker.listing)
+                rows = _stage(connection, record, walker, listing)
         except DatabaseError as error:
             # A row can make the filter itself fail. Batches narrow that down to its key, so list every row for them.
-            if classify(error) is not ErrorKind.BAD_ROW or not walker.unfiltered_listing:
+            if classify(error) is not ErrorKind.BAD_ROW or not unfiltered:
                 raise
-            rows = _stage(connection, record, walker, walker.unfiltered_listing)
+            rows = _stage(connection, record, walker, unfiltered[0])
+        weight = walker.weight(connection, record.staged_rows + 1, record.staged_rows + rows)
         same = connection.run(f"SELECT {walker.unchanged(record.relation)} AS same").rows[0]["same"]
         batch.require_same_table(same, record)
         # So much work must not be thrown away because another session has the operation's row for a moment.
         connection.run(set_local({**BOOKKEEPING, "lock_timeout": "8s"}))
         key_names = [column.name for column in walker.columns if not walker.is_keyless]
-        if not staged.finish_round(connection, record, slot.id, rows, key_names):
+        if not staged.finish_round(connection, record, slot.id, rows, weight, key_names):
             raise jobs.Lost
 
 
-def _stage(connection: Connection, record: Record, walker: StagedWalker, listing: tuple[str, str]) -> int:
+def _stage(connection: Connection, record: Record, walker: StagedWalker, listing: str) -> int:
     settings = record.settings
     prints_exactly = (
         settings["datestyle"].upper().startswith("ISO") and int(settings["extra_float_digits"]) > 0
@@ -81,23 +82,9 @@ def _stage(connection: Connection, record: Record, walker: StagedWalker, listing
         return staged.stage(
             connection,
             record,
-            f"({_restriction(connection, record, walker)})".join(listing),
+            listing,
             [column.name for column in walker.staged],
             wide=[column.name for column in walker.staged if column.type not in _FIXED_WIDTH],
             sources=walker.sources,
             exact_text=None if prints_exactly else set_local(EXACT_TEXT),
         )
-
-
-def _restriction(connection: Connection, record: Record, walker: StagedWalker) -> str:
-    if record.bounded and not walker.is_keyless:
-        keys = [walker.staged[place] for place in walker.named_by]
-        columns = ", ".join(f"{each.read(f'key[{n}]')} AS {each.name}" for n, each in enumerate(keys, 1))
-        return (
-            f"EXISTS (SELECT FROM ({staged.due_keys(record, columns)}) AS bgops_staged WHERE {walker.match})"
-        )
-    if record.key_bounds and (keys_walker := walker.key_walker):
-        span = Range(tuple(record.key_bounds["low"]), tuple(record.key_bounds["high"]), includes_low=True)
-        # IS TRUE keeps the listing off the key's index, which would give the rows in key order.
-        return f"({' OR '.join(keys_walker.conditions(connection, span))}) IS TRUE"
-    return "true"

@@ -3,13 +3,13 @@
 import logging
 from dataclasses import replace
 
-from bgops.db.keys import format_key
-from bgops.db.session import Connection, Session
+from bgops.db.keys import RowName
+from bgops.db.session import Connection, Row, Session
 from bgops.executor.stops import Failure, KeysAreWaiting, StopReason, TooManyBadRows
 from bgops.log import Log
 from bgops.pacing.clock import deadline_backoff
 from bgops.pacing.protocol import CanaryReached
-from bgops.store import jobs, marks, operations, pace, slots, staged, transitions
+from bgops.store import jobs, marks, operations, pace, slots, staged, steps, transitions
 from bgops.store.jobs import Remaining
 from bgops.store.operations import Record, Status
 from bgops.store.slots import Slot
@@ -61,16 +61,16 @@ def release(
 ) -> None:
     """Gives up the slot, and sets the status that follows from its reason and from the jobs that are left."""
     with connection.transaction():
+        before = operations.lock(connection, operations.load(connection, slot.operation))
+        # Another slot may have begun the next step before the lock was had.
         record = operations.load(connection, slot.operation)
-        before = operations.lock(connection, record)
         had_slot, other_slots = slots.delete(connection, slot)
         if before is None:
             return
         pace.sample(connection, record)
         remaining = jobs.remaining(connection, record)
-        has_no_jobs = before["bounded"] and not remaining.pending and not remaining.waiting
-        if has_no_jobs and not (record.method != "range" and staged.changed(connection, record).due):
-            reason, change = None, _when_all_is_done(connection, record, before["bad_rows"])
+        if ending := _when_all_is_done(connection, record, before, remaining):
+            reason, change = None, ending
         elif before["running"] and had_slot and reason:
             change = _for_reason(connection, record, reason, remaining)
         elif before["running"] and not other_slots:
@@ -78,6 +78,11 @@ def release(
             reason, change = None, _for_waiting_keys(remaining) if only_waits else Transition(Status.QUEUED)
         else:
             return
+        if change.status is Status.FAILED and record.step_count > 1:
+            change = replace(
+                change,
+                reason=f"in step {record.step} of {record.step_count}, on {record.table_name}: {change.reason}",
+            )
         setbacks = 0 if made_progress else before["setbacks"]
         if change.wait_kind in _LONGEST_HOLD:
             change = replace(
@@ -102,7 +107,40 @@ def release(
         log.event(event, level, operation=record.id, reason=change.logged or change.reason)
 
 
-def _when_all_is_done(session: Session, record: Record, bad_rows: int) -> Transition:
+def begin_next_step(connection: Connection, record: Record) -> bool:
+    """Returns whether the operation is now at a later step than the record."""
+    if record.step == record.step_count:
+        return False
+    with connection.transaction():
+        row = operations.lock(connection, record)
+        if row is None or row["step"] != record.step:
+            return row is not None
+        is_done = _is_step_done(connection, record, row, jobs.remaining(connection, record))
+        if (
+            may_go_on := is_done
+            and row["running"]
+            and _unfinished(connection, record, row["bad_rows"]) is None
+        ):
+            steps.begin_next(connection, record)
+    return may_go_on
+
+
+def _is_step_done(session: Session, record: Record, row: Row, remaining: Remaining) -> bool:
+    """Rows that are to be staged again still count as work that is left."""
+    if not row["bounded"] or remaining.pending or remaining.waiting:
+        return False
+    return record.method == "range" or not staged.changed(session, record).due
+
+
+def _when_all_is_done(session: Session, record: Record, row: Row, remaining: Remaining) -> Transition | None:
+    if not _is_step_done(session, record, row, remaining):
+        return None
+    is_last = record.step == record.step_count
+    return _unfinished(session, record, row["bad_rows"]) or (Transition(Status.FINISHED) if is_last else None)
+
+
+def _unfinished(session: Session, record: Record, bad_rows: int) -> Transition | None:
+    """Why a step that has no job left has not finished, if it has not."""
     unrefreshed, error = marks.of_operation(session, record.id)
     if unrefreshed:
         return _held(
@@ -114,7 +152,7 @@ def _when_all_is_done(session: Session, record: Record, bad_rows: int) -> Transi
     if bad_rows:
         summary = f"the rest is done, with {plural(bad_rows + changed.bad, 'bad row')} set aside"
         return _for_bad_rows(session, record, summary, "; the last is", "Correct them")
-    return Transition(Status.FINISHED)
+    return None
 
 
 def _for_reason(session: Session, record: Record, reason: StopReason, remaining: Remaining) -> Transition:
@@ -137,7 +175,7 @@ def _for_reason(session: Session, record: Record, reason: StopReason, remaining:
 def _for_changed_rows(record: Record, changed: staged.Changed) -> Transition:
     summary = f"the rest is done, but {plural(changed.bad, 'row')} changed after being staged, and had to be left alone"
     if changed.example:
-        key = f"{format_key(record.key_names)} = {format_key(changed.example)}"
+        key = RowName(record.key_names, changed.example)
         advice = f", such as {key}. To evaluate such rows afresh, run: bgops retry {record.id}"
     elif record.method == "list":
         advice = f". To list the table again, run: bgops retry {record.id}"
@@ -160,8 +198,13 @@ def _for_waiting_keys(remaining: Remaining) -> Transition:
 
 def _for_bad_rows(session: Session, record: Record, summary: str, link: str, advice: str) -> Transition:
     failure = jobs.latest_failure(session, record) or {"last_key": ("?",), "sqlstate": "", "error": ""}
+    name = (
+        RowName(**failure["bad_row"])
+        if failure.get("bad_row")
+        else RowName(record.key_names, failure["last_key"])
+    )
     state = f"SQLSTATE {failure['sqlstate']}"
-    row = f"{format_key(record.key_names)} = {format_key(failure['last_key'])}: {failure['error']} ({state})"
+    row = f"{name}: {failure['error']} ({state})"
     return Transition(
         Status.FAILED,
         f"{summary}{link} {row}. {advice}, then run: bgops retry {record.id}",

@@ -1,7 +1,7 @@
 """What is known of a statement before a method is chosen, and the checks that every method needs."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -31,6 +31,7 @@ class Analysis:
     facts: Facts
     flow: Flow
     written: frozenset[int]
+    is_in_script: bool = False
 
     @classmethod
     def of(cls, session: Session, text: str, found: Shape, walked: Node, options: Options) -> "Analysis":
@@ -125,6 +126,27 @@ class Analysis:
     def require_runnable(self, text: str) -> None:
         guards.require_runnable(self.session, tree.abridged(text), self.options)
 
-    def step(self, walker: Walker, work: Work, method: str) -> Step:
+    def step(self, walker: Walker, work: Work, method: str, *, is_simple: bool = True) -> Step:
+        written = self.written if self.text else self.family
+        tables = {
+            row["label"]: row["full_name"]
+            for row in self.session.rows("catalog.topmost", tables=sorted(written))
+        }
+        work = replace(work, tables=tables, verb=self._only_verb if is_simple and len(tables) == 1 else None)
         others = sorted(self.written - set(self.family))
         return Step(walker, work, self.facts.table.oid, self.family, others, method)
+
+    @property
+    def _only_verb(self) -> str | None:
+        """What it does to each row that it counts, if it writes nothing else."""
+        write, *others = self.facts.shape.writes or [self.facts.shape.root]
+        upserts = write.onConflictClause and write.onConflictClause.action == "ONCONFLICT_UPDATE"
+        if (
+            others
+            or upserts
+            or not self.text
+            or self.side_effects
+            or write.tag in ("MergeStmt", "SelectStmt")
+        ):
+            return None
+        return tree.verb(write)

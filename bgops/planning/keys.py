@@ -5,6 +5,8 @@ from dataclasses import replace
 
 from bgops.db.catalog import Index, Table, find_table, indexes
 from bgops.db.keys import KeyColumn
+from bgops.db.quoting import identifier
+from bgops.db.session import Session
 from bgops.errors import InvalidStatement
 from bgops.planning.analysis import Analysis
 from bgops.statement import narrowing, ordering
@@ -60,6 +62,17 @@ def key_walker(analysis: Analysis, key: Index) -> KeyWalker:
         skipping=[*skipping, *pruning],
         alternatives=[] if bounding else narrowing.alternatives(facts, key.names[0]),
         is_ordered=bool(ordering.sorted_queries(facts, analysis.flow)),
+    )
+
+
+def plain_walker(session: Session, table: Table, alias: str) -> KeyWalker | None:
+    """A walk over all of a table, if it has a key."""
+    usable = [index for index in indexes(session, table, only=False) if index.unique]
+    if (key := min(usable, key=lambda index: (not index.primary, len(index.columns)), default=None)) is None:
+        return None
+    name = identifier(table.schema, table.name)
+    return KeyWalker(
+        table=name, only=False, alias=alias, columns=key.columns, index=key.name, unique=True, signature=""
     )
 
 

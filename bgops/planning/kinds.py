@@ -8,9 +8,12 @@ from bgops.planning.steps import Step
 from bgops.reconciler.sweep import SweepWork
 from bgops.store.operations import Record
 from bgops.stored import Versioned
+from bgops.walkers.cascade import CascadeWalker
 from bgops.walkers.key_ranges import KeyWalker
 from bgops.walkers.protocol import Walker
 from bgops.walkers.staged import StagedWalker
+from bgops.walkers.whole_table import WholeTableWalker
+from bgops.work.cascade.work import CascadeWork
 from bgops.work.handlers.work import HandlerWork
 from bgops.work.protocol import Work
 from bgops.work.staged import StagedWork
@@ -18,8 +21,8 @@ from bgops.work.statement import StatementWork
 
 T = TypeVar("T", bound=Versioned)
 
-WALKERS: list[type[Walker]] = [KeyWalker, StagedWalker]
-WORKS: list[type[Work]] = [StatementWork, StagedWork, HandlerWork, SweepWork]
+WALKERS: list[type[Walker]] = [KeyWalker, StagedWalker, CascadeWalker, WholeTableWalker]
+WORKS: list[type[Work]] = [StatementWork, StagedWork, CascadeWork, HandlerWork, SweepWork]
 
 
 class UnknownKind(Conflict):
@@ -27,9 +30,13 @@ class UnknownKind(Conflict):
 
 
 def load_step(record: Record) -> Step:
-    walker, work = _load(WALKERS, record.walker, "walker"), _load(WORKS, record.work, "work")
+    walker, work = load_walker(record.walker), _load(WORKS, record.work, "work")
     walker.open(record)
     return Step(walker, work, record.relation, record.family, method=record.method)
+
+
+def load_walker(stored: Mapping[str, Any]) -> Walker:
+    return _load(WALKERS, stored, "walker")
 
 
 def _load(classes: Sequence[type[T]], stored: Mapping[str, Any], what: str) -> T:

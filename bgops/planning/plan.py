@@ -1,18 +1,21 @@
 """What an operation would do. `plan` prints this, and `enqueue` stores it, so the two cannot disagree."""
 
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 from bgops.config import Database
 from bgops.db import settings as batch_settings
 from bgops.db.catalog import Table, estimated_rows, find_table
 from bgops.db.errors import as_refusal
 from bgops.db.keys import Range
+from bgops.db.quoting import identifier
 from bgops.db.session import Session
+from bgops.errors import InvalidOption, InvalidStatement
 from bgops.options import Options, Pacing
 from bgops.pacing import pacer
 from bgops.pacing.protocol import Review
+from bgops.planning.parts import Part
 from bgops.planning.requests import Subject
 from bgops.planning.steps import Compiled, Step
 from bgops.statement import warnings
@@ -26,7 +29,8 @@ _LARGEST_SHOWN = 100_000
 class Plan:
     table: Table
     compiled: Compiled
-    settings: Mapping[str, str]
+    settings: Mapping[str, str]  # those that it has beyond the operation's
+    schema: str | None
     pacing: Pacing
     span: Range | None
     rows: int
@@ -36,6 +40,10 @@ class Plan:
     @property
     def step(self) -> Step:
         return self.compiled.step
+
+    @property
+    def full_name(self) -> str:
+        return identifier(self.table.schema, self.table.name)
 
     @property
     def listing(self) -> str | None:
@@ -53,8 +61,76 @@ def enter(session: Session, options: Options) -> dict[str, str]:
     return settings | {"row_security": "on" if "row-security" in options.allow else "off"}
 
 
-def make(
-    session: Session, subject: Subject, settings: Mapping[str, str], options: Options, database: Database
+def make_all(
+    session: Session,
+    parts: Sequence[Part],
+    shared: Mapping[str, str],
+    options: Options,
+    database: Database,
+    whole: Subject | None = None,
+) -> list[Plan]:
+    """A plan for each part. `whole` is what `parts.subject` gave, if it was asked."""
+    plans = []
+    for part in parts:
+        with part.entered(session, shared):
+            is_located = whole and len(parts) == 1 and part.schema is None
+            subject = whole if whole and is_located else part.request.locate(session, options)
+            plans.append(_in_schema(_make(session, subject, part, shared, options, database)))
+    if options.cascade and not any(plan.compiled.deletes for plan in plans):
+        raise InvalidOption(
+            f"{'--follow' if options.follow else '--cascade'} is only for a DELETE; leave it out"
+        )
+    used = {"all"}.union(*(plan.compiled.followed for plan in plans))
+    if unused := [text for text in options.follow if text not in used]:
+        raise InvalidOption(
+            f"--follow names {unused[0]}, which does not lead from any table that is deleted from; also name the "
+            "links in between, which bgops plan --cascade shows"
+        )
+    return plans
+
+
+def warnings_of(plans: Sequence[Plan]) -> list[str]:
+    found = [warning for plan in plans for warning in plan.warnings]
+    if len(plans) > 1 and sum(plan.schema == plans[0].schema for plan in plans) > 1:
+        found.insert(
+            0,
+            "a script is not atomic: its statements run one after another, each in many transactions, and a failure "
+            "leaves the earlier ones done",
+        )
+    return list(dict.fromkeys(found))
+
+
+def _in_schema(plan: Plan) -> Plan:
+    """Without their schemas, the tables of all steps would have the same names."""
+    if plan.schema is None:
+        return plan
+    for table in plan.compiled.targets or [plan.table]:
+        if table.schema != plan.schema:
+            raise InvalidStatement(
+                f"it would write {table.schema}.{table.name}, which is not in that schema, and would do so again for "
+                "other schemas; name the table without a schema, and narrow --schemas to the schemas that have it"
+            )
+    names = plan.step.work.tables
+    work = replace(plan.step.work, tables={name: name for name in names.values()})
+    table = replace(plan.table, label=names.get(plan.table.label, plan.table.label))
+    return replace(plan, table=table, compiled=replace(plan.compiled, step=replace(plan.step, work=work)))
+
+
+def _own_settings(part: Part, shared: Mapping[str, str], compiled: Compiled) -> Iterator[tuple[str, str]]:
+    yield from part.settings(shared).items()
+    # A cascade turns keys into text and back.
+    if compiled.is_cascade:
+        yield "datestyle", f"ISO,{shared['datestyle'].partition(',')[2]}"
+        yield "extra_float_digits", str(max(int(shared["extra_float_digits"]), 1))
+
+
+def _make(
+    session: Session,
+    subject: Subject,
+    part: Part,
+    shared: Mapping[str, str],
+    options: Options,
+    database: Database,
 ) -> Plan:
     compiled, table = subject.compile(), subject.table
     step, pacing = compiled.step, pacer.effective({}, database.defaults, options.pacing)
@@ -65,7 +141,7 @@ def make(
         span = step.walker.bounds(session)
         rows = step.walker.estimate(session, span, step.family) if span else 0
         first_batch = []
-        if span:
+        if span and not compiled.is_cascade:
             # The planner rightly scans a small table for a large share of its rows, which deserves no warning.
             size = min(pacing.batch_size or TYPICAL_BATCH, TYPICAL_BATCH, max(rows // 100, 10))
             first_batch = _batch_sql(session, step, span, size)
@@ -73,7 +149,8 @@ def make(
                 found += warnings.whole_scans(session, text, compiled.unindexed)
             if size < (pacing.batch_size or 0):
                 first_batch = _batch_sql(session, step, span, min(pacing.batch_size or 0, _LARGEST_SHOWN))
-    return Plan(table, compiled, settings, pacing, span, rows, first_batch, list(dict.fromkeys(found)))
+    settings = dict(_own_settings(part, shared, compiled))
+    return Plan(table, compiled, settings, part.schema, pacing, span, rows, first_batch, found)
 
 
 def _batch_sql(session: Session, step: Step, span: Range, rows: int) -> list[str]:

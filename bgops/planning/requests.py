@@ -45,12 +45,24 @@ class Request(Protocol):
 class Statement:
     text: str
     lasting: str | None = None  # the text that a repeat is recognised by, if part of `text` differs each time
+    is_in_script: bool = False
 
     def locate(self, session: Session, options: Options) -> Subject:
         located = same = locate(session, self.text, options.table)
         if self.lasting not in (None, self.text):
             same = locate(session, self.lasting or "", options.table)
-        return Subject(located.table, same.fingerprint, lambda: compile_statement(session, located, options))
+        return Subject(
+            located.table,
+            same.fingerprint,
+            lambda: compile_statement(session, located, options, is_in_script=self.is_in_script),
+        )
+
+
+@dataclass(frozen=True)
+class Script:
+    """Several files, each with one or more statements."""
+
+    texts: Mapping[str, str]  # by the file's name
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,6 @@
 from dataclasses import replace
 
 from bgops.db.catalog import Index
-from bgops.db.quoting import identifier
 from bgops.errors import InvalidStatement
 from bgops.planning import guards, keys, lists, ranges, staging
 from bgops.planning.analysis import Analysis
@@ -58,7 +57,8 @@ def compile_snapshot(analysis: Analysis, reason: str, *, moved_from: KeyWalker |
     split = snapshots.Splitter(facts, analysis.set_by_foreign_keys).split()
     watched = split.depends_on | (analysis.changed_columns if moved_from else set())
     # With no key, any change to a row is noticed anyway.
-    checksum = _checksum(analysis, sorted(watched - set(key.names))) if key else None
+    checked = sorted(watched - set(key.names)) if key else []
+    checksum = staging.checksum(analysis, checked) if checked else None
     values = [(text, snapshots.value_name(n)) for n, text in enumerate(split.values)]
     values += [(checksum, "bgops_checksum")] if checksum else []
     walker = staging.target_walker(analysis, key, split.listing_filter, values, bounds_of=moved_from)
@@ -108,11 +108,6 @@ def _read_once(analysis: Analysis) -> str:
         if labels
         else "The list of matching rows is"
     )
-
-
-def _checksum(analysis: Analysis, columns: list[str]) -> str | None:
-    row = ", ".join(f"{analysis.qualifier}.{identifier(name)}" for name in columns)
-    return f'hashtextextended(ROW({row})::text COLLATE "C", 0)' if columns else None
 
 
 def _own_filter(analysis: Analysis, key: Index | None, split: Split) -> list[str]:

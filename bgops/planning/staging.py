@@ -162,3 +162,8 @@ def target_walker(
         given_key=[keys.column_named(analysis.facts.table, name) for name in analysis.options.key],
     )
     return replace(made, key=bounds_of.to_json()) if bounds_of else made
+
+
+def checksum(analysis: Analysis, columns: Sequence[str]) -> str:
+    row = ", ".join(f"{analysis.qualifier}.{identifier(name)}" for name in columns)
+    return f'hashtextextended(ROW({row})::text COLLATE "C", 0)'

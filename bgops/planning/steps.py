@@ -1,8 +1,9 @@
 """A step is what a request compiles to: a walker that says which rows come next, and a work to do on them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
+from bgops.db.catalog import Table
 from bgops.walkers.protocol import Walker
 from bgops.work.protocol import Work
 
@@ -18,6 +19,21 @@ class Step:
 
 
 @dataclass(frozen=True)
+class Branch:
+    """One line of the tree of tables that a DELETE reaches."""
+
+    table: str
+    depth: int
+    action: str
+    rows: int | None  # None if the table is counted in an earlier line, or cannot be read
+    is_counted: bool  # false if `rows` is the planner's estimate
+    link: str | None = None
+    columns: Sequence[str] = ()
+    parent: str | None = None
+    indexed: bool | None = None
+
+
+@dataclass(frozen=True)
 class Compiled:
     """A step, with what was learned while compiling it."""
 
@@ -27,6 +43,10 @@ class Compiled:
     reason: str = "each batch reads only its own range of the key"  # why it has this method
     reads: str = "Every table is read as it is when each batch runs."
     is_linear: bool = True  # false if every batch reads much besides its own rows, which a warning then says
-    unindexed: Mapping[str, Sequence[str]] = field(
-        default_factory=dict
-    )  # by table, joined columns with no index
+    # By table, the joined columns that have no index.
+    unindexed: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    targets: Sequence[Table] = ()  # the tables that the statement names and writes
+    deletes: bool = False
+    followed: frozenset[str] = frozenset()  # those of --follow that it uses
+    outline: Callable[[], Sequence[Branch]] = tuple
+    is_cascade: bool = False

@@ -46,9 +46,9 @@ class Sweep:
                 )
             work = SweepWork(text=f"sweep of {reconciler.name}", requires=reconciler.target)
             keyed = replace(options, key=(key,), allow=(*options.allow, "foreign-table"))
-            return replace(
-                compile_table_walk(session, owner, f"{key} IS NOT NULL", keyed, lambda *_: work), warnings=[]
-            )
+            compiled = compile_table_walk(session, owner, f"{key} IS NOT NULL", keyed, lambda *_: work)
+            # It only reads the walked table, so it has no writes to count.
+            return replace(compiled, step=replace(compiled.step, work=work), warnings=[])
 
         return Subject(replace(owner, label=derived.label), reconciler.name, compile_sweep)
 
@@ -56,6 +56,8 @@ class Sweep:
 def enqueue(session: Session, reconciler: Reconciler, options: Options, database: Database) -> Queued:
     if options.after:
         raise InvalidOption("a sweep cannot wait for another operation; leave out after")
+    if options.schemas:
+        raise InvalidOption("a sweep has the one table of its reconciler; leave out schemas")
     options = replace(options, unordered=True, pacing={"batch_time": _BATCH_TIME, **options.pacing})
     spec = spec_of(reconciler)
     with session.atomic():

@@ -11,18 +11,20 @@ from bgops.statement.source import Clauses, cte_end
 
 def matching(facts: Facts, flow: Flow) -> tuple[str, str] | None:
     """The query's text before and after the range, for an UPDATE or DELETE of the walked table."""
-    shape = facts.shape
-    write, source = shape.scope, shape.source
-    if write.relation is not facts.walked:
-        return None
+    return split(selecting(facts, flow, "")) if facts.shape.scope.relation is facts.walked else None
+
+
+def selecting(facts: Facts, flow: Flow, outputs: str) -> str:
+    write, source = facts.shape.scope, facts.shape.source
     clauses = Clauses.of(source, write)
     condition = "true".join(split(source.text(clauses.where + 1, clauses.returning)))
     if tree.sources(write):
         condition = (
             f"EXISTS (SELECT FROM {source.text(clauses.sources + 1, clauses.where)} WHERE {condition})"
         )
-    text = f"SELECT FROM {source.text(clauses.target, clauses.target_end)} WHERE {MARKER} AND ({condition})"
-    return split(with_reading_ctes(facts, flow, text))
+    target = source.text(clauses.target, clauses.target_end)
+    select = f"SELECT {outputs}".strip()
+    return with_reading_ctes(facts, flow, f"{select} FROM {target} WHERE {MARKER} AND ({condition})")
 
 
 def with_reading_ctes(facts: Facts, flow: Flow, select: str) -> str:

@@ -129,6 +129,10 @@ def read(text: str) -> Shape:
         at = source.tokens[placeholders[0]].start
         text = (source.data[:at] + MARKER.encode() + source.data[at + len(MARKER) :]).decode()
     root = _only_statement(text)
+    if root.tag == "TransactionStmt":
+        raise InvalidStatement("each batch is a transaction of its own, so leave out BEGIN and COMMIT")
+    if root.tag == "VariableSetStmt":
+        raise InvalidStatement("SET would not outlast a batch; give the setting with --set instead")
     if root.tag not in QUERIES or root.intoClause:
         raise _not_a_write()
     if not placeholders:
@@ -159,17 +163,14 @@ def _only_statement(text: str) -> Node:
     if not statements:
         raise InvalidStatement("the statement is empty; give one UPDATE or DELETE")
     if len(statements) > 1:
-        raise InvalidStatement(
-            f"that is {len(statements)} statements, and an operation is one; queue each by itself, with no "
-            "BEGIN or COMMIT, and give settings with --set"
-        )
+        raise InvalidStatement(f"that is {len(statements)} statements, and only one can be given here")
     return statements[0]
 
 
 def _not_a_write() -> InvalidStatement:
     return InvalidStatement(
-        "the statement is not an UPDATE, DELETE, INSERT or MERGE; for a SELECT that writes through a function, write "
-        ":batch where the range goes and name the walked table with --table"
+        "the statement is not an UPDATE, DELETE, INSERT or MERGE; run DDL by itself, and for a SELECT that writes "
+        "through a function, write :batch where the range goes and name the walked table with --table"
     )
 
 

@@ -33,6 +33,10 @@ def about_writing(session: Session, facts: Facts) -> Iterator[str]:
                 "if two source rows conflict with each other, PostgreSQL rejects the whole statement, but in "
                 "different batches the later one updates the earlier; make sure that the source has no duplicates"
             )
+    yield from about_statement(facts)
+
+
+def about_statement(facts: Facts) -> Iterator[str]:
     if facts.shape.root.returningClause:
         yield (
             "the rows of RETURNING are discarded, not printed; to keep them, write "

@@ -4,12 +4,12 @@ An operation begins as one job. `split` is used both to leave work for another s
 key. It also merges jobs that have succeeded, so that their number stays bounded.
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
 from enum import IntEnum
 
 from bgops.db.encoding import storable
-from bgops.db.keys import Chunk, Key, Range
+from bgops.db.keys import Chunk, Key, Range, RowName
 from bgops.db.queries import query
 from bgops.db.quoting import Sql
 from bgops.db.session import Row, Session
@@ -119,15 +119,15 @@ def advance(session: Session, job: Job, chunk: Chunk, first: str, also: str) -> 
     return bool(row["also"])
 
 
-def count_changed(job: Job, changed: int) -> str:
+def count_changed(job: Job, changed: int, total: int, tables: Mapping[str, Sequence[int]]) -> str:
     """A batch's last statement. It returns `seconds`, the time that its message has taken so far."""
-    return query("jobs.count_changed", rows=changed, **job.where)
+    return query("jobs.count_changed", rows=changed, total=total, tables=tables or None, **job.where)
 
 
-def set_aside(session: Session, job: Job, error: DatabaseError, *, rows: int, shown_key: Key) -> None:
+def set_aside(session: Session, job: Job, error: DatabaseError, *, rows: int, name: RowName) -> None:
     """Fails the job, which covers one key and that many rows."""
     _stop(session, job, JobStatus.FAILED, error, wait=None, attempts=0)
-    session.rows("jobs.count_bad_rows", rows=rows, shown_key=shown_key, **job.where)
+    session.rows("jobs.count_bad_rows", rows=rows, bad_row=asdict(name), **job.where)
 
 
 def postpone(session: Session, job: Job, error: DatabaseError, *, wait: float, attempts: int) -> None:
@@ -167,6 +167,11 @@ def totals(session: Session, operation: Record) -> tuple[int, int]:
     """Rows examined, and rows changed."""
     row = session.one("jobs.totals", **_of(operation))
     return row["examined"], row["changed"]
+
+
+def rows_written(session: Session, operation: Record) -> int:
+    """The rows that limits count."""
+    return int(session.value("jobs.rows_written", **_of(operation)))
 
 
 def await_batches(session: Session, operation: int | None) -> None:

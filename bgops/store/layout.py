@@ -56,10 +56,11 @@ def has_new_limits(options: Mapping[str, str]) -> bool:
 
 
 def to_columns(
-    work: Mapping[str, Any], walker: Mapping[str, Any], options: Mapping[str, str]
+    work: Mapping[str, Any], walker: Mapping[str, Any], options: Mapping[str, str], *, has_steps: bool = False
 ) -> dict[str, Any]:
     is_known = (work["kind"], work["version"]) in _WORKS and _WALKER.items() <= walker.items()
-    handler = work["requires"] if is_known and not has_new_limits(options) else hidden_name(work["requires"])
+    is_known &= not has_steps and not has_new_limits(options)
+    handler = work["requires"] if is_known else hidden_name(work["requires"])
     definition = {name: value for name, value in work.items() if name != "requires"}
     definition["walker"] = {name: value for name, value in walker.items() if name not in _WALK_KEYS}
     return {

@@ -1,6 +1,7 @@
 """An operation's row. Its status is changed in `transitions`, and its pacing columns in `pace`."""
 
 import getpass
+import json
 import os
 import socket
 from collections.abc import Mapping, Sequence
@@ -66,6 +67,11 @@ class Record:
     staged_rows: int
     ordered: bool
     after_ids: Sequence[int]
+    step: int  # counted from 1
+    step_count: int
+    other_rows: int  # the part of `estimated_rows` that belongs to other steps
+    later_rows: int
+    request: Mapping[str, Any]  # options such as --cascade, with which a repeat is compared
 
     @property
     def key_names(self) -> list[str]:
@@ -74,7 +80,7 @@ class Record:
 
     @property
     def where(self) -> dict[str, int]:
-        return {"id": self.id, "partition": self.partition}
+        return {"id": self.id, "partition": self.partition, "step": self.step}
 
 
 @cache
@@ -98,17 +104,21 @@ def insert(
     work: Mapping[str, Any],
     walker: Mapping[str, Any],
     options: Mapping[str, str],
+    step_count: int,
     **columns: object,
 ) -> tuple[int, bool]:
     """Returns the id, and whether the operation is due. It is not due while it has a predecessor."""
-    step = layout.to_columns(work, walker, options)
-    operation: int = session.value("operations.insert", options=options, **step, **columns)
+    step = layout.to_columns(work, walker, options, has_steps=step_count > 1)
+    operation: int = session.value(
+        "operations.insert", options=options, step_count=step_count, **step, **columns
+    )
     note(session, operation, "enqueued")
     return operation, session.value("operations.line_up", id=operation)
 
 
-def load(session: Session, operation: int) -> Record:
-    row = session.row("operations.load", id=operation)
+def load(session: Session, operation: int, step: int | None = None) -> Record:
+    """By default, with the step that is being worked."""
+    row = session.row("operations.load", id=operation, step=step)
     if row is None:
         raise unknown(operation)
     row.update(status=Status(row["status"]), first_key=row["first_key"] and tuple(row["first_key"]))
@@ -125,16 +135,18 @@ def lock(session: Session, record: Record) -> Row | None:
     return session.row("operations.lock", **record.where)
 
 
-def set_bounds(session: Session, operation: int, span: Range | None, estimate: int) -> None:
-    """Fixes the key range, as one job that the orchestrator then splits. Only the first call counts."""
+def set_bounds(session: Session, record: Record, span: Range | None, estimate: int) -> None:
+    """Fixes the step's key range, as one job that the orchestrator then splits. Only the first call counts."""
     partition = session.value(
         "operations.set_bounds",
-        id=operation,
         first_key=span and span.low,
         estimated_rows=estimate,
+        method=record.method,
+        columns=json.dumps(record.walker["columns"], ensure_ascii=False),
+        **record.where,
     )
     if partition is not None and span is not None:
-        session.rows("jobs.insert", partition=partition, operation=operation, after=None, last=span.high)
+        session.rows("jobs.insert", partition=partition, operation=record.id, after=None, last=span.high)
 
 
 def note(

@@ -37,10 +37,14 @@ class Operation:
     waiting_kind: str | None = None
     method: str | None = "range"
     snapshot_at: str | None = None
+    steps: Sequence[Mapping[str, Any]] = ()
+    tables: Sequence[Mapping[str, Any]] = ()
+    queued_by: str | None = None
 
 
 def _operation(report: Mapping[str, Any], database: str) -> Operation:
-    known = {**report, "database": database, "bad_keys": [row["key"] for row in report["bad_rows"]]}
+    known = {"steps": [], "tables": [], **report, "database": database}
+    known["bad_keys"] = [row["key"] for row in report["bad_rows"]]
     return from_fields(Operation, known)
 
 

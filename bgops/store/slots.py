@@ -173,3 +173,7 @@ def request_yield(session: Session) -> None:
 
 def take_yield_request(session: Session) -> bool:
     return bool(session.value("scheduling.take_yield_request", pool=OPERATIONS))
+
+
+def exists(session: Session, slot: Slot) -> bool:
+    return bool(session.value("scheduling.slot_exists", slot=slot.id))

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
+from typing import Any
 
 from bgops.db.errors import is_lock_conflict
 from bgops.db.keys import Key, Range
@@ -93,10 +94,18 @@ def stage(
     )
 
 
-def finish_round(session: Session, record: Record, slot: str, rows: int, key_names: Sequence[str]) -> bool:
+def finish_round(
+    session: Session, record: Record, slot: str, rows: int, weight: int, key_names: Sequence[str]
+) -> bool:
     """Adds a job for the rows that were just staged. Returns False if the slot has lost the operation."""
     columns = json.dumps([{"name": name} for name in key_names], ensure_ascii=False)
-    values = {"slot": slot, "rows": rows, "rounds": record.staging_rounds, "columns": columns}
+    values = {
+        "slot": slot,
+        "rows": rows,
+        "weight": weight,
+        "rounds": record.staging_rounds,
+        "columns": columns,
+    }
     if not session.value("staged.finish_round", **values, **record.where):
         return False
     session.rows("staged.forget_due", id=record.id)
@@ -119,11 +128,34 @@ def read(
     }
     rows = session.run(f"{after}; {_UNDER_POLICY}; {query('staged.read', **values)}").rows
     if not rows or any(row["count"] != last - first + 1 for row in rows):
-        raise DatabaseError(
-            "its staged rows cannot be read; the role needs SELECT on every table that the statement reads",
-            "42501",
-        )
+        raise _unreadable()
     return rows
+
+
+def integers(session: Session, record: Record, first: int, last: int, place: int) -> list[int]:
+    """Those rows' values in one column."""
+    found = _of_column(session, record, first, last, place, "staged.integers")
+    if len(found or ()) != last - first + 1:
+        raise _unreadable()
+    return list(found)
+
+
+def total(session: Session, record: Record, first: int, last: int, place: int) -> int:
+    return int(_of_column(session, record, first, last, place, "staged.total"))
+
+
+def _of_column(session: Session, record: Record, first: int, last: int, place: int, name: str) -> Any:
+    values = {"id": record.id, "first": first, "last": last, "place": place, "chunk": ROWS_IN_A_CHUNK}
+    rows = session.run(f"{_UNDER_POLICY}; {query(name, **values)}").rows
+    session.run(set_local({"row_security": record.settings["row_security"]}))
+    return rows[0]["result"]
+
+
+def _unreadable() -> DatabaseError:
+    return DatabaseError(
+        "its staged rows cannot be read; the role needs SELECT on every table that the statement reads",
+        "42501",
+    )
 
 
 def loaded(place: int) -> str:

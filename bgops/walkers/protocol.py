@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 
 from bgops.db.catalog import estimated_rows
-from bgops.db.keys import Chunk, Key, KeyColumn, Range
+from bgops.db.keys import Chunk, Key, KeyColumn, Range, RowName
 from bgops.db.quoting import set_local
 from bgops.db.session import Session
 from bgops.db.settings import EXACT_TEXT, INDEX_ORDER
@@ -82,6 +82,9 @@ class Walker(Versioned, ABC):
     def name_of(self, session: Session, key: Key) -> Key:
         """The values of `columns` in the row at that cursor."""
         return key
+
+    def row_name(self, session: Session, key: Key) -> RowName:
+        return RowName(self.names, self.name_of(session, key))
 
     def unchanged(self, relation: int) -> str:
         """An SQL condition that is true for as long as stored cursors keep their meaning."""

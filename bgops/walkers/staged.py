@@ -58,6 +58,8 @@ class StagedWalker(Walker):
     inserts: bool = False  # whether the staged rows are inserted into the table, and not found in it
     key: Mapping[str, Any] | None = None  # the KeyWalker that `range` would have used
     given_key: Sequence[str] = ()
+    # The column that says how many rows of a row's cycle come before it and after it. A cycle is never split.
+    cycle_place: int | None = None
 
     _record: Record = field(init=False)
 
@@ -74,6 +76,26 @@ class StagedWalker(Walker):
     def key_walker(self) -> KeyWalker | None:
         return KeyWalker.from_json(self.key) if self.key else None
 
+    def listings(self, session: Session, record: Record, batch_size: float) -> list[str]:
+        """The query to stage now and, if a row can make its filter fail, the one to stage instead."""
+        condition = f"({self._restriction(session, record)})"
+        return [condition.join(parts) for parts in (self.listing, self.unfiltered_listing) if parts]
+
+    def weight(self, session: Session, first: int, last: int) -> int:
+        """How many rows these staged ones stand for."""
+        return last - first + 1
+
+    def _restriction(self, session: Session, record: Record) -> str:
+        if record.bounded and not self.is_keyless:
+            keys = [self.staged[place] for place in self.named_by]
+            columns = ", ".join(f"{each.read(f'key[{n}]')} AS {each.name}" for n, each in enumerate(keys, 1))
+            return f"EXISTS (SELECT FROM ({staged.due_keys(record, columns)}) AS bgops_staged WHERE {self.match})"
+        if record.key_bounds and (walker := self.key_walker):
+            span = Range(tuple(record.key_bounds["low"]), tuple(record.key_bounds["high"]), includes_low=True)
+            # IS TRUE keeps the listing off the key's index, which would give the rows in key order.
+            return f"({' OR '.join(walker.conditions(session, span))}) IS TRUE"
+        return "true"
+
     def bounds(self, session: Session) -> Range | None:
         return Range(("1",), (str(max(self.estimated_rows, 1)),), includes_low=True)
 
@@ -81,12 +103,17 @@ class StagedWalker(Walker):
         return self.estimated_rows
 
     def next_chunk(self, session: Session, span: Range, rows: int) -> Chunk:
-        first, last = _numbers(span)
+        first, last = numbers(span)
         end = min(first + rows - 1, last)
+        if self.cycle_place is not None and end < last:
+            ((cycle,),) = staged.names(session, self._record, [end], [self.cycle_place])
+            before, after = map(int, (cycle or "0 0").split())
+            if after:
+                end = end - before - 1 if end - before > first else end + after
         return Chunk(Range(span.low, (str(end),), span.includes_low), end - first + 1, is_last=end == last)
 
     def conditions(self, session: Session, span: Range) -> list[str]:
-        first, last = _numbers(span)
+        first, last = numbers(span)
         pruning = [place for place, column in enumerate(self.staged) if column.prunes]
         # This locks the table's name, so that it means the same table until the batch ends.
         lock = (
@@ -101,7 +128,7 @@ class StagedWalker(Walker):
             for column, row in zip(self.staged, arrays, strict=True)
             if column.prunes
         ]
-        if first == last and not self.inserts:
+        if first == last and self.named_by and not self.inserts:
             constants += self._only_this_row(session, first)
         return [self._from_item(first) + "".join(constants)]
 
@@ -148,5 +175,5 @@ class StagedWalker(Walker):
         )
 
 
-def _numbers(span: Range) -> tuple[int, int]:
+def numbers(span: Range) -> tuple[int, int]:
     return int(span.low[0]) + (not span.includes_low), int(span.high[0])

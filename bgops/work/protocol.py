@@ -2,8 +2,8 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, ClassVar, TypeAlias
 
 from bgops.config import Database
@@ -21,6 +21,10 @@ Recheck: TypeAlias = tuple[str, str]
 Code: TypeAlias = Mapping[str, Any]
 
 
+class Again(Exception):
+    """Raised by work that wants its batch rolled back, and will do it differently the next time."""
+
+
 @dataclass(frozen=True)
 class WorkContext:
     connection: Connection
@@ -29,6 +33,7 @@ class WorkContext:
     database: Database
     log: Log
     code: Code
+    batch_size: Callable[[], int]  # the size of a whole batch at present
 
 
 @dataclass(kw_only=True)
@@ -36,11 +41,19 @@ class Work(Versioned, ABC):
     """The fields are stored with the operation. Each slot loads its own copy, and opens and closes it."""
 
     first_size: ClassVar[int | None] = None  # the size of a slot's first batch, if not the usual one
+    limits_count_every_table: ClassVar[bool] = False  # for --rate and --canary, instead of the rows changed
 
     text: str  # how it is shown to people
     requires: str | None = None  # the application's code that a runner must have imported
     recheck: Recheck | None = None
+    # What else `verify` counts. Each has a stored `walker`, a `query` like `recheck`, and the words for a `finding`.
+    further_checks: Sequence[Mapping[str, Any]] = ()
     side_effects: Sequence[str] = ()  # what else each row sets off, to explain a row that is too slow
+    if_too_slow: str | None = None  # advice for such a row
+    tables: Mapping[str, str] = field(
+        default_factory=dict
+    )  # those whose writes are recorded: full names by label
+    verb: str | None = None  # what it does to each changed row, if it writes nothing else
 
     @abstractmethod
     def run(self, transaction: DeadlineSession, chunk: Chunk, conditions: Sequence[str]) -> int:

@@ -15,6 +15,7 @@ class VerifyWork(Work):
     kind = "verify"
 
     matching: Recheck
+    finding: str | None = None  # what to say of the rows that it counts, if they are not simply the filter's
 
     def sql(self, walker: Walker, condition: str, span: Range | None = None) -> str:
         return self._count_query(condition)

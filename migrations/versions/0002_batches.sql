@@ -82,13 +82,15 @@ BEGIN
 END $$;
 
 -- A batch's last write.
-CREATE OR REPLACE FUNCTION bgops.count_changed(part integer, operation bigint, job bigint, changed bigint)
+CREATE FUNCTION bgops.count_written(part integer, operation bigint, job bigint, changed bigint, total bigint, by_table jsonb)
 RETURNS void LANGUAGE plpgsql
 SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_sort = off SET jit = off AS $$
 DECLARE
     place constant tid := bgops.lock_job(part, operation, job);
 BEGIN
-    UPDATE bgops.background_operation_jobs SET rows_changed = rows_changed + changed
+    UPDATE bgops.background_operation_jobs
+    SET rows_changed = rows_changed + changed, rows_written = rows_written + total,
+        written = bgops.add_written(written, by_table)
     WHERE partition = part AND ctid = place;
 END $$;
 

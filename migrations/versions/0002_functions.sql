@@ -92,9 +92,10 @@ $$;
 CREATE OR REPLACE FUNCTION bgops.ahead_of(operation bgops.background_operation_workers) RETURNS SETOF bigint
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
-    tables constant regclass[] := bgops.with_parents(operation.family || operation.writes);
+    tables regclass[];
 BEGIN
     IF operation.started_at IS NULL THEN
+        tables := bgops.with_parents(operation.family || operation.writes);
         RETURN QUERY
         SELECT id FROM bgops.background_operation_workers
         WHERE id = ANY (operation.after_ids) AND finished_at IS NULL

@@ -9,14 +9,17 @@ BEGIN
         FROM pg_class, unnest(ARRAY['bgops.schema_version', 'bgops.staged_rows']) AS name
         WHERE oid = 'bgops.alembic_version'::regclass
         UNION ALL
-        SELECT 'TABLE', 'bgops.changed_rows', relowner, relacl FROM pg_class WHERE oid = 'bgops.slots'::regclass
+        SELECT 'TABLE', name, relowner, relacl
+        FROM pg_class, unnest(ARRAY['bgops.changed_rows', 'bgops.steps', 'bgops.partly_deleted']) AS name
+        WHERE oid = 'bgops.slots'::regclass
         UNION ALL
         SELECT 'ROUTINE', new.oid::regprocedure::text, model.proowner, model.proacl
         FROM pg_proc model, pg_proc new
         WHERE model.oid = 'bgops.note'::regproc AND new.pronamespace = model.pronamespace AND new.proname IN (
             'set_status', 'first_release_wait_kind', 'with_parents', 'wake_jobs', 'describe_collation', 'key_order',
             'key_order_change', 'lock_job', 'standby_wait', 'is_published', 'delete_expired', 'erase_statement',
-            'concatenated', 'stage', 'free_staged_rows')
+            'concatenated', 'stage', 'free_staged_rows', 'children_first', 'add_written', 'sum_written', 'reopen',
+            'next_step', 'free_steps', 'count_written', 'keep_replaced')
     LOOP
         EXECUTE format('ALTER %s %s OWNER TO %s', object.type, object.name, object.owner::regrole);
         EXECUTE format('REVOKE ALL ON %s %s FROM PUBLIC', object.type, object.name);

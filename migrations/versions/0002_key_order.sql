@@ -17,16 +17,16 @@ BEGIN
 END $$;
 
 -- What decides the order of a key. Each element of `columns` has a `name` and a `collation`, as has the result's.
-CREATE FUNCTION bgops.key_order(relation regclass, columns jsonb) RETURNS jsonb LANGUAGE plpgsql STABLE STRICT AS $$
+CREATE FUNCTION bgops.key_order(relation regclass, columns jsonb) RETURNS jsonb LANGUAGE plpgsql STABLE AS $$
 BEGIN
     RETURN (
-        SELECT jsonb_build_object('table', relation::oid::bigint, 'columns', jsonb_agg(jsonb_build_object(
+        SELECT jsonb_build_object('table', relation::oid::bigint, 'columns', coalesce(jsonb_agg(jsonb_build_object(
             'name', name, 'collation', "collation", 'number', attnum,
             'rules', bgops.describe_collation(to_regcollation("collation")),
             'version', pg_collation_actual_version(to_regcollation("collation")),
             'labels', (SELECT jsonb_agg(enumlabel ORDER BY enumsortorder) FROM pg_enum
                        WHERE enumtypid = (SELECT coalesce(nullif(typbasetype, 0), oid) FROM pg_type WHERE oid = atttypid))
-        ) ORDER BY place))
+        ) ORDER BY place), '[]'))
         FROM ROWS FROM (jsonb_to_recordset(columns) AS (name text, "collation" text)) WITH ORDINALITY
              AS given (name, "collation", place)
         LEFT JOIN LATERAL (SELECT attnum, atttypid FROM pg_attribute WHERE attrelid = relation AND attname = name::name

@@ -76,15 +76,29 @@ END $$;
 CREATE FUNCTION bgops.erase_statement() RETURNS trigger LANGUAGE plpgsql AS $$
 BEGIN
     NEW.outcome := NEW.outcome || jsonb_build_object(
-        'statement', '', 'error', NULL, 'bad_rows', '[]'::jsonb, 'options', (NEW.outcome -> 'options') - 'hold_while');
+        'statement', '', 'error', NULL, 'bad_rows', '[]'::jsonb, 'options', (NEW.outcome -> 'options') - 'hold_while',
+        'steps', (SELECT coalesce(jsonb_agg(step || '{"statement": ""}'), '[]')
+                  FROM jsonb_array_elements(NEW.outcome -> 'steps') AS step));
     NEW.operation := NEW.operation || jsonb_build_object(
         'definition', '{"kind": "statement", "text": "", "batch": ["", ""], "returns_count": false}'::jsonb,
         'walk', (NEW.operation -> 'walk') || '{"bounding": [], "skipping": []}',
         'settings', (SELECT jsonb_object_agg(key, value) FROM jsonb_each(NEW.operation -> 'settings') WHERE key !~ '\.'),
-        'options', '{}'::jsonb, 'defaults', '{}'::jsonb, 'first_key', NULL, 'key_bounds', NULL, 'error', NULL);
+        'options', '{}'::jsonb, 'defaults', '{}'::jsonb, 'step_count', 1, 'first_key', NULL, 'key_bounds', NULL, 'error', NULL);
     RETURN NEW;
 END $$;
 CREATE TRIGGER erase_statement BEFORE UPDATE ON bgops.identities FOR EACH ROW
 WHEN (NEW.operation IS NOT NULL AND (NEW.identity NOT LIKE 'name:%' OR NEW.verified_at IS NOT NULL))
 EXECUTE FUNCTION bgops.erase_statement();
 UPDATE bgops.identities SET operation = operation WHERE operation IS NOT NULL;
+
+-- With --again, an identity passes to a new operation. The record of the earlier one is still kept for good.
+CREATE FUNCTION bgops.keep_replaced() RETURNS trigger LANGUAGE plpgsql AS $$
+BEGIN
+    INSERT INTO bgops.identities (identity, fingerprint, work, operation_id)
+    VALUES ('replaced:' || OLD.operation_id, '', '', OLD.operation_id);
+    UPDATE bgops.identities SET outcome = OLD.outcome, operation = OLD.operation
+    WHERE identity = 'replaced:' || OLD.operation_id;
+    RETURN NULL;
+END $$;
+CREATE TRIGGER keep_replaced AFTER UPDATE OF operation_id ON bgops.identities FOR EACH ROW
+WHEN (NEW.operation_id <> OLD.operation_id) EXECUTE FUNCTION bgops.keep_replaced();

@@ -16,6 +16,8 @@ _PARTS = (
     "comments",
     "tables",
     "staging",
+    "cascades",
+    "steps",
     "key_order",
     "functions",
     "batches",

@@ -10,8 +10,8 @@ ALTER TABLE bgops.background_operation_workers
 COMMENT ON COLUMN bgops.background_operation_workers.key_bounds IS
     'For staged rows, the first and last key when the operation was queued, unless it had to wait for another.';
 COMMENT ON COLUMN bgops.background_operation_workers.snapshot_at IS 'When its rows were first staged.';
-ALTER TABLE bgops.background_operation_jobs ADD shown_key text[];
-COMMENT ON COLUMN bgops.background_operation_jobs.shown_key IS 'The user''s key of a bad row, where last_key is a number.';
+ALTER TABLE bgops.background_operation_jobs ADD bad_row jsonb;
+COMMENT ON COLUMN bgops.background_operation_jobs.bad_row IS 'The `table`, `columns` and `key` that name its bad row.';
 
 CREATE TABLE bgops.staged_rows (
     operation_id bigint NOT NULL,
@@ -74,6 +74,7 @@ BEGIN
         EXIT WHEN NOT EXISTS (SELECT FROM bgops.background_operation_workers WHERE id = operation AND finished_at IS NULL);
     END LOOP;
     DELETE FROM bgops.changed_rows WHERE operation_id = operation;
+    DELETE FROM bgops.partly_deleted WHERE operation_id = operation;
     DELETE FROM bgops.staged_rows WHERE ctid = ANY (ARRAY(
         SELECT ctid FROM bgops.staged_rows WHERE operation_id = operation LIMIT 200 FOR UPDATE SKIP LOCKED));
     GET DIAGNOSTICS deleted = ROW_COUNT;

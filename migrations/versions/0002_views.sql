@@ -14,19 +14,42 @@ SELECT w.id, w.name, w.table_name AS "table", s.name AS status,
             THEN (w.estimated_rows - done.rows_examined) / nullif(pace.rows_per_second, 0) END AS seconds_left,
        wait.kind_and_text[2] AS waiting_for,
        w.error,
-       coalesce((SELECT jsonb_agg(jsonb_build_object('key', coalesce(shown_key, last_key), 'sqlstate', sqlstate, 'error', error)
-                                  ORDER BY id)
+       coalesce((SELECT jsonb_agg(jsonb_build_object(
+                     'table', coalesce(bad_row ->> 'table', step.table_name),
+                     'key', coalesce(bad_row -> 'key', to_jsonb(last_key)), 'sqlstate', sqlstate, 'error', error) ORDER BY id)
                  FROM bgops.background_operation_jobs
                  WHERE partition = w.partition AND operation_id = w.id AND status = 4), '[]')
-       || coalesce((SELECT jsonb_agg(jsonb_build_object('key', key, 'sqlstate', '40001', 'error', CASE key
+       || coalesce((SELECT jsonb_agg(jsonb_build_object('table', step.table_name, 'key', key, 'sqlstate', '40001', 'error', CASE key
                         WHEN '{}' THEN rows || ' of the staged rows changed or went before their batch, and cannot be found again'
                         ELSE 'the row changed after the snapshot, so it was left alone' END) ORDER BY number)
                     FROM bgops.changed_rows WHERE w.method <> 'range' AND operation_id = w.id AND NOT is_due), '[]') AS bad_rows,
        w.definition ->> 'text' AS statement, w.options, w.created_at, w.started_at, w.finished_at,
-       wait.kind_and_text[1] AS waiting_kind, w.method, w.snapshot_at
+       wait.kind_and_text[1] AS waiting_kind,
+       CASE WHEN w.step_count = 1 OR NOT EXISTS (SELECT FROM bgops.steps WHERE operation_id = w.id AND method <> w.method)
+            THEN w.method END AS method,
+       w.snapshot_at,
+       (SELECT coalesce(jsonb_agg(jsonb_build_object(
+                   'statement', statement, 'table', table_name,
+                   'status', CASE WHEN number < w.step THEN 'finished' WHEN number = w.step OR w.status = 6 THEN s.name ELSE 'queued' END,
+                   'rows_changed', CASE WHEN number = w.step THEN done.rows_changed - changed_before
+                                        ELSE coalesce(steps.rows_changed, 0) END) ORDER BY number), '[]')
+        FROM bgops.steps WHERE w.step_count > 1 AND operation_id = w.id) AS steps,
+       (SELECT coalesce(jsonb_agg(to_jsonb(totals) ORDER BY "table" COLLATE "C"), '[]') FROM (
+            SELECT key AS "table", sum((value ->> 0)::bigint) AS inserted, sum((value ->> 1)::bigint) AS updated,
+                   sum((value ->> 2)::bigint) AS deleted
+            FROM (SELECT written FROM bgops.background_operation_jobs WHERE partition = w.partition AND operation_id = w.id
+                  UNION ALL
+                  SELECT written FROM bgops.steps WHERE w.step_count > 1 AND operation_id = w.id) AS parts, jsonb_each(written)
+            GROUP BY key) AS totals) AS tables,
+       (SELECT actor FROM bgops.events WHERE partition = w.partition AND operation_id = w.id AND event = 'enqueued'
+        ORDER BY id LIMIT 1) AS queued_by
 FROM bgops.background_operation_workers w
 -- Until these tables are analyzed, the planner takes each for a thousand rows, and would compile the query with JIT.
 CROSS JOIN LATERAL (SELECT name FROM bgops.statuses WHERE status = w.status LIMIT 1) AS s
+CROSS JOIN LATERAL (
+    SELECT coalesce(min(table_name), w.table_name) AS table_name FROM bgops.steps
+    WHERE w.step_count > 1 AND operation_id = w.id AND number = w.step
+) AS step
 CROSS JOIN (SELECT paused_at FROM bgops.control LIMIT 1) AS control
 CROSS JOIN LATERAL (
     SELECT coalesce(sum(rows_examined), 0)::bigint AS rows_examined,

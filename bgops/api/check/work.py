@@ -9,8 +9,8 @@ from bgops.errors import Refused
 from bgops.options import unknown_limits
 from bgops.pacing import pacer
 from bgops.pacing.protocol import Review
+from bgops.planning import parts, requests, sweeps
 from bgops.planning import plan as planning
-from bgops.planning import requests, sweeps
 from bgops.planning.kinds import load_step
 from bgops.reconciler import definition as reconcilers
 from bgops.reconciler import refresher
@@ -35,8 +35,10 @@ def check_recurring(report: Report, connection: Connection, database: Database, 
         ):
             request = _request(entry, imported)
             settings = planning.enter(connection, entry.options)
-            subject = request.locate(connection, entry.options)
-            warnings.extend(planning.make(connection, subject, settings, entry.options, database).warnings)
+            found = parts.of(connection, request, entry.options)
+            warnings.extend(
+                planning.warnings_of(planning.make_all(connection, found, settings, entry.options, database))
+            )
             for reference in entry.options.after:
                 _require_predecessor(connection, database, entry, reference)
             if entry.kind == "reconcile" and not database.replica_url:
@@ -133,8 +135,9 @@ def _require_workable(connection: Connection, record: Record, imported: Imported
     connection.run(set_local(record.settings))
     # EXPLAIN tests the same rights as running the statement would.
     walker = step.walker
-    connection.run(f"EXPLAIN SELECT FROM {walker.source} ORDER BY {walker.order()}")
-    connection.run(f"EXPLAIN {step.work.sql(walker, 'false')}")
+    if record.method == "range":
+        connection.run(f"EXPLAIN SELECT FROM {walker.source} ORDER BY {walker.order()}")
+    connection.run(f"EXPLAIN {step.work.sql(walker, walker.probe_condition())}")
     if not connection.run(f"SELECT {walker.unchanged(record.relation)} AS same").rows[0]["same"]:
         raise Refused(
             f"{record.table_name} or its key was replaced after the work was queued; cancel it, and queue it again"

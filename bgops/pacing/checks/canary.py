@@ -18,7 +18,7 @@ class Canary(Check):
     def objection(self, state: SlotState) -> CanaryReached | None:
         if not is_pending(self.pacing, state.canary_passed):
             return None
-        _, self._changed = jobs.totals(self.connection, self.context.record)
+        self._changed = jobs.rows_written(self.connection, self.context.record)
         is_reached = self._changed >= self.pacing.canary
         return CanaryReached(int(self.pacing.canary), self._changed) if is_reached else None
 

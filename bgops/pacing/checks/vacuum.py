@@ -95,7 +95,7 @@ class Vacuum(Check):
         if not self._table_rows:
             self._since_xid = health.value_or_none(connection, "health.next_xid")
             counted = health.value_or_none(connection, "catalog.size", tables=record.family)
-            self._table_rows = max(counted or 0, record.estimated_rows or 1)
+            self._table_rows = max(counted or 0, (record.estimated_rows or 0) - record.other_rows, 1)
         _, changed = jobs.totals(connection, record)
         if changed - state.vacuumed_at_rows < self.pacing.vacuum_every * self._table_rows:
             return None

@@ -1,0 +1,98 @@
+"""`bgops show`."""
+
+import dataclasses
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from bgops.cli import output
+from bgops.cli.arguments import Target, connect, connecting_to_several, json_flag, operation_argument
+from bgops.text import one_line
+
+if TYPE_CHECKING:
+    from bgops.store.reports import Operation
+
+_MOST_BAD_ROWS = 100
+
+
+@click.command()
+@operation_argument
+@json_flag
+@connecting_to_several
+def show(target: Target, reference: str, as_json: bool) -> None:
+    """Show one operation: its state, what it wrote, its bad keys and its history."""
+    from bgops.api.remainder import keys_left
+    from bgops.store import reports
+
+    found = []
+    for database, number in target.operations(reference):
+        with connect(database) as connection:
+            operation = reports.report(connection, number, database.name)
+            left = keys_left(connection, number) if operation.status in ("failed", "cancelled") else []
+            found.append((operation, reports.history(connection, number), left))
+    if as_json:
+        whole = [
+            dataclasses.asdict(each) | {"history": history, "keys_left": left}
+            for each, history, left in found
+        ]
+        output.say_json(whole if target.several else whole[0])
+    else:
+        output.say("\n\n".join(section for each in found for section in _sections(*each)))
+
+
+def _time(text: str | None) -> str:
+    return (text or "")[:19].replace("T", " ")
+
+
+def _sections(
+    operation: "Operation", history: Sequence[Mapping[str, Any]], left: Sequence[str]
+) -> Iterator[str]:
+    from bgops.db.keys import format_key
+
+    rate = operation.rows_per_second and f"{operation.rows_per_second:,.0f} rows/s"
+    yield output.facts(
+        [
+            ("Operation", f"{operation.database}:{operation.id}"),
+            ("Name", operation.name),
+            ("Table", not operation.steps and operation.table),
+            ("Method", operation.method),
+            ("Queued", f"{_time(operation.created_at)} by {operation.queued_by or 'an unknown user'}"),
+            ("Staged at", _time(operation.snapshot_at)),
+            ("Ended", _time(operation.finished_at)),
+            ("Status", operation.status),
+            ("Why", operation.waiting_for),
+            ("Progress", ", ".join(filter(None, [output.percent(operation), rate or None]))),
+            ("Time left", output.time_left(operation)),
+            ("Rows", output.counts(operation)),
+            ("Options", ", ".join(f"{name} = {text}" for name, text in operation.options.items())),
+            ("Error", operation.error),
+            ("Work", not operation.steps and (operation.statement or "(erased, as its retention has ended)")),
+            ("Keys left", "\nOR ".join(left)),
+        ]
+    )
+    if operation.steps:
+        steps = (
+            [
+                str(number),
+                step["table"],
+                step["status"],
+                f"{step['rows_changed']:,}",
+                one_line(step["statement"], 100),
+            ]
+            for number, step in enumerate(operation.steps, 1)
+        )
+        yield output.table(["STEP", "TABLE", "STATUS", "CHANGED", "STATEMENT"], steps, right=(0, 3))
+    if operation.tables:
+        yield output.tables_written(operation)
+    if shown := operation.bad_rows[:_MOST_BAD_ROWS]:
+        bad = ([format_key(row["key"]), row.get("table", ""), row["sqlstate"], row["error"]] for row in shown)
+        yield output.table(["BAD KEY", "TABLE", "SQLSTATE", "ERROR"], bad)
+        if more := len(operation.bad_rows) - len(shown):
+            yield f"and {more:,} more, which --json lists"
+    if history:
+        events = ([_time(e["at"]), e["event"], e["actor"], e["detail"] or ""] for e in history)
+        yield output.table(["WHEN", "WHAT", "WHO", "WHY"], events)
+
+
+COMMANDS = [show]

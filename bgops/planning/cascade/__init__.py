@@ -1,0 +1,1 @@
+"""Compiles a DELETE with `--cascade` or `--follow`."""

@@ -1,0 +1,180 @@
+"""Compiles a DELETE whose foreign keys' actions bgops does itself, children first."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+from bgops.db.catalog import estimated_rows, require_walkable
+from bgops.db.quoting import identifier
+from bgops.errors import InvalidStatement
+from bgops.planning import guards, keys, snapshots
+from bgops.planning.analysis import Analysis
+from bgops.planning.cascade import outline, reading, roots
+from bgops.planning.cascade.listing import Listing
+from bgops.planning.cascade.reading import Reach
+from bgops.planning.steps import Compiled
+from bgops.statement import names, rewriting, shape, tree, warnings
+from bgops.statement.shape import MARKER
+from bgops.walkers.cascade import CascadeWalker
+from bgops.walkers.graph import BLOCK, ROOT, Graph, Link
+from bgops.walkers.staged import StagedColumn
+from bgops.walkers.whole_table import WholeTableWalker
+from bgops.work.cascade.work import CascadeWork
+
+_STAGED = (
+    StagedColumn("bgops_part", "integer"),
+    StagedColumn("bgops_id", "text"),
+    StagedColumn("bgops_root", "text"),
+    StagedColumn("bgops_weight", "integer"),
+)
+
+
+def is_plain_delete(analysis: Analysis) -> bool:
+    found = analysis.facts.shape
+    return (
+        found.root.tag == "DeleteStmt"
+        and len(found.writes) == 1
+        and found.root.relation is analysis.facts.walked
+    )
+
+
+def compile_cascade(analysis: Analysis) -> Compiled | None:
+    """Returns None if nothing refers to the table, as the statement then needs nothing special."""
+    session, options = analysis.session, analysis.options
+    if not is_plain_delete(analysis):
+        raise InvalidStatement(
+            "--cascade needs a DELETE by itself, with no other write in its WITH clause; to keep the deleted rows, "
+            "give --keep-undo and read them with bgops changes"
+        )
+    require_walkable(analysis.facts.table)
+    guards.require_filter(analysis.facts, options)
+    reach = reading.reach(session, analysis.facts.table, options.follow)
+    if not reach.links:
+        return None
+    analysis = snapshots.without_locking(analysis)
+    if (key := keys.identifying_key(analysis)) is None:
+        raise InvalidStatement(
+            f"--cascade needs a primary key or a NOT NULL unique key on {analysis.facts.table.label}, and no "
+            "inheritance children; add such a key, or leave the option out"
+        )
+    graph = reading.checked_graph(session, reach, key, options)
+    found = roots.of(analysis, reach, graph)
+    method = "snapshot" if found.is_read_once else "list"
+    if options.method not in ("auto", method):
+        raise InvalidStatement(f"with --cascade, this DELETE needs the method {method}; leave out --method")
+    listing, again = Listing(graph, found.listing), Listing(graph, found.again)
+    every_row = roots.without_marker(listing.unordered())
+    for text in filter(None, [listing.unordered(), listing.blockers(), found.matching]):
+        analysis.require_runnable(roots.without_marker(text))
+    walker = CascadeWalker(
+        **analysis.target,
+        columns=key.columns,
+        index=key.name,
+        graph=graph,
+        listing=shape.split(listing.in_order()),
+        listing_again=shape.split(again.in_order()),
+        blockers=_split(listing.blockers()),
+        blockers_again=_split(again.blockers()),
+        staged=[*_STAGED, *[StagedColumn("bgops_cycle", "text")] * listing.has_cycles],
+        cycle_place=len(_STAGED) if listing.has_cycles else None,
+        named_by=[],
+        sources=[table.name for table in graph.tables],
+        estimated_rows=estimated_rows(session, every_row),
+        is_ordered=True,
+        key=keys.key_walker(analysis, key).for_verifying(is_filtered=False).to_json(),
+        given_key=[keys.column_named(analysis.facts.table, name) for name in options.key],
+    )
+    triggers = list(_triggers(analysis, reach))
+    work = CascadeWork(
+        text=analysis.text,
+        matching=shape.split(found.matching),
+        has_checksum=found.has_checksum,
+        recheck=analysis.recheck,
+        has_triggers=bool(triggers),
+        side_effects=[
+            f"a scan of {graph.tables[link.child].label}, as {link.name} has no index"
+            for link in graph.links
+            if not link.is_indexed
+        ],
+        further_checks=[
+            _orphans(analysis, reach, graph, link) for link in graph.links if not link.is_declared
+        ],
+    )
+    return Compiled(
+        replace(analysis, written=analysis.written | set(reach.oids_written)).step(
+            walker, work, method, is_simple=False
+        ),
+        [
+            *_unindexed(graph),
+            *triggers,
+            *warnings.about_limits(analysis.facts),
+            *warnings.about_statement(analysis.facts),
+        ],
+        every_row,
+        "--cascade deletes children before their parents",
+        reads="The matching rows and all that goes with them are listed once, when it starts. Each batch checks that "
+        "its rows still lie under a row that matches"
+        + (
+            ", but what the filter reads of the tables that it deletes from is read only once."
+            if found.is_read_once
+            else "."
+        ),
+        followed=frozenset(reach.followed),
+        outline=lambda: outline.of(session, graph, roots.without_marker(found.listing)),
+        is_cascade=True,
+    )
+
+
+def _split(text: str | None) -> tuple[str, str] | None:
+    return None if text is None else shape.split(text)
+
+
+def _triggers(analysis: Analysis, reach: Reach) -> Iterator[str]:
+    for place in reach.written:
+        verb = "DELETE" if place in reach.deleted else "UPDATE"
+        yield from warnings.surprises(
+            analysis.session, reach.tables[place].label, reach.families[place], verb
+        )
+
+
+def _unindexed(graph: Graph) -> Iterator[str]:
+    for link in graph.links:
+        if not link.is_indexed:
+            child, parent = graph.tables[link.child].label, graph.tables[link.parent].label
+            often = (
+                f"row deleted from {parent}"
+                if link.is_declared or link.action == BLOCK
+                else "batch of parents"
+            )
+            yield (
+                f"{link.name} is unindexed, so each {often} scans {child}, even once its rows are gone; first run: "
+                f"{outline.index_command(graph, link)}"
+            )
+
+
+def _orphans(analysis: Analysis, reach: Reach, graph: Graph, link: Link) -> Mapping[str, Any]:
+    """Rows with no parent. If the filter says which values the parents had, only those with such a value count."""
+    facts, child, parent = analysis.facts, graph.tables[link.child], graph.tables[link.parent]
+    where = (
+        f"{link.child_values} IS NOT NULL AND NOT EXISTS (SELECT FROM {parent.source} p WHERE {link.join})"
+    )
+    terms = [
+        f"({facts.shape.source.text(*span)})"
+        for term, span in facts.shape.terms.items()
+        if rewriting.reads_only_walked_row(facts, term)
+        and names.columns_read(facts, term, facts.walked) == set(link.referenced)
+        and not facts.calls(term, "volatile")
+    ]
+    if terms and link.parent == ROOT and not any(each.child == ROOT for each in graph.links):
+        row = (
+            f"(SELECT {link.child_values} AS {identifier(link.referenced[0])}) AS "
+            f"{identifier(tree.visible_name(facts.walked))}"
+        )
+        where += f" AND EXISTS (SELECT FROM {row} WHERE {' AND '.join(terms)})"
+    walker = keys.plain_walker(analysis.session, reach.tables[link.child], "c") or WholeTableWalker(
+        table=child.name, only=False, alias="c"
+    )
+    query = f"SELECT FROM {child.source} c WHERE {MARKER} AND {where}"
+    analysis.require_runnable(roots.without_marker(query))
+    finding = f"of {child.label} refer through {link.name} to a row that is gone"
+    return {"walker": walker.to_json(), "query": shape.split(query), "finding": finding}

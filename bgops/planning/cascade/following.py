@@ -1,0 +1,93 @@
+"""Reads the links that `--follow` names."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from bgops.db.catalog import Table, find_table
+from bgops.db.quoting import identifier, name_parts
+from bgops.db.session import Row, Session
+from bgops.errors import InvalidOption, InvalidStatement
+
+ALL = "all"
+
+
+@dataclass(frozen=True)
+class Undeclared:
+    """A link with no foreign key."""
+
+    text: str
+    child: Table
+    column: str
+    parent: Table
+    referenced: str
+
+
+@dataclass(frozen=True)
+class Following:
+    takes_all: bool
+    keys: dict[tuple[str, str], str]  # for a foreign key's table and name, the text that named it
+    undeclared: list[Undeclared]
+
+    def text_for(self, key: Row) -> str | None:
+        has_no_action = key["on_delete"] in "ar"
+        return self.keys.get((key["child"], key["name"]), ALL if self.takes_all and has_no_action else None)
+
+
+def read(session: Session, texts: Sequence[str], schema: str) -> Following:
+    """Where several foreign keys have a name, one in `schema` is preferred."""
+    keys, undeclared = {}, []
+    for text in texts:
+        left, equals, right = text.partition("=")
+        if equals:
+            undeclared.append(
+                Undeclared(text, *_column(session, left.strip()), *_column(session, right.strip()))
+            )
+        elif text != ALL:
+            key = _foreign_key(session, text, schema)
+            keys[key["child"], key["name"]] = text
+    return Following(ALL in texts, keys, undeclared)
+
+
+def _column(session: Session, text: str) -> tuple[Table, str]:
+    *names, column = name_parts(text, "each side of --follow child.column=parent.column", (2, 3))
+    table = _table(session, text, names)
+    if column not in table.columns:
+        raise InvalidOption(f"--follow names {text}, but {table.label} has only {', '.join(table.columns)}")
+    return table, column
+
+
+def _table(session: Session, text: str, names: Sequence[str]) -> Table:
+    try:
+        return find_table(session, identifier(*names))
+    except InvalidStatement as error:
+        raise InvalidOption(f"--follow names {text}, but {error}") from None
+
+
+def _foreign_key(session: Session, text: str, schema: str) -> Row:
+    *names, last = name_parts(text, "--follow", (1, 2, 3))
+    if names:
+        table = _table(session, text, names).oid
+        found = session.rows("cascade.foreign_keys_named", name=None, schema=None, table=table, column=last)
+    else:
+        found = next(
+            filter(
+                None,
+                (
+                    session.rows("cascade.foreign_keys_named", name=name, schema=where, table=0, column=None)
+                    for name in (last, text)
+                    for where in (schema, None)
+                ),
+            ),
+            [],
+        )
+    if not found:
+        raise InvalidOption(
+            f"--follow names {text}, which is no foreign key and no column of one; bgops plan --cascade lists the "
+            "keys, and a link with no key is written as child.column=parent.column"
+        )
+    if len(found) > 1:
+        spellings = " or ".join(f"{row['child']}.{row['name']}" for row in found[:5])
+        raise InvalidOption(
+            f"--follow {text} is ambiguous, as it could mean several foreign keys; write {spellings}"
+        )
+    return found[0]

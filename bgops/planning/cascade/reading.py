@@ -1,0 +1,195 @@
+"""Reads from the catalog which tables a DELETE reaches, and refuses those where children first would differ."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from graphlib import TopologicalSorter
+
+from bgops.db.catalog import Index, Table, find_table, indexes, require_walkable
+from bgops.db.quoting import identifier
+from bgops.db.session import Row, Session
+from bgops.errors import InvalidStatement
+from bgops.options import Options
+from bgops.planning import guards
+from bgops.planning.cascade import following
+from bgops.walkers import graph as graphs
+from bgops.walkers.graph import BLOCK, DELETE, ROOT, SET_DEFAULT, SET_NULL, Graph, GraphTable, IdColumn, Link
+
+_ACTIONS = {"c": DELETE, "n": SET_NULL, "d": SET_DEFAULT, "a": BLOCK, "r": BLOCK}
+
+
+@dataclass
+class Reach:
+    """The tables are in the same order as the graph's."""
+
+    tables: list[Table] = field(default_factory=list)
+    families: list[list[int]] = field(default_factory=list)
+    links: list[Link] = field(default_factory=list)
+    deleted: list[int] = field(default_factory=lambda: [ROOT])
+    followed: set[str] = field(default_factory=set)  # the texts of --follow that it has used
+
+    @property
+    def written(self) -> list[int]:
+        return sorted({*self.deleted, *(link.child for link in self.links if link.updates)})
+
+    @property
+    def oids_written(self) -> list[int]:
+        return [oid for place in self.written for oid in self.families[place]]
+
+    def is_parent(self, place: int) -> bool:
+        return any(link.parent == place for link in self.links)
+
+    def place_of(self, session: Session, table: Table) -> int:
+        if table not in self.tables:
+            self.tables.append(table)
+            self.families.append(session.value("catalog.reach", table=table.oid, only=table.kind != "p"))
+        return self.tables.index(table)
+
+
+def reach(session: Session, root: Table, follow: Sequence[str]) -> Reach:
+    found, wanted = Reach(), following.read(session, follow, root.schema)
+    found.place_of(session, root)
+    for parent in found.deleted:  # which grows meanwhile
+        for link in _links(session, found, parent, wanted):
+            is_indexed = session.value(
+                "cascade.is_indexed", tables=found.families[link.child], columns=link.columns
+            )
+            found.links.append(replace(link, is_indexed=is_indexed))
+            if link.action == DELETE and link.child not in found.deleted:
+                found.deleted.append(link.child)
+    return found
+
+
+def _links(session: Session, found: Reach, parent: int, wanted: following.Following) -> Iterator[Link]:
+    for key in session.rows("cascade.links", tables=found.families[parent]):
+        if text := wanted.text_for(key):
+            found.followed.add(text)
+        is_whole = key["parent"] == found.tables[parent].oid
+        yield Link(
+            name=key["name"],
+            child=found.place_of(session, find_table(session, key["child"])),
+            parent=parent,
+            action=DELETE if text else _action(key),
+            partition=None if is_whole else session.value("catalog.label", table=key["parent"]),
+            **{name: key[name] for name in ("columns", "referenced", "collations", "equals", "cleared")},
+        )
+    for each in wanted.undeclared:
+        if each.parent == found.tables[parent]:
+            found.followed.add(each.text)
+            require_walkable(each.child)
+            if session.value("catalog.has_heirs", table=each.child.oid):
+                raise InvalidStatement(
+                    f"--follow {each.text} would miss the inheritance children of {each.child.label}; delete its rows "
+                    "with a statement of their own"
+                )
+            child = found.place_of(session, each.child)
+            yield Link(
+                each.text, child, parent, [each.column], [each.referenced], DELETE, [None], is_declared=False
+            )
+
+
+def _action(key: Row) -> str:
+    cannot_be_null = key["on_delete"] == "n" and set(key["cleared"]) & set(key["not_null"])
+    return BLOCK if cannot_be_null else _ACTIONS[key["on_delete"]]
+
+
+def checked_graph(session: Session, found: Reach, root_key: Index, options: Options) -> Graph:
+    guards.require_local(session, found.oids_written, options)
+    may_keep = [place for place in range(len(found.tables)) if _check(session, found, place, options)]
+    return graph_of(session, found, root_key, may_keep)
+
+
+def graph_of(session: Session, found: Reach, root_key: Index | None, may_keep: Sequence[int] = ()) -> Graph:
+    """`may_keep` has the tables where a trigger or a rule may keep a row from being deleted."""
+    groups, tables = _groups(found), []
+    for place, table in enumerate(found.tables):
+        is_leaf = place not in may_keep and not found.is_parent(place)
+        key = root_key if place == ROOT else _key(session, table)
+        # A row's place is the quickest way to it. If it moves, its parent's batch still finds it.
+        only_deleted = all(link.action == DELETE for link in found.links if link.child == place)
+        if key and not (is_leaf and only_deleted and table.kind != "p"):
+            id_columns: Sequence[IdColumn] = [IdColumn(c.name, c.type, c.operators[2]) for c in key.columns]
+        else:
+            id_columns = graphs.BY_PARTITION_AND_PLACE if table.kind == "p" else graphs.BY_PLACE
+        tables.append(
+            GraphTable(
+                name=identifier(table.schema, table.name),
+                label=table.label,
+                is_partitioned=table.kind == "p",
+                id_columns=id_columns,
+                key=key.names if key else [],
+                is_deleted=place in found.deleted,
+                is_leaf=is_leaf,
+                group=groups.get(place, len(found.tables)),
+            )
+        )
+    return Graph(
+        tables, [replace(link, is_folded=_can_fold(session, found, tables, link)) for link in found.links]
+    )
+
+
+def _can_fold(session: Session, found: Reach, tables: Sequence[GraphTable], link: Link) -> bool:
+    """A child that a trigger can fail must be staged, so that it can be named."""
+    is_only_way = sum(each.child == link.child for each in found.links) == 1
+    if not (link.action == DELETE and link.is_indexed and is_only_way and tables[link.child].is_leaf):
+        return False
+    return not session.rows("catalog.surprises", tables=found.families[link.child], verb="DELETE")
+
+
+def _key(session: Session, table: Table) -> Index | None:
+    usable = (
+        index
+        for index in indexes(session, table, only=table.kind != "p")
+        if index.unique and all(c.own_collation and not c.nullable and not c.is_domain for c in index.columns)
+    )
+    return min(usable, key=lambda index: (not index.primary, len(index.columns)), default=None)
+
+
+def _groups(found: Reach) -> dict[int, int]:
+    """Numbers the groups of tables that can reach each other, parents first."""
+    links = [link for link in found.links if link.child in found.deleted]
+    below = {}
+    for table in found.deleted:
+        seen = [table]
+        for parent in seen:
+            seen += {link.child for link in links if link.parent == parent} - set(seen)
+        below[table] = set(seen)
+    leader = {table: min(other for other in below[table] if table in below[other]) for table in found.deleted}
+    sorter = TopologicalSorter[int](dict.fromkeys(leader.values(), ()))
+    for link in links:
+        if leader[link.child] != leader[link.parent]:
+            sorter.add(leader[link.child], leader[link.parent])
+    order = list(sorter.static_order())
+    return {table: order.index(leader[table]) for table in found.deleted}
+
+
+def _check(session: Session, found: Reach, place: int, options: Options) -> bool:
+    """Returns whether a trigger or a rule may keep a deleted row of the table."""
+    table, is_deleted = found.tables[place], place in found.deleted
+    # Locking a row needs the right to update it.
+    rights = ["SELECT", *(["UPDATE"] if place in found.written else []), *(["DELETE"] if is_deleted else [])]
+    row = session.one("cascade.obstacles", table=table.oid, tables=found.families[place], rights=rights)
+    if row["missing"]:
+        raise InvalidStatement(
+            f"--cascade reads and writes {table.label} itself, which a foreign key's action needs no grant for; have "
+            f"its owner run: GRANT {', '.join(row['missing'])} ON {table.label} TO {row['role']}"
+        )
+    if row["has_policy"] and (place != ROOT or "row-security" not in options.allow or _is_child(found, ROOT)):
+        raise InvalidStatement(
+            f"a row security policy may hide rows of {table.label} from --cascade, while a foreign key's action "
+            "reaches them all; use a role that bypasses it, or leave out --cascade"
+        )
+    if (
+        is_deleted
+        and found.is_parent(place)
+        and row["before_delete"]
+        and "delete-trigger" not in options.allow
+    ):
+        raise InvalidStatement(
+            f"{row['before_delete']} on {table.label} runs before a row is deleted, and may keep the row or read its "
+            "children, but --cascade deletes those first; give --allow delete-trigger if it does neither"
+        )
+    return is_deleted and bool(row["before_delete"])
+
+
+def _is_child(found: Reach, place: int) -> bool:
+    return any(link.child == place for link in found.links)

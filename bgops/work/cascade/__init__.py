@@ -1,0 +1,1 @@
+"""The batches of a DELETE with `--cascade`."""

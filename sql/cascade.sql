@@ -1,0 +1,74 @@
+-- Deleting through foreign keys: what is asked of the catalog, and what is recorded while it runs.
+
+-- name: links
+-- The foreign keys that act when a row of these tables is deleted, without the copies that partitions have of them.
+WITH found AS (
+    SELECT * FROM pg_constraint c
+    WHERE contype = 'f' AND confrelid = ANY (%(tables)s::oid[]) AND to_jsonb(c) ->> 'conenforced' IS DISTINCT FROM 'false'
+)
+SELECT c.conname::text AS name, c.conrelid::regclass::text AS child, c.confrelid::bigint AS parent,
+       c.confdeltype::text AS on_delete, pairs.*,
+       ARRAY(SELECT attname::text FROM pg_attribute
+             WHERE attrelid = c.conrelid AND to_jsonb(attnum) <@ coalesce(
+                 nullif(to_jsonb(c) -> 'confdelsetcols', 'null'), to_jsonb(c.conkey))) AS cleared,
+       (SELECT CASE WHEN oprnamespace = 'pg_catalog'::regnamespace OR cardinality(c.conkey) > 1 THEN '='
+                    ELSE format('OPERATOR(%s.%s)', oprnamespace::regnamespace, oprname) END
+        FROM pg_operator WHERE oid = c.conpfeqop[1]) AS equals
+FROM found c, LATERAL (
+    SELECT array_agg(child.attname::text ORDER BY place) AS columns,
+           array_agg(parent.attname::text ORDER BY place) AS referenced,
+           array_agg(CASE WHEN child.attcollation <> parent.attcollation
+                          THEN (SELECT format('%s.%I', collnamespace::regnamespace, collname) FROM pg_collation
+                                WHERE oid = parent.attcollation) END ORDER BY place) AS collations,
+           coalesce(array_agg(child.attname::text) FILTER (WHERE child.attnotnull), '{}') AS not_null
+    FROM unnest(c.conkey, c.confkey) WITH ORDINALITY AS numbers (own, other, place)
+    JOIN pg_attribute child ON (child.attrelid, child.attnum) = (c.conrelid, own)
+    JOIN pg_attribute parent ON (parent.attrelid, parent.attnum) = (c.confrelid, other)
+) AS pairs
+WHERE c.conparentid NOT IN (SELECT oid FROM found)
+  AND NOT EXISTS (SELECT FROM pg_trigger WHERE tgconstraint = c.oid AND tgrelid = c.confrelid AND tgtype & 8 <> 0
+                  AND tgenabled = 'D')
+ORDER BY 2, 1;
+
+-- name: foreign_keys_named
+-- The foreign keys with that name, or on that column of that table.
+SELECT conname::text AS name, conrelid::regclass::text AS child
+FROM pg_constraint
+WHERE contype = 'f' AND conparentid = 0 AND (
+    conname = %(name)s AND connamespace IN (SELECT oid FROM pg_namespace WHERE %(schema)s::text IS NULL OR nspname = %(schema)s)
+    OR conrelid = %(table)s AND (conname = %(column)s OR EXISTS (
+        SELECT FROM pg_attribute WHERE attrelid = conrelid AND attnum = ANY (conkey) AND attname = %(column)s)))
+ORDER BY 2, 1;
+
+-- name: is_indexed
+-- Whether every table that has rows has an index that begins with one of the columns.
+SELECT NOT EXISTS (
+    SELECT FROM pg_class c WHERE oid = ANY (%(tables)s::oid[]) AND relkind = 'r' AND NOT EXISTS (
+        SELECT FROM pg_index JOIN pg_attribute ON attrelid = indrelid AND attnum = indkey[0]
+        WHERE indrelid = c.oid AND indisvalid AND attname = ANY (%(columns)s::name[])
+          AND (indpred IS NULL OR pg_get_expr(indpred, indrelid) = format('(%I IS NOT NULL)', attname))));
+
+-- name: obstacles
+-- What makes bgops's own writes to a table differ from those of a foreign key's action. In tgtype, 1 is for each row,
+-- 2 is BEFORE and 8 is DELETE.
+SELECT (SELECT min(name) FROM (
+            SELECT 'the trigger ' || tgname FROM pg_trigger
+            WHERE tgrelid = ANY (%(tables)s::oid[]) AND NOT tgisinternal AND tgenabled IN ('O', 'A') AND tgtype & 11 = 11
+            UNION ALL
+            SELECT 'the rule ' || rulename FROM pg_rewrite WHERE ev_class = %(table)s AND ev_type = '4' AND ev_enabled <> 'D'
+        ) AS found (name)) AS before_delete,
+       row_security_active(%(table)s::oid) AS has_policy, quote_ident(current_user) AS role,
+       ARRAY(SELECT wanted FROM unnest(%(rights)s::text[]) AS wanted
+             WHERE NOT has_table_privilege(%(table)s::oid, wanted)) AS missing;
+
+-- name: note_partly_deleted
+DELETE FROM bgops.partly_deleted WHERE operation_id = %(id)s AND root = ANY (%(deleted)s::text[]);
+INSERT INTO bgops.partly_deleted SELECT %(id)s, unnest(%(partly)s::text[]) ON CONFLICT DO NOTHING;
+
+-- name: is_partly_deleted
+SELECT EXISTS (SELECT FROM bgops.partly_deleted WHERE operation_id = %(id)s AND root = ANY (%(roots)s::text[]));
+
+-- name: stage_again
+INSERT INTO bgops.changed_rows (operation_id, number, key, rows, is_due)
+SELECT %(id)s, hashtextextended(root, 0), ARRAY[root], 1, true FROM unnest(%(roots)s::text[]) AS root
+ON CONFLICT DO NOTHING;
