@@ -42,7 +42,8 @@ class StagedWork(Work):
     def run(self, transaction: DeadlineSession, chunk: Chunk, conditions: Sequence[str]) -> int:
         (rows,) = conditions
         is_last_round = self._context.record.staging_rounds >= self.rounds
-        if is_last_round and self.fresh_batch:
+        # A bad row ends up in a batch of its own, and `retry` must see a correction to the table that it reads.
+        if self.fresh_batch and (is_last_round or chunk.rows == 1):
             result = transaction.run(rows.join(self.fresh_batch))
             return int(result.rows[0]["n0"]) if self.fresh_returns_count else result.count
         result = transaction.run(rows.join(self.batch))
