@@ -140,7 +140,7 @@ def read(text: str) -> Shape:
     return of(text, has_placeholder=bool(placeholders))
 
 
-def checked(text: str) -> Source:
+def scanned(text: str) -> Source:
     try:
         size = len(text.encode())
     except UnicodeError:
@@ -151,7 +151,11 @@ def checked(text: str) -> Source:
         raise InvalidStatement("the statement is over 1 MB; load its long list into a table and join to that")
     if "\0" in text:
         raise InvalidStatement("the statement has a NUL character; remove it, or save the file as UTF-8")
-    source = Source(text)
+    return Source(text)
+
+
+def checked(text: str) -> Source:
+    source = scanned(text)
     source.require_shallow()
     if any(token.kind == "PARAM" for token in source.tokens):
         raise InvalidStatement("the statement has a parameter such as $1; write its value in its place")
