@@ -16,6 +16,19 @@ SELECT ARRAY(SELECT full_name FROM bgops.steps WHERE operation_id = %(id)s ORDER
 SELECT schema_name IS NOT NULL AND to_regnamespace(quote_ident(schema_name)) IS NULL
 FROM bgops.steps WHERE operation_id = %(id)s AND number = %(step)s;
 
+-- name: schemas
+-- An operation with one step has no row in bgops.steps. Its schema is the first in its search path.
+SELECT ARRAY(SELECT schema_name FROM bgops.steps WHERE operation_id = %(id)s
+             UNION
+             SELECT (parse_ident(settings ->> 'search_path', false))[1] FROM bgops.background_operation_workers
+             WHERE id = %(id)s AND step_count = 1);
+
+-- name: skip
+SELECT FROM bgops.reopen(%(partition)s, %(id)s, %(later_rows)s);
+UPDATE bgops.background_operation_workers SET bounded = true WHERE id = %(id)s AND partition = %(partition)s;
+SELECT bgops.note(%(id)s, 'step skipped', 'the schema ' || schema_name || ' no longer exists', NULL)
+FROM bgops.steps WHERE operation_id = %(id)s AND number = %(step)s;
+
 -- name: next
 SELECT bgops.next_step(%(partition)s, %(id)s, %(step)s);
 

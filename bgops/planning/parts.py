@@ -8,10 +8,11 @@ from fnmatch import fnmatchcase
 
 from bgops.db.quoting import identifier, set_local
 from bgops.db.session import Session
-from bgops.errors import InvalidOption, Refused
+from bgops.errors import InvalidOption, InvalidStatement, Refused
 from bgops.options import Options
 from bgops.planning.requests import Request, Script, Statement, Subject
 from bgops.statement import scripts
+from bgops.store import steps
 
 
 @dataclass(frozen=True)
@@ -54,15 +55,38 @@ def of(session: Session, request: Request | Script, options: Options) -> list[Pa
 
 def _statements(request: Request | Script) -> Iterator[Part]:
     if isinstance(request, Script):
-        files = [(f" of {name}", text) for name, text in request.texts.items()]
-    elif isinstance(request, Statement) and len(scripts.split(request.text)) > 1:
-        files = [("", request.text)]
+        for name, text in request.texts.items():
+            try:
+                found = scripts.split(text)
+            except InvalidStatement as error:
+                raise InvalidStatement(f"{name}: {error}") from None
+            if not found:
+                raise InvalidStatement(f"{name} has no statement; leave it out")
+            yield from _in_script(found, f" of {name}")
+    elif isinstance(request, Statement) and len(found := scripts.split(request.text)) > 1:
+        yield from _in_script(found, "")
     else:
         yield Part(request)
-        return
-    for name, script in files:
-        for line, text in scripts.split(script):
-            yield Part(Statement(text, is_in_script=True), f"the statement at line {line}{name}")
+
+
+def _in_script(statements: Sequence[tuple[int, str]], of_file: str) -> Iterator[Part]:
+    for line, text in statements:
+        yield Part(Statement(text, is_in_script=True), f"the statement at line {line}{of_file}")
+
+
+def left_out(session: Session, parts: Sequence[Part], operation: int) -> list[str]:
+    """Warns a repeat of the schemas that have come to match since the operation was queued."""
+    if parts[0].schema is None or not (covered := set(steps.schemas(session, operation))):
+        return []
+    late = list(dict.fromkeys(str(part.schema) for part in parts if part.schema not in covered))
+    if not late:
+        return []
+    names = ", ".join(late[:5]) + f" and {len(late) - 5:,} more" * (len(late) > 5)
+    warning = (
+        f"operation {operation} does not cover {names}, which did not exist when it was queued; queue the work again "
+        "with a --schemas that matches only what is left out"
+    )
+    return [warning]
 
 
 def subject(session: Session, parts: Sequence[Part], shared: Mapping[str, str], options: Options) -> Subject:

@@ -1,20 +1,21 @@
 """Splits a script into its statements."""
 
+import re
+
 from bgops.statement import shape
+
+_LINE_END = re.compile(rb"\r\n?|\n")
 
 
 def split(text: str) -> list[tuple[int, str]]:
-    """Each statement with the number of its first line. A single statement is returned as it is."""
-    source = shape.checked(text)
-    found, start = [], 0
-    while start < len(source.tokens):
-        places = list(source.level(start))
-        # A stray closing bracket ends a level early. The parser reports that, so it gets the rest.
-        stop = places[-1] + 1 if places else start
-        if stop < len(source.tokens) and source.tokens[stop].depth < 0:
-            stop = len(source.tokens)
-        if stop > start:
-            line = source.data.count(b"\n", 0, source.tokens[start].start) + 1
-            found.append((line, source.text(start, stop)))
-        start = stop + 1
-    return found if len(found) > 1 else [(1, text)]
+    """Each statement with the number of its first line. None of them is parsed."""
+    source = shape.scanned(text)
+    tokens = source.tokens
+    ends = [place for place, token in enumerate(tokens) if token.kind == "ASCII_59" and token.depth <= 0]
+    found, line, counted_to = [], 1, 0
+    for before, end in zip([-1, *ends], [*ends, len(tokens)], strict=True):
+        if statement := source.text(before + 1, end):
+            start = tokens[before + 1].start
+            line, counted_to = line + len(_LINE_END.findall(source.data, counted_to, start)), start
+            found.append((line, statement))
+    return found

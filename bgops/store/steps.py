@@ -3,8 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from bgops.db.session import Session
-from bgops.store import layout
+from bgops.db.session import Connection, Session
+from bgops.store import layout, operations
 from bgops.store.operations import Record
 
 
@@ -20,9 +20,25 @@ def tables(session: Session, record: Record) -> list[str]:
     return list(session.value("steps.tables", id=record.id))
 
 
+def schemas(session: Session, operation: int) -> list[str]:
+    """Those that --schemas gave it. There are none once its retention has ended."""
+    return list(session.value("steps.schemas", id=operation))
+
+
 def is_dropped(session: Session, record: Record) -> bool:
     """Whether the schema that --schemas gave the step is gone."""
-    return bool(session.value("steps.is_dropped", **record.where))
+    return record.step_count > 1 and bool(session.value("steps.is_dropped", **record.where))
+
+
+def skip_if_dropped(connection: Connection, record: Record) -> bool:
+    """Leaves such a step with nothing to do, whether or not it has begun."""
+    if not is_dropped(connection, record):
+        return False
+    with connection.transaction():
+        row = operations.lock(connection, record)
+        if row and row["running"] and row["step"] == record.step:
+            connection.rows("steps.skip", later_rows=record.later_rows, **record.where)
+    return True
 
 
 def begin_next(session: Session, record: Record) -> None:
