@@ -66,11 +66,14 @@ def _enqueue(
     claimed = identities.find(session, identity.key) if remember else None
     verdict = repeats.judge(session, identity, claimed, subject, options) if remember else repeats.Verdict()
     if earlier := verdict.repeats:
+        left_out = parts.left_out(session, found, earlier.id)
         if earlier.status.is_final:
-            return Queued(earlier.id, False, ())
+            return Queued(earlier.id, False, left_out)
         # What the first release queued is recognised by its settings, which this repeat may now change.
         identities.add_work_hash(session, earlier.id, identity)
-        return Queued(earlier.id, False, amend(session, earlier.id, options, database, make_plans))
+        return Queued(
+            earlier.id, False, [*left_out, *amend(session, earlier.id, options, database, make_plans)]
+        )
     plans = make_plans()
     operation = storing.insert(session, plans, settings, options, database)
     if remember and not identities.claim(session, identity, operation, claimed):
