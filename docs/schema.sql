@@ -579,12 +579,8 @@ BEGIN
     WHERE operation_id = operation AND number = ended;
     UPDATE bgops.steps SET changed_before = done.rows_changed WHERE operation_id = operation AND number = next.number;
     UPDATE bgops.background_operation_workers
-    SET step = next.number, method = next.method, relation = coalesce(to_regclass(next.full_name), 0),
-        bounded = next.schema_name IS NOT NULL AND to_regnamespace(quote_ident(next.schema_name)) IS NULL
+    SET step = next.number, method = next.method, relation = coalesce(to_regclass(next.full_name), 0)
     WHERE partition = part AND id = operation;
-    IF next.schema_name IS NOT NULL AND to_regnamespace(quote_ident(next.schema_name)) IS NULL THEN
-        PERFORM bgops.note(operation, 'step skipped', format('the schema %I has been dropped', next.schema_name), NULL);
-    END IF;
 END $$;
 
 CREATE FUNCTION bgops.note(operation bigint, what text, why text, client text, is_routine boolean DEFAULT false) RETURNS void

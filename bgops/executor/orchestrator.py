@@ -21,7 +21,7 @@ from bgops.pacing.pacer import Allowance, Pacer, most_slots
 from bgops.pacing.protocol import Delay, PacingContext
 from bgops.pacing.sizing import FIRST_SIZE, BatchStats, Sizing
 from bgops.planning.kinds import load_step
-from bgops.store import jobs, operations, pace, slots
+from bgops.store import jobs, operations, pace, slots, steps
 from bgops.store.jobs import Job
 from bgops.store.pace import SlotState
 from bgops.store.slots import Slot
@@ -97,6 +97,8 @@ class Orchestrator:
 
     def _work_step(self) -> None:
         self._read_state()
+        if steps.skip_if_dropped(self._connection, self._record):
+            return
         if not self._record.bounded and not isinstance(self._step.walker, StagedWalker):
             self._fix_bounds()
         self._stage_if_needed()

@@ -75,7 +75,7 @@ BEGIN
     RETURN done;
 END $$;
 
--- Ends a step whose jobs have all succeeded, and begins the next one whose schema still exists.
+-- Ends a step whose jobs have all succeeded, and begins the next one.
 CREATE FUNCTION bgops.next_step(part integer, operation bigint, ended integer) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     next bgops.steps;
@@ -88,12 +88,8 @@ BEGIN
     WHERE operation_id = operation AND number = ended;
     UPDATE bgops.steps SET changed_before = done.rows_changed WHERE operation_id = operation AND number = next.number;
     UPDATE bgops.background_operation_workers
-    SET step = next.number, method = next.method, relation = coalesce(to_regclass(next.full_name), 0),
-        bounded = next.schema_name IS NOT NULL AND to_regnamespace(quote_ident(next.schema_name)) IS NULL
+    SET step = next.number, method = next.method, relation = coalesce(to_regclass(next.full_name), 0)
     WHERE partition = part AND id = operation;
-    IF next.schema_name IS NOT NULL AND to_regnamespace(quote_ident(next.schema_name)) IS NULL THEN
-        PERFORM bgops.note(operation, 'step skipped', format('the schema %I has been dropped', next.schema_name), NULL);
-    END IF;
 END $$;
 
 -- Steps hold statements, so they go when their operation's statement is erased.
