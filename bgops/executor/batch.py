@@ -8,7 +8,7 @@ from bgops.db.deadline import DeadlineSession
 from bgops.db.errors import ErrorKind, classify
 from bgops.db.keys import Chunk, Range
 from bgops.db.queries import query
-from bgops.db.quoting import milliseconds, set_local
+from bgops.db.quoting import literal, milliseconds, set_local
 from bgops.db.session import Connection
 from bgops.errors import DatabaseError
 from bgops.executor import tally
@@ -118,9 +118,11 @@ def run(
             if counted > allowance.most_changed:
                 raise TooMany(chunk)
             worked_at = time.monotonic()
+            exist = "".join(f"SELECT {literal(name)}::regclass; " for name in step.work.must_exist)
             # Deferred triggers would otherwise run in COMMIT, which no timeout covers.
             deferred = connection.commit_after(
-                f"{timed.limit()}; SET CONSTRAINTS ALL IMMEDIATE; {jobs.count_changed(job, changed, counted, written)}"
+                f"{timed.limit()}; {exist}SET CONSTRAINTS ALL IMMEDIATE; "
+                f"{jobs.count_changed(job, changed, counted, written)}"
             )["seconds"]
     except DatabaseError as error:
         raise Failed(error, phase, chunk, read, time.monotonic() - began) from None

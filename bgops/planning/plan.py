@@ -104,14 +104,16 @@ def _in_schema(plan: Plan) -> Plan:
     """Without their schemas, the tables of all steps would have the same names."""
     if plan.schema is None:
         return plan
-    for table in plan.compiled.targets or [plan.table]:
+    targets = plan.compiled.targets or [plan.table]
+    for table in targets:
         if table.schema != plan.schema:
             raise InvalidStatement(
                 f"it would write {table.schema}.{table.name}, which is not in that schema, and would do so again for "
                 "other schemas; name the table without a schema, and narrow --schemas to the schemas that have it"
             )
     names = plan.step.work.tables
-    work = replace(plan.step.work, tables={name: name for name in names.values()})
+    must_exist = [identifier(table.schema, table.name) for table in targets]
+    work = replace(plan.step.work, tables={name: name for name in names.values()}, must_exist=must_exist)
     table = replace(plan.table, label=names.get(plan.table.label, plan.table.label))
     return replace(plan, table=table, compiled=replace(plan.compiled, step=replace(plan.step, work=work)))
 

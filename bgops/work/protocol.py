@@ -54,6 +54,8 @@ class Work(Versioned, ABC):
         default_factory=dict
     )  # those whose writes are recorded: full names by label
     verb: str | None = None  # what it does to each changed row, if it writes nothing else
+    # With --schemas, the tables that it names. If one is gone, its name may mean a table in another schema.
+    must_exist: Sequence[str] = ()
 
     @abstractmethod
     def run(self, transaction: DeadlineSession, chunk: Chunk, conditions: Sequence[str]) -> int:
