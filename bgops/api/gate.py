@@ -14,7 +14,7 @@ from bgops.planning.kinds import load_step
 from bgops.runner.imported import Imported
 from bgops.runner.modes import OneOperation
 from bgops.runner.process import Runner
-from bgops.store import jobs, operations, reports
+from bgops.store import jobs, operations, reports, steps
 from bgops.store.operations import Status
 from bgops.text import plural
 from bgops.walkers.protocol import WALKING
@@ -58,15 +58,17 @@ def finish(
 
 def _rows_left(connection: Connection, operation: int, enough: int) -> int:
     """Counts the remaining rows along the index, up to `enough`. A new table's statistics are unreliable."""
-    record = operations.load(connection, operation)
-    walker = load_step(record).walker
-    with connection.transaction(read_only.settings(record), read_only=True):
-        whole = None if record.bounded else walker.bounds(connection)
-    spans = [whole] if whole else jobs.ranges_left(connection, record)
-    rows = record.later_rows
-    with connection.transaction(read_only.settings(record), WALKING, read_only=True):
-        for span in spans:
-            rows += walker.next_chunk(connection, span, enough - rows).rows if rows < enough else 0
+    now, rows = operations.load(connection, operation), 0
+    for number in range(now.step, now.step_count + 1):
+        record = operations.load(connection, operation, number)
+        if rows >= enough or steps.is_dropped(connection, record):
+            continue
+        walker, has_begun = load_step(record).walker, now.bounded and number == now.step
+        with connection.transaction(read_only.settings(record), read_only=True):
+            spans = jobs.ranges_left(connection, record) if has_begun else [walker.bounds(connection)]
+        with connection.transaction(read_only.settings(record), WALKING, read_only=True):
+            for span in filter(None, spans):
+                rows += walker.next_chunk(connection, span, enough - rows).rows if rows < enough else 0
     return rows
 
 
@@ -76,9 +78,9 @@ def _work(database: Database, operation: int, imported: Imported) -> None:
     def watch(connection: Connection) -> None:
         nonlocal progress, moved_at
         records = [operations.load(connection, each) for each in operations.line(connection, operation)]
-        examined = sum(jobs.totals(connection, record)[0] for record in records)
-        if examined != progress:
-            progress, moved_at = examined, time.monotonic()
+        done = sum(jobs.totals(connection, record)[0] + record.step for record in records)
+        if done != progress:
+            progress, moved_at = done, time.monotonic()
         elif time.monotonic() - moved_at > _STALL:
             runner.stop()
 

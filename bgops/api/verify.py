@@ -16,7 +16,7 @@ from bgops.log import Log
 from bgops.planning.kinds import load_step, load_walker
 from bgops.planning.steps import Step
 from bgops.statement import recheck
-from bgops.store import identities, operations, steps
+from bgops.store import identities, operations, reports, steps
 from bgops.store.operations import Record, Status
 from bgops.text import plural
 from bgops.walkers.protocol import Walker
@@ -46,13 +46,16 @@ def verify(
 ) -> Verdict:
     """Gives up after `most_rows`. The result is recorded, but counts as clean only for a finished operation."""
     whole, log = operations.load(connection, operation), Log(database.name)
-    records = (operations.load(connection, operation, step) for step in range(1, whole.step_count + 1))
+    records, warnings = _steps_to_check(connection, database, whole, where)
     checks = [(record, *check) for record in records for check in _compile(record, where)]
+    if where is not None:
+        # Steps on the same table would count its rows again.
+        unique = {(r.table_name, w.source, work.finding): (r, w, work) for r, w, work in checks}
+        checks = list(unique.values())
     examined = matching = 0
-    warnings = []
     for record, walker, work in checks:
-        if examined > most_rows or (record.step_count > 1 and steps.is_dropped(connection, record)):
-            continue
+        if examined > most_rows:
+            break
         with as_refusal():
             _wait_for_older_writers(connection, record, walker, log, longest_wait)
             try:
@@ -65,9 +68,8 @@ def verify(
         if found.matching and work.finding:
             warnings.append(f"{plural(found.matching, 'row')} {work.finding}")
         elif found.matching and whole.step_count > 1:
-            warnings.append(
-                f"{plural(found.matching, 'row')} of {record.table_name} match in step {record.step}"
-            )
+            in_step = f" in step {record.step}" * (where is None)
+            warnings.append(f"{plural(found.matching, 'row')} of {record.table_name} still matching{in_step}")
         elif not found.matching and not work.finding and (others := recheck.tables_required(work.matching)):
             warnings.append(
                 f"the filter looks for rows in {', '.join(others)}, so if those rows are gone it matches nothing, "
@@ -80,6 +82,38 @@ def verify(
             identities.set_verified(connection, operation, clean=is_clean)
             operations.note(connection, operation, "verification failed" if matching else "verified", detail)
     return Verdict(examined, matching, is_complete, tuple(warnings))
+
+
+def _steps_to_check(
+    connection: Connection, database: Database, whole: Record, where: str | None
+) -> tuple[list[Record], list[str]]:
+    """Also returns a warning for each table that the --where cannot be about."""
+    if whole.step_count == 1:
+        if reports.report(connection, whole.id, database.name).steps:
+            raise InvalidStatement(
+                f"the steps of operation {whole.id} were erased when its retention ended, so it cannot be verified"
+            )
+        return [whole], []
+    records = [operations.load(connection, whole.id, step) for step in range(1, whole.step_count + 1)]
+    records = [record for record in records if not steps.is_dropped(connection, record)]
+    fitting = [record for record in records if where is None or _has_columns(connection, record, where)]
+    if not fitting:
+        return records, []
+    others = {record.table_name for record in records} - {record.table_name for record in fitting}
+    return fitting, [
+        f"{name} was not checked, as it lacks a column of the --where" for name in sorted(others)
+    ]
+
+
+def _has_columns(connection: Connection, record: Record, where: str) -> bool:
+    query = f"SELECT FROM {load_step(record).walker.source} WHERE {recheck.condition(where, '--where')}"
+    try:
+        with connection.transaction(read_only.settings(record), read_only=True):
+            connection.run(f"EXPLAIN {query}")
+    except DatabaseError as error:
+        # Counting reports any other error.
+        return error.sqlstate != "42703"
+    return True
 
 
 def _compile(record: Record, where: str | None) -> list[tuple[Walker, VerifyWork]]:
