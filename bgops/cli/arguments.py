@@ -38,24 +38,29 @@ class Target:
         return [replace(self, name=name, several=()) for name in self.several] or [self]
 
     def operations(self, reference: str) -> list[tuple[Database, int]]:
-        """The operation in each of the databases. With several, a name is needed, as ids differ between them."""
-        if self.several and (reference.strip().isdigit() or ":" in reference):
-            raise InvalidOption(
-                f"each database has its own ids, so give the operation's name instead of {reference}"
-            )
+        """The operation in each of the databases."""
+        self.require_name(reference)
         found = []
         for target in self.each():
             with self.naming(target), target.operation(reference) as (_, database, operation):
                 found.append((database, operation))
         return found
 
+    def require_name(self, reference: str) -> None:
+        if self.several and (reference.strip().isdigit() or ":" in reference):
+            raise InvalidOption(
+                f"each database has its own ids, so give the operation's name instead of {reference}"
+            )
+
     @contextmanager
     def naming(self, one: "Target") -> Iterator[None]:
-        """Says in a refusal which database it is about, if there are several."""
+        """Says in an error which database it is about, if there are several."""
         try:
             yield
-        except Refused as error:
-            raise (type(error)(f"{one.name}: {error}") if self.several else error) from None
+        except Error as error:
+            if self.several:
+                error.args = (f"{one.name}: {error}",)
+            raise
 
     def every(self) -> list[Database]:
         return self.config.select(self.name, self.url)

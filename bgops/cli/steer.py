@@ -25,19 +25,20 @@ def _steer(target: Target, reference: str, command: str, as_json: bool) -> int:
     from bgops.api import control
     from bgops.store.reports import report
 
+    target.require_name(reference)
     results, code = [], 0
-    for database, operation in target.operations(reference):
-        with connect(database) as connection:
-            report(connection, operation, database.name)
-            try:
+    for one in target.each():
+        try:
+            with one.operation(reference) as (connection, database, operation):
+                report(connection, operation, database.name)
                 control.steer(connection, operation, command)
-            except Error as error:
-                # That it has ended in one database must not keep it from being stopped in the others.
-                if not target.several:
-                    raise
-                output.complain(f"{database.name}: {error}")
-                code = max(code, output.exit_code(error))
-            results.append(report(connection, operation, database.name))
+                results.append(report(connection, operation, database.name))
+        except Error as error:
+            # A database that is down, or where it has ended, must not keep it from being stopped in the others.
+            if not target.several:
+                raise
+            output.complain(f"{one.name}: {error}")
+            code = max(code, output.exit_code(error))
     if as_json:
         output.say_json(results if target.several else results[0])
     for result in () if as_json else results:
