@@ -19,6 +19,7 @@ from bgops.planning.parts import Part
 from bgops.planning.requests import Subject
 from bgops.planning.steps import Compiled, Step
 from bgops.statement import warnings
+from bgops.walkers.cascade import CascadeWalker
 
 # The size of the batch that is shown and explained, unless --batch-size gives one.
 TYPICAL_BATCH = 5000
@@ -119,7 +120,7 @@ def _in_schema(plan: Plan) -> Plan:
 def _own_settings(part: Part, shared: Mapping[str, str], compiled: Compiled) -> Iterator[tuple[str, str]]:
     yield from part.settings(shared).items()
     # A cascade turns keys into text and back.
-    if compiled.is_cascade:
+    if isinstance(walker := compiled.step.walker, CascadeWalker) and walker.graph.ids_depend_on_settings:
         yield "datestyle", f"ISO,{shared['datestyle'].partition(',')[2]}"
         yield "extra_float_digits", str(max(int(shared["extra_float_digits"]), 1))
 

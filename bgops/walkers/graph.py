@@ -16,6 +16,8 @@ ROOT = 0  # the place of the statement's own table
 DELETE, SET_NULL, SET_DEFAULT, BLOCK = "delete", "set null", "set default", "block"
 
 _ARRAY_TYPES = ("tid", "int8", "uuid", "text")
+# Types whose text no setting changes.
+_PLAIN_TYPES = (*_ARRAY_TYPES, "oid", "int2", "int4", "numeric", "varchar", "bpchar")
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,10 @@ class GraphTable:
     def source(self) -> str:
         """A foreign key does not reach inheritance children."""
         return self.name if self.is_partitioned else f"ONLY {self.name}"
+
+    @property
+    def is_by_place(self) -> bool:
+        return self.id_columns[-1].name == "ctid"
 
     def id(self, alias: str) -> str:
         texts = [f'{alias}.{identifier(column.name)}::text COLLATE "C"' for column in self.id_columns]
@@ -140,6 +146,10 @@ class Graph:
             if table.is_deleted:
                 found.setdefault(table.group, []).append(place)
         return [found[group] for group in sorted(found)]
+
+    @property
+    def ids_depend_on_settings(self) -> bool:
+        return any(column.type not in _PLAIN_TYPES for table in self.tables for column in table.id_columns)
 
     def links_within(self, group: Sequence[int]) -> list[Link]:
         return [link for link in self.links if link.child in group and link.parent in group]
