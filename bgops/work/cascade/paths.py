@@ -82,7 +82,7 @@ class Paths:
         return zip(row["children"] or (), row["parents"] or (), strict=True)
 
     def _lock_ancestors(self, link: Link, ids: set[str]) -> set[str]:
-        """In a deep tree, this saves a round trip for each level."""
+        """In a deep tree, this saves a round trip for each level. OFFSET keeps each level to one lookup."""
         table = self._graph.tables[link.child]
 
         def outputs(alias: str) -> str:
@@ -93,7 +93,8 @@ class Paths:
         above = id_list(
             self._session,
             f"WITH RECURSIVE up AS (SELECT {outputs('c')} FROM {table.source} c WHERE {table.among('c', ids)} UNION "
-            f"SELECT {outputs('p')} FROM up c JOIN {table.source} p ON {link.join}) SELECT bgops_id FROM up",
+            f"SELECT above.* FROM up c, LATERAL (SELECT {outputs('p')} FROM {table.source} p WHERE {link.join} "
+            "OFFSET 0) AS above) SELECT bgops_id FROM up",
         )
         new = set(above) - ids - self._climbed[link.child]
         return set(lock(self._session, self._graph, link.child, new, "SHARE"))

@@ -6,7 +6,7 @@ under a root that still matches the filter. A root is a row that the statement i
 
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from bgops.db.deadline import DeadlineSession
 from bgops.db.errors import ErrorKind, classify
@@ -39,8 +39,13 @@ _STOPPED_MATCHING = (
 )
 _CHANGED = "it has changed in a column that the filter read once, at the start, so it was left alone"
 _OWN_TRIGGERS = (
-    "deleting it sets off a trigger that stops its root from matching the filter; name the roots by their "
-    "keys instead"
+    "deleting it stops its root from matching the filter, through a trigger or a function that the filter calls; "
+    "name the roots by their keys instead, or give --method snapshot"
+)
+_REWRITTEN = "its key was rewritten as an equal value after it was listed; cancel the operation, and queue it with --again"
+_LEFT_BEHIND = (
+    "a trigger or rule kept a row under it from being deleted, or added one, which would leave that row with no "
+    "parent; disable that, or deal with these rows first"
 )
 
 
@@ -61,6 +66,7 @@ class CascadeWork(Work):
     matching: tuple[str, str]
     has_checksum: bool = False
     has_triggers: bool = False
+    calls_functions: bool = False  # whether the filter calls one that may read the children
 
     _context: WorkContext = field(init=False)
     _graph: Graph = field(init=False)
@@ -104,6 +110,8 @@ class CascadeWork(Work):
         own_roots = staged[ROOT] & owners.keys()
         present = set(paths.lock(transaction, graph, ROOT, own_roots, "UPDATE"))
         present.update(paths.lock(transaction, graph, ROOT, owners.keys() - own_roots, "SHARE"))
+        if present - owners.keys():
+            raise DatabaseError(_REWRITTEN, "23000")
         matching = self._matching(transaction, present)
         roots = {root for root, text in matching.items() if text == owners[root]}
         locked: Rows = defaultdict(set, {ROOT: own_roots & present})
@@ -127,7 +135,7 @@ class CascadeWork(Work):
         is_wary, self._is_wary = self._is_wary, True
         if closure := late.close(transaction, graph, doomed, writer.written, limit, is_wary=is_wary):
             deleted = owners.keys() & closure.deletes[ROOT]
-            changed = len(deleted) - writer.finish(closure)
+            changed = len(deleted) - self._finish(transaction, writer, doomed, closure, limit)
             reached |= above
             if not is_wary and max(writer.written.values(), default=0) > limit:
                 raise Again
@@ -142,6 +150,28 @@ class CascadeWork(Work):
         cascades.note_progress(transaction, record, partly=partly, deleted=deleted)
         self._is_wary = closure is None
         return max(changed, 0)
+
+    def _finish(
+        self, session: Session, writer: Writer, doomed: Rows, closure: late.Closure, limit: int
+    ) -> int:
+        """A trigger can move a row that is known by its place, so such rows are found again after each group."""
+        graph = self._graph
+        if not (
+            self.has_triggers
+            and any(ids and graph.tables[t].is_by_place for t, ids in closure.deletes.items())
+        ):
+            return writer.finish(closure)
+        done = set[int]()
+        for group in reversed(graph.groups[1:]):
+            done.update(group)
+            if rows := {table: closure.deletes[table] for table in group if closure.deletes[table]}:
+                writer.finish(replace(closure, deletes=defaultdict(set, rows)))
+                rest: Rows = defaultdict(set, {t: ids for t, ids in doomed.items() if t not in done})
+                found = late.close(session, graph, rest, {}, limit, is_wary=False)
+                if found is None or any(found.deletes[table] for table in done):
+                    raise DatabaseError(_LEFT_BEHIND, "23000")
+                closure = found
+        return writer.finish(closure)
 
     def _read(self, session: Session, staged_rows: str) -> _Staged:
         graph = self._graph
@@ -168,7 +198,7 @@ class CascadeWork(Work):
 
     def _stopped_matching(self, session: Session, roots: set[str]) -> bool:
         """The roots are locked, so only this transaction can have changed them."""
-        if not self.has_triggers:
+        if not (self.has_triggers or self.calls_functions):
             return False
         return bool(
             paths.lock(session, self._graph, ROOT, roots - self._matching(session, roots).keys(), "SHARE")
