@@ -6,7 +6,12 @@ WITH found AS (
     SELECT * FROM pg_constraint c
     WHERE contype = 'f' AND confrelid = ANY (%(tables)s::oid[]) AND to_jsonb(c) ->> 'conenforced' IS DISTINCT FROM 'false'
 )
-SELECT c.conname::text AS name, c.conrelid::regclass::text AS child, c.confrelid::bigint AS parent,
+SELECT (WITH RECURSIVE copies AS (  -- a partition's copy goes by the name of the key that was declared
+            SELECT c.conname, c.conparentid
+            UNION ALL
+            SELECT k.conname, k.conparentid FROM copies JOIN pg_constraint k ON k.oid = copies.conparentid)
+        SELECT conname::text FROM copies WHERE conparentid = 0) AS name,
+       c.conrelid::regclass::text AS child, c.confrelid::bigint AS parent,
        c.confdeltype::text AS on_delete, pairs.*,
        ARRAY(SELECT attname::text FROM pg_attribute
              WHERE attrelid = c.conrelid AND to_jsonb(attnum) <@ coalesce(

@@ -4,9 +4,9 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
-from bgops.db.catalog import estimated_rows, require_walkable
+from bgops.db.catalog import estimated_rows, indexes, require_walkable
 from bgops.db.quoting import identifier
-from bgops.errors import InvalidStatement
+from bgops.errors import InvalidOption, InvalidStatement
 from bgops.planning import guards, keys, snapshots
 from bgops.planning.analysis import Analysis
 from bgops.planning.cascade import outline, reading, roots
@@ -58,6 +58,7 @@ def compile_cascade(analysis: Analysis) -> Compiled | None:
             "inheritance children; add such a key, or leave the option out"
         )
     graph = reading.checked_graph(session, reach, key, options)
+    _require_comparable(analysis, graph)
     found = roots.of(analysis, reach, graph)
     method = "snapshot" if found.is_read_once else "list"
     if options.method not in ("auto", method):
@@ -91,6 +92,7 @@ def compile_cascade(analysis: Analysis) -> Compiled | None:
         has_checksum=found.has_checksum,
         recheck=analysis.recheck,
         has_triggers=bool(triggers),
+        calls_functions=any(not each["built_in"] for each in analysis.facts.functions.values()),
         side_effects=[
             f"a scan of {graph.tables[link.child].label}, as {link.name} has no index"
             for link in graph.links
@@ -105,6 +107,7 @@ def compile_cascade(analysis: Analysis) -> Compiled | None:
             walker, work, method, is_simple=False
         ),
         [
+            *_shared_values(analysis, reach),
             *_unindexed(graph),
             *triggers,
             *warnings.about_limits(analysis.facts),
@@ -125,6 +128,20 @@ def compile_cascade(analysis: Analysis) -> Compiled | None:
     )
 
 
+def _require_comparable(analysis: Analysis, graph: Graph) -> None:
+    for link in graph.links:
+        if not link.is_declared:
+            child, parent = graph.tables[link.child], graph.tables[link.parent]
+            try:
+                analysis.require_runnable(
+                    f"SELECT FROM {child.source} c JOIN {parent.source} p ON {link.join}"
+                )
+            except InvalidStatement as error:
+                raise InvalidOption(
+                    f"--follow {link.name} needs columns that can be compared, but {error}"
+                ) from None
+
+
 def _split(text: str | None) -> tuple[str, str] | None:
     return None if text is None else shape.split(text)
 
@@ -135,6 +152,19 @@ def _triggers(analysis: Analysis, reach: Reach) -> Iterator[str]:
         yield from warnings.surprises(
             analysis.session, reach.tables[place].label, reach.families[place], verb
         )
+
+
+def _shared_values(analysis: Analysis, reach: Reach) -> Iterator[str]:
+    for link in reach.links:
+        parent = reach.tables[link.parent]
+        if not link.is_declared and not any(
+            index.unique and list(index.names) == list(link.referenced)
+            for index in indexes(analysis.session, parent, only=parent.kind != "p")
+        ):
+            yield (
+                f"{parent.label}.{link.referenced[0]} is not unique, so --follow {link.name} also deletes rows of "
+                f"{reach.tables[link.child].label} that still have another parent; check that the child is on the left"
+            )
 
 
 def _unindexed(graph: Graph) -> Iterator[str]:

@@ -5,6 +5,7 @@ with, and its block: the lowest number of any root above it, through any link. S
 together, so that few roots are partly deleted at any time, and a child's block is never after its parent's.
 """
 
+import shlex
 from collections.abc import Iterator, Sequence
 
 from bgops.db.quoting import identifier, literal
@@ -117,10 +118,12 @@ class Listing:
         columns = child.key or link.columns
         values = ", ".join(f"c.{identifier(name)}" for name in columns)
         opening = f"the row ({', '.join(columns)}) = ("
+        name = link.name if link.name.isidentifier() and link.name.islower() else identifier(link.name)
+        follow = shlex.quote(f"{child.label}.{name}")
         rest = (
             f") of {child.label} refers to a row of {parent.label} that would be deleted, and the foreign key "
             f"{link.name} does not allow that; delete or change such rows and retry, or cancel this operation and "
-            f"queue it with --again --follow {link.name} to delete them too"
+            f"queue it with --again --follow {follow} to delete them too"
         )
         return (
             f"SELECT {literal(opening)} || concat_ws(', ', {values}) || {literal(rest)} AS reason "

@@ -84,6 +84,13 @@ def _is_live(analysis: Analysis, reach: Reach, term: Node, unsteady: Collection[
         names.WHOLE_ROW,
     }:
         return False
+    # Nothing tells which tables the user's own function reads.
+    calls_own = any(
+        not facts.functions.get(call.words("funcname")[-1], {}).get("built_in")
+        for call in term.find("FuncCall")
+    )
+    if analysis.options.method == "snapshot" and calls_own:
+        return False
     if rewriting.reads_only_walked_row(facts, term):
         return True
     written = {*reach.oids_written, *analysis.written}
