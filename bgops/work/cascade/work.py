@@ -42,7 +42,7 @@ _OWN_TRIGGERS = (
     "deleting it stops its root from matching the filter, through a trigger or a function that the filter calls; "
     "name the roots by their keys instead, or give --method snapshot"
 )
-_REWRITTEN = "its key was rewritten as an equal value after it was listed; cancel the operation, and queue it with --again"
+_REWRITTEN = "its key was rewritten as an equal value; cancel the operation, and queue it with --again"
 _LEFT_BEHIND = (
     "a trigger or rule kept a row under it from being deleted, or added one, which would leave that row with no "
     "parent; disable that, or deal with these rows first"
