@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 from benchmarks.data import Task, fill_items, one_statement, rows_read
 from benchmarks.harness import Figure, interleaved, peak_megabytes, require, seasoned_cluster
+from benchmarks.pacing import WAL
 from tests.support import Cluster, Database
 
 SMALL, LARGE = 100_000, 1_000_000
@@ -60,6 +61,7 @@ class Trial:
     sql: str
     method: str = ""
     rows_read: int = 0
+    actual: dict[str, float] = field(default_factory=dict)  # by the name of the dry run's estimate
     peak_megabytes: float = 0.0
     results: set[object] = field(default_factory=set)
 
@@ -79,14 +81,27 @@ class Trial:
         return self.on_a_copy(self._run)
 
     def _run(self, database: Database) -> float:
-        began = time.perf_counter()
+        wal, began = database.value(WAL), time.perf_counter()
         process = database.start("run", "-f", "shape.sql", fork=False)
         self.peak_megabytes = max(self.peak_megabytes, peak_megabytes(process))
         took = time.perf_counter() - began
         require(process.returncode == 0, f"bgops run to succeed: {process.stderr_text}")
         self.rows_read = rows_read(database)
-        self.method = json.loads(database.ok("show", 1, "--json"))["method"]
+        report = database.show(1)
+        self.method = report["method"]
+        self.actual = {"rows_changed": report["rows_changed"], "wal_bytes": float(database.value(WAL) - wal)}
         return took
+
+    def dry_run(self, took: float) -> Iterator[Figure]:
+        with self.template.clone() as copy:
+            (copy.folder / "shape.sql").write_text(self.sql)
+            copy.execute("CHECKPOINT", role="postgres")
+            began = time.perf_counter()
+            found = json.loads(copy.ok("run", "-f", "shape.sql", "--dry-run", "--json", fork=False))
+            yield Figure("  the dry run's own time", time.perf_counter() - began, "s", at_most=10)
+        for name, actual in {**self.actual, "seconds": took}.items():
+            ratio = (found[f"estimated_{name}"] or 0) / actual
+            yield Figure(f"  its estimate of {name}", ratio, "times the real figure", at_least=0.5, at_most=2)
 
 
 def tables(cluster: Cluster, rows: int) -> Database:
@@ -126,3 +141,4 @@ def measure() -> Iterator[Figure]:
                 note=note,
             )
             yield Figure("  the runner's peak memory", large.peak_megabytes, "MB", at_most=100)
+            yield from large.dry_run(took["bgops"])

@@ -31,6 +31,7 @@ WORK, IDENTITY, SIZE, SPEED, HOLDS, SAFETY, CONNECTION = HEADINGS = (
 
 # PostgreSQL's timeouts are 32-bit counts of milliseconds.
 _LONGEST_TIMEOUT = 24 * 86400
+_LONGEST_UNDO = 3650 * 86400
 
 
 @dataclass(frozen=True)
@@ -305,6 +306,12 @@ class Options:
         "With --cascade, also delete through this: a foreign key's name, child.column, child.column=parent.column, "
         "or all for every key with no action.",
     )
+    keep_undo: float | None = _what(
+        None,
+        "TIME",
+        SAFETY,
+        "Save what it overwrites for bgops undo, until this long after it ends, such as 7d.",
+    )
     after: tuple[str, ...] = _what((), "OP", IDENTITY, "Start only when that operation has finished.")
     unordered: bool = _what(
         False, None, IDENTITY, "Do not wait for earlier operations on the table, or make later ones wait."
@@ -336,6 +343,7 @@ class Options:
             schemas=None if given.get("schemas") is None else str(given["schemas"]),
             cascade=_switch(given, "cascade") or bool(follow),
             follow=follow,
+            keep_undo=_keep_undo(given.get("keep_undo")),
             after=_texts(given.get("after")),
             unordered=_switch(given, "unordered"),
             set=_settings(given.get("set")),
@@ -356,6 +364,16 @@ def check_name(name: object) -> str | None:
             f"the name {name!r} would read as an id; a name is not all digits and has no colon"
         )
     return name
+
+
+def _keep_undo(value: object) -> float | None:
+    if value is None:
+        return None
+    if (seconds := period("--keep-undo", value)) > _LONGEST_UNDO:
+        raise InvalidOption(
+            f"--keep-undo cannot be {value!r}: saved rows always expire, so give up to 3650d, or leave it out"
+        )
+    return seconds
 
 
 def _switch(given: Mapping[str, Any], name: str) -> bool:

@@ -149,7 +149,8 @@ BEGIN
         UNION
         SELECT id FROM bgops.background_operation_workers
         WHERE operation.ordered AND ordered AND finished_at IS NULL AND (family || writes) && tables
-          AND (id < operation.id OR started_at IS NOT NULL);
+          -- An undo does not wait for the followers of what it undoes, which may never start.
+          AND (id < operation.id AND NOT operation.request ? 'undoes' OR started_at IS NOT NULL);
     END IF;
 END $$;
 
@@ -356,6 +357,14 @@ BEGIN
     RETURN NEW;
 END $$;
 
+CREATE FUNCTION bgops.exact_text(value anyelement) RETURNS text
+    LANGUAGE sql STABLE STRICT
+    SET "DateStyle" TO 'iso'
+    SET extra_float_digits TO '3'
+    AS $$
+    SELECT concat(value)
+$$;
+
 CREATE FUNCTION bgops.first_release_wait_kind(why text) RETURNS text
     LANGUAGE sql IMMUTABLE
     AS $$
@@ -368,6 +377,44 @@ CREATE FUNCTION bgops.first_release_wait_kind(why text) RETURNS text
     ) AS known (opening, kind)
     WHERE starts_with(why, opening)
 $$;
+
+CREATE FUNCTION bgops.free_saved_rows() RETURNS boolean
+    LANGUAGE plpgsql SECURITY DEFINER
+    SET search_path TO 'pg_catalog', 'pg_temp'
+    SET jit TO 'off'
+    AS $$
+DECLARE
+    operation bigint := 0;
+BEGIN
+    -- Saved rows outlive an undo that is under way.
+    UPDATE bgops.undo_records SET state = 'expired' WHERE operation_id IN (
+        SELECT operation_id FROM bgops.undo_records WHERE state = 'kept' AND expires_at <= now()
+        AND NOT EXISTS (SELECT FROM bgops.background_operation_workers WHERE id = undone_by AND status IN (0, 1, 2, 5))
+        FOR UPDATE SKIP LOCKED);
+    LOOP
+        SELECT min(operation_id) INTO operation FROM bgops.saved_chunks WHERE operation_id > operation;
+        IF operation IS NULL THEN
+            -- The conflicts of a cancelled undo are needed for as long as it could be taken up again.
+            DELETE FROM bgops.changed_rows c
+            WHERE reason IS NOT NULL
+              AND NOT EXISTS (SELECT FROM bgops.undo_records WHERE undone_by = c.operation_id AND state = 'kept')
+              AND NOT EXISTS (SELECT FROM bgops.background_operation_workers WHERE id = c.operation_id AND finished_at IS NULL);
+            RETURN false;
+        END IF;
+        EXIT WHEN NOT EXISTS (SELECT FROM bgops.undo_records WHERE operation_id = operation AND state = 'kept');
+    END LOOP;
+    WITH first AS (
+        SELECT id, statement, sum(bytes) OVER (ORDER BY statement, id) - bytes AS bytes_before
+        FROM (SELECT * FROM bgops.saved_chunks WHERE operation_id = operation ORDER BY statement, id LIMIT 500
+              FOR UPDATE SKIP LOCKED) AS locked
+    ), gone AS (
+        DELETE FROM bgops.saved_chunks c USING first
+        WHERE (c.operation_id, c.statement, c.id) = (operation, first.statement, first.id) AND bytes_before < 8000000
+        RETURNING c.id
+    )
+    DELETE FROM bgops.saved_rows WHERE chunk_id = ANY (ARRAY(SELECT id FROM gone));
+    RETURN FOUND;
+END $$;
 
 CREATE FUNCTION bgops.free_staged_rows() RETURNS boolean
     LANGUAGE plpgsql SECURITY DEFINER
@@ -565,6 +612,13 @@ BEGIN
             ORDER BY id DESC LIMIT 1 FOR NO KEY UPDATE);
 END $$;
 
+CREATE FUNCTION bgops.next_saved_statement() RETURNS bigint
+    LANGUAGE sql SECURITY DEFINER
+    SET search_path TO 'pg_catalog', 'pg_temp'
+    AS $$
+    SELECT nextval('bgops.saved_chunks_id_seq')
+$$;
+
 CREATE FUNCTION bgops.next_step(part integer, operation bigint, ended integer) RETURNS void
     LANGUAGE plpgsql
     AS $$
@@ -683,6 +737,7 @@ CREATE TABLE bgops.background_operation_jobs (
     bad_row jsonb,
     written jsonb,
     rows_written bigint DEFAULT 0 NOT NULL,
+    canary_keys text[],
     CONSTRAINT job_in_trouble_has_an_error CHECK (((status = ANY (ARRAY[2, 4])) = (error IS NOT NULL))),
     CONSTRAINT job_status_is_known CHECK ((status = ANY (ARRAY[0, 2, 3, 4]))),
     CONSTRAINT job_succeeded_is_at_its_end CHECK (((status <> 3) OR (NOT (cursor_key IS DISTINCT FROM last_key)))),
@@ -702,6 +757,8 @@ COMMENT ON COLUMN bgops.background_operation_jobs.written IS 'By table, the rows
 
 COMMENT ON COLUMN bgops.background_operation_jobs.rows_written IS 'What --canary counts. Under --cascade that is the rows of every table, and otherwise the same as rows_changed.';
 
+COMMENT ON COLUMN bgops.background_operation_jobs.canary_keys IS 'The keys of rows that it changed for a canary.';
+
 CREATE FUNCTION bgops.reopen(part integer, operation bigint, later_rows bigint) RETURNS bgops.background_operation_jobs
     LANGUAGE plpgsql
     AS $$
@@ -712,9 +769,10 @@ BEGIN
         DELETE FROM bgops.background_operation_jobs WHERE partition = part AND operation_id = operation RETURNING *
     )
     INSERT INTO bgops.background_operation_jobs (partition, operation_id, status, after_key, cursor_key, last_key,
-                                                 rows_examined, rows_changed, batches, rows_written, written)
+                                                 rows_examined, rows_changed, batches, rows_written, written, canary_keys)
     SELECT part, operation, 3, '{}', '{}', '{}', coalesce(sum(rows_examined), 0), coalesce(sum(rows_changed), 0),
-           coalesce(sum(batches), 0), coalesce(sum(greatest(rows_written, rows_changed)), 0), bgops.sum_written(written)
+           coalesce(sum(batches), 0), coalesce(sum(greatest(rows_written, rows_changed)), 0), bgops.sum_written(written),
+           (bgops.concatenated(canary_keys ORDER BY id))[:1000]
     FROM gone RETURNING * INTO done;
     DELETE FROM bgops.changed_rows WHERE operation_id = operation;
     DELETE FROM bgops.partly_deleted WHERE operation_id = operation;
@@ -746,6 +804,22 @@ BEGIN
             WINDOW around AS (ORDER BY batches)
             ORDER BY lead(taken_at) OVER around - lag(taken_at) OVER around DESC NULLS FIRST OFFSET 120 LIMIT 1);
     END IF;
+END $$;
+
+CREATE FUNCTION bgops.save(statement bigint, layout jsonb, cells text[], saved_by name) RETURNS boolean
+    LANGUAGE plpgsql SECURITY DEFINER
+    SET search_path TO 'pg_catalog', 'pg_temp'
+    AS $$
+BEGIN
+    WITH chunk AS (
+        INSERT INTO bgops.saved_chunks (operation_id, statement, step, layout, rows, bytes)
+        SELECT operation_id, statement, current_setting('bgops.step')::integer, layout, array_length(cells, 2),
+               pg_column_size(cells) + pg_column_size(layout)
+        FROM bgops.undo_records WHERE operation_id = current_setting('bgops.operation')::bigint AND state = 'kept'
+        RETURNING id
+    )
+    INSERT INTO bgops.saved_rows SELECT id, layout ->> 'name', saved_by, cells FROM chunk;
+    RETURN FOUND;
 END $$;
 
 CREATE FUNCTION bgops.set_status(operation bigint, target integer, why text, kind text, client text, hold interval, pauser text) RETURNS boolean
@@ -787,6 +861,7 @@ BEGIN
         PERFORM bgops.line_up(operation);
     ELSIF target IN (3, 6) THEN
         PERFORM bgops.release_followers(operation, client);
+        UPDATE bgops.undo_records SET expires_at = moment + keep WHERE operation_id = operation;
         -- A dump that leaves out a table cannot be restored while a regclass value still names that table.
         UPDATE bgops.background_operation_workers SET relation = 0, family = '{}', writes = '{}'
         WHERE id = operation AND partition = was.partition;
@@ -923,10 +998,18 @@ CREATE TABLE bgops.changed_rows (
     number bigint NOT NULL,
     key text[] NOT NULL,
     rows bigint NOT NULL,
-    is_due boolean NOT NULL
+    is_due boolean NOT NULL,
+    table_name text,
+    sqlstate text,
+    reason text,
+    blocks text[]
 );
 
 COMMENT ON TABLE bgops.changed_rows IS 'Staged rows that had changed when their batch ran. Those that are due get staged again, and the others are bad rows.';
+
+COMMENT ON COLUMN bgops.changed_rows.reason IS 'For an undo, why the saved row with this number is a conflict.';
+
+COMMENT ON COLUMN bgops.changed_rows.blocks IS 'Hashes of the values by which children refer to that row.';
 
 CREATE TABLE bgops.control (
     is_only_row boolean DEFAULT true NOT NULL,
@@ -1072,6 +1155,20 @@ COMMENT ON COLUMN bgops.runners.operation_ids IS 'The only operations that it wo
 
 COMMENT ON COLUMN bgops.runners.standby_wait IS 'What bgops.standby_wait gave when the runner last renewed its lease.';
 
+CREATE TABLE bgops.saved_chunks (
+    operation_id bigint NOT NULL,
+    statement bigint NOT NULL,
+    id bigint NOT NULL,
+    step integer NOT NULL,
+    layout jsonb NOT NULL,
+    rows integer NOT NULL,
+    bytes integer NOT NULL
+);
+
+COMMENT ON TABLE bgops.saved_chunks IS 'Up to 1,000 rows that one statement wrote to one table, without their values.';
+
+COMMENT ON COLUMN bgops.saved_chunks.layout IS 'The table, the kind of write, and the columns that were saved.';
+
 CREATE TABLE bgops.slots (
     id uuid NOT NULL,
     pool text NOT NULL,
@@ -1112,6 +1209,34 @@ COMMENT ON COLUMN bgops.steps.later_rows IS 'The estimated rows of the steps aft
 
 COMMENT ON COLUMN bgops.steps.rows_changed IS 'NULL until the next step has begun.';
 
+CREATE TABLE bgops.undo_records (
+    operation_id bigint NOT NULL,
+    keep interval NOT NULL,
+    expires_at timestamp with time zone,
+    state text DEFAULT 'kept'::text NOT NULL,
+    undone_by bigint,
+    CONSTRAINT undo_state_is_known CHECK ((state = ANY (ARRAY['kept'::text, 'expired'::text, 'discarded'::text])))
+);
+
+COMMENT ON TABLE bgops.undo_records IS 'One row for each operation that had --keep-undo. It is kept for good.';
+
+COMMENT ON COLUMN bgops.undo_records.expires_at IS 'NULL until the operation has ended.';
+
+CREATE VIEW bgops.undo_states AS
+ SELECT operation_id,
+        CASE state
+            WHEN 'kept'::text THEN expires_at
+            ELSE NULL::timestamp with time zone
+        END AS undo_until,
+        CASE state
+            WHEN 'kept'::text THEN ( SELECT COALESCE(sum(saved_chunks.bytes), (0)::bigint) AS "coalesce"
+               FROM bgops.saved_chunks
+              WHERE (saved_chunks.operation_id = r.operation_id))
+            ELSE NULL::bigint
+        END AS undo_bytes,
+    undone_by
+   FROM bgops.undo_records r;
+
 CREATE VIEW bgops.operations AS
  SELECT w.id,
     w.name,
@@ -1134,13 +1259,24 @@ CREATE VIEW bgops.operations AS
     w.error,
     (COALESCE(( SELECT jsonb_agg(jsonb_build_object('table', COALESCE((background_operation_jobs.bad_row ->> 'table'::text), step.table_name), 'key', COALESCE((background_operation_jobs.bad_row -> 'key'::text), to_jsonb(background_operation_jobs.last_key)), 'sqlstate', background_operation_jobs.sqlstate, 'error', background_operation_jobs.error) ORDER BY background_operation_jobs.id) AS jsonb_agg
            FROM bgops.background_operation_jobs
-          WHERE ((background_operation_jobs.partition = w.partition) AND (background_operation_jobs.operation_id = w.id) AND (background_operation_jobs.status = 4))), '[]'::jsonb) || COALESCE(( SELECT jsonb_agg(jsonb_build_object('table', step.table_name, 'key', changed_rows.key, 'sqlstate', '40001', 'error',
-                CASE changed_rows.key
-                    WHEN '{}'::text[] THEN (changed_rows.rows || ' of the staged rows changed or went before their batch, and cannot be found again'::text)
+          WHERE ((background_operation_jobs.partition = w.partition) AND (background_operation_jobs.operation_id = w.id) AND (background_operation_jobs.status = 4))), '[]'::jsonb) || COALESCE(( SELECT jsonb_agg(jsonb_build_object('table', COALESCE(changed.table_name, step.table_name), 'key', changed.key, 'sqlstate', COALESCE(changed.sqlstate, '40001'::text), 'error', COALESCE(changed.reason,
+                CASE changed.key
+                    WHEN '{}'::text[] THEN (changed.rows || ' of the staged rows changed or went before their batch, and cannot be found again'::text)
                     ELSE 'the row changed after the snapshot, so it was left alone'::text
-                END) ORDER BY changed_rows.number) AS jsonb_agg
-           FROM bgops.changed_rows
-          WHERE ((w.method <> 'range'::text) AND (changed_rows.operation_id = w.id) AND (NOT changed_rows.is_due))), '[]'::jsonb)) AS bad_rows,
+                END)) ORDER BY changed.number) AS jsonb_agg
+           FROM ( SELECT changed_rows.operation_id,
+                    changed_rows.number,
+                    changed_rows.key,
+                    changed_rows.rows,
+                    changed_rows.is_due,
+                    changed_rows.table_name,
+                    changed_rows.sqlstate,
+                    changed_rows.reason,
+                    changed_rows.blocks
+                   FROM bgops.changed_rows
+                  WHERE ((w.method <> 'range'::text) AND (changed_rows.operation_id = w.id) AND (NOT changed_rows.is_due))
+                  ORDER BY changed_rows.number
+                 LIMIT 100000) changed), '[]'::jsonb)) AS bad_rows,
     (w.definition ->> 'text'::text) AS statement,
     w.options,
     w.created_at,
@@ -1184,8 +1320,11 @@ CREATE VIEW bgops.operations AS
            FROM bgops.events
           WHERE ((events.partition = w.partition) AND (events.operation_id = w.id) AND (events.event = 'enqueued'::text))
           ORDER BY events.id
-         LIMIT 1) AS queued_by
-   FROM (((((((((bgops.background_operation_workers w
+         LIMIT 1) AS queued_by,
+    undo.undo_until,
+    undo.undo_bytes,
+    undo.undone_by
+   FROM ((((((((((bgops.background_operation_workers w
      CROSS JOIN LATERAL ( SELECT statuses.name
            FROM bgops.statuses
           WHERE (statuses.status = w.status)
@@ -1193,6 +1332,13 @@ CREATE VIEW bgops.operations AS
      CROSS JOIN LATERAL ( SELECT COALESCE(min(steps.table_name), w.table_name) AS table_name
            FROM bgops.steps
           WHERE ((w.step_count > 1) AND (steps.operation_id = w.id) AND (steps.number = w.step))) step)
+     LEFT JOIN LATERAL ( SELECT undo_states.operation_id,
+            undo_states.undo_until,
+            undo_states.undo_bytes,
+            undo_states.undone_by
+           FROM bgops.undo_states
+          WHERE (undo_states.operation_id = w.id)
+         LIMIT 1) undo ON (true))
      CROSS JOIN ( SELECT control_1.paused_at
            FROM bgops.control control_1
          LIMIT 1) control)
@@ -1298,6 +1444,25 @@ PARTITION BY LIST (partition);
 
 COMMENT ON TABLE bgops.samples IS 'An operation''s totals over time. The latest says when it last made progress.';
 
+ALTER TABLE bgops.saved_chunks ALTER COLUMN id ADD GENERATED ALWAYS AS IDENTITY (
+    SEQUENCE NAME bgops.saved_chunks_id_seq
+    START WITH 1
+    INCREMENT BY 1
+    NO MINVALUE
+    NO MAXVALUE
+    CACHE 1
+);
+
+CREATE TABLE bgops.saved_rows (
+    chunk_id bigint NOT NULL,
+    source text NOT NULL,
+    saved_by name NOT NULL,
+    cells text[] NOT NULL
+);
+ALTER TABLE ONLY bgops.saved_rows ALTER COLUMN cells SET STORAGE EXTERNAL;
+
+COMMENT ON COLUMN bgops.saved_rows.cells IS 'The values as text, by column and then by row.';
+
 CREATE VIEW bgops.schema_version AS
  SELECT '0002'::text AS revision;
 
@@ -1384,6 +1549,12 @@ ALTER TABLE ONLY bgops.runners
 ALTER TABLE ONLY bgops.samples
     ADD CONSTRAINT samples_pkey PRIMARY KEY (operation_id, batches, partition);
 
+ALTER TABLE ONLY bgops.saved_chunks
+    ADD CONSTRAINT saved_chunks_pkey PRIMARY KEY (operation_id, statement, id);
+
+ALTER TABLE ONLY bgops.saved_rows
+    ADD CONSTRAINT saved_rows_pkey PRIMARY KEY (chunk_id);
+
 ALTER TABLE ONLY bgops.slots
     ADD CONSTRAINT slots_pkey PRIMARY KEY (id);
 
@@ -1398,6 +1569,11 @@ ALTER TABLE ONLY bgops.steps
 
 ALTER TABLE ONLY bgops.transitions
     ADD CONSTRAINT transitions_pkey PRIMARY KEY (from_status, to_status);
+
+ALTER TABLE ONLY bgops.undo_records
+    ADD CONSTRAINT undo_records_pkey PRIMARY KEY (operation_id);
+
+CREATE INDEX changed_rows_that_block ON bgops.changed_rows USING btree (operation_id) WHERE (blocks IS NOT NULL);
 
 CREATE INDEX identities_by_operation ON bgops.identities USING btree (operation_id);
 
@@ -1421,9 +1597,16 @@ CREATE INDEX operations_running ON ONLY bgops.background_operation_workers USING
 
 CREATE INDEX operations_swept ON ONLY bgops.background_operation_workers USING btree (handler, id) WHERE ((status = 3) AND (handler ~~ 'reconciler:%'::text));
 
+CREATE INDEX undo_records_by_expiry ON bgops.undo_records USING btree (expires_at) WHERE (state = 'kept'::text);
+
 CREATE TRIGGER erase_statement BEFORE UPDATE ON bgops.identities FOR EACH ROW WHEN (((new.operation IS NOT NULL) AND ((new.identity !~~ 'name:%'::text) OR (new.verified_at IS NOT NULL)))) EXECUTE FUNCTION bgops.erase_statement();
 
 CREATE TRIGGER keep_replaced AFTER UPDATE OF operation_id ON bgops.identities FOR EACH ROW WHEN ((new.operation_id <> old.operation_id)) EXECUTE FUNCTION bgops.keep_replaced();
+
+CREATE POLICY readers_of_the_source ON bgops.saved_rows FOR SELECT USING ((EXISTS ( SELECT
+   FROM (pg_class c
+     JOIN pg_namespace n ON ((n.oid = c.relnamespace)))
+  WHERE ((n.nspname = ((parse_ident(saved_rows.source))[1])::name) AND (c.relname = ((parse_ident(saved_rows.source))[2])::name) AND has_schema_privilege(n.oid, 'USAGE'::text) AND has_table_privilege(c.oid, 'SELECT'::text) AND ((saved_rows.saved_by = CURRENT_USER) OR (NOT row_security_active(c.oid)))))));
 
 CREATE POLICY readers_of_the_sources ON bgops.staged_rows FOR SELECT USING (((staged_by = CURRENT_USER) OR (NOT (EXISTS ( SELECT
    FROM unnest(staged_rows.sources) source(source)
@@ -1431,5 +1614,7 @@ CREATE POLICY readers_of_the_sources ON bgops.staged_rows FOR SELECT USING (((st
            FROM (pg_class c
              JOIN pg_namespace n ON ((n.oid = c.relnamespace)))
           WHERE ((n.nspname = ((parse_ident(source.source))[1])::name) AND (c.relname = ((parse_ident(source.source))[2])::name) AND has_schema_privilege(n.oid, 'USAGE'::text) AND has_table_privilege(c.oid, 'SELECT'::text) AND (NOT row_security_active(c.oid)))))))))));
+
+ALTER TABLE bgops.saved_rows ENABLE ROW LEVEL SECURITY;
 
 ALTER TABLE bgops.staged_rows ENABLE ROW LEVEL SECURITY;

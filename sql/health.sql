@@ -124,3 +124,6 @@ SELECT holder FROM (
     WHERE database = current_database()
 ) AS holders
 WHERE horizon >= age(%(xid)s::xid) ORDER BY horizon DESC, own DESC NULLS LAST LIMIT 1;
+
+-- name: wal_inserted
+SELECT (pg_current_wal_insert_lsn() - '0/0')::float8 AS bytes;

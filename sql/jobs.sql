@@ -53,7 +53,8 @@ WITH done AS (
 UPDATE bgops.background_operation_jobs job
 SET cursor_key = gone.last_key, last_key = gone.last_key, batches = job.batches + gone.batches,
     rows_examined = job.rows_examined + gone.rows_examined, rows_changed = job.rows_changed + gone.rows_changed,
-    rows_written = job.rows_written + gone.rows_written, written = bgops.add_written(job.written, gone.written)
+    rows_written = job.rows_written + gone.rows_written, written = bgops.add_written(job.written, gone.written),
+    canary_keys = job.canary_keys || gone.canary_keys
 FROM gone WHERE job.partition = %(partition)s AND job.operation_id = %(operation)s AND job.id = gone.low;
 
 -- name: set_aside
@@ -104,6 +105,18 @@ FROM bgops.background_operation_jobs WHERE partition = %(partition)s AND operati
 -- name: rows_written
 SELECT coalesce(sum(greatest(rows_written, rows_changed)), 0)::bigint
 FROM bgops.background_operation_jobs WHERE partition = %(partition)s AND operation_id = %(operation)s;
+
+-- name: add_canary_keys
+UPDATE bgops.background_operation_jobs SET canary_keys = (canary_keys || %(keys)s::text[])[:%(most)s]
+WHERE partition = %(partition)s AND operation_id = %(operation)s AND id = %(job)s;
+
+-- name: canary_keys
+SELECT ARRAY(SELECT unnest(canary_keys) FROM (
+    SELECT canary_keys FROM bgops.background_operation_jobs WHERE partition = %(partition)s AND operation_id = %(operation)s
+    ORDER BY id) AS in_order);
+
+-- name: lock_all
+SELECT FROM bgops.background_operation_jobs WHERE partition = %(partition)s AND operation_id = %(operation)s FOR SHARE;
 
 -- name: await_batches
 -- Returns once the batches that are in flight have ended; for every operation if none is named.

@@ -24,7 +24,8 @@ SELECT w.id, w.partition, w.status, w.name, coalesce(s.table_name, w.table_name)
        w.bounded, w.first_key, w.estimated_rows, w.batch_size, w.paused_by, w.started_at IS NOT NULL AS has_started,
        coalesce(s.method, w.method, 'range') AS method, w.key_bounds, w.staging_rounds, w.staged_rows,
        w.ordered, w.after_ids, coalesce(s.number, 1) AS step, coalesce(w.step_count, 1) AS step_count,
-       w.other_rows, coalesce(s.later_rows, 0) AS later_rows, coalesce(w.request, '{}') AS request
+       w.other_rows, coalesce(s.later_rows, 0) AS later_rows, coalesce(w.request, '{}') AS request,
+       (SELECT undone_by FROM bgops.undo_records WHERE operation_id = w.id)
 FROM (
     SELECT * FROM bgops.background_operation_workers WHERE id = %(id)s
     UNION ALL
@@ -37,7 +38,8 @@ FROM (
 LEFT JOIN bgops.steps s ON w.step_count > 1 AND s.operation_id = w.id AND s.number = coalesce(%(step)s, w.step);
 
 -- name: lock
-SELECT status, status IN (1, 2) AND due_at IS NULL AS running, bounded, bad_rows, waiting_for, paused_by, setbacks, step
+SELECT status, status IN (1, 2) AND due_at IS NULL AS running, bounded, bad_rows, waiting_for, paused_by, setbacks, step,
+       staging_rounds
 FROM bgops.background_operation_workers WHERE id = %(id)s AND partition = %(partition)s FOR UPDATE;
 
 -- name: set_bounds
@@ -180,7 +182,8 @@ WHERE id = %(id)s AND partition = %(partition)s AND vacuum_slot_id = %(slot)s;
 -- name: identities
 -- An operation whose partition was dropped had ended, and its outcome says how.
 SELECT i.fingerprint, i.operation_id AS id, substring(i.identity FROM '^name:(.*)') AS name,
-       i.verified_at IS NOT NULL AS verified, coalesce(w.status, (i.operation ->> 'status')::int) AS status, w.settings
+       i.verified_at IS NOT NULL AS verified, coalesce(w.status, (i.operation ->> 'status')::int) AS status, w.settings,
+       (SELECT undone_by FROM bgops.undo_records WHERE operation_id = i.operation_id)
 FROM bgops.identities i LEFT JOIN LATERAL (
     SELECT status, settings FROM bgops.background_operation_workers WHERE id = i.operation_id LIMIT 1) AS w ON true
 WHERE %(condition)s;
@@ -216,7 +219,13 @@ BEGIN
         WHERE identity = %(identity)s AND coalesce(w.status, (i.operation ->> 'status')::int) = 3
     ) THEN
         RAISE USING MESSAGE = 'the bgops operation has not finished; run: bgops finalize ' || %(name)s;
-    ELSIF %(verified)s AND (SELECT verified_at IS NULL FROM bgops.identities WHERE identity = %(identity)s) THEN
+    ELSIF to_regclass('bgops.undo_records') IS NOT NULL THEN
+        IF EXISTS (SELECT FROM bgops.identities JOIN bgops.undo_records USING (operation_id)
+                   WHERE identity = %(identity)s AND undone_by IS NOT NULL) THEN
+            RAISE USING MESSAGE = 'the bgops operation was undone; run its work with --again --name ' || %(name)s;
+        END IF;
+    END IF;
+    IF %(verified)s AND (SELECT verified_at IS NULL FROM bgops.identities WHERE identity = %(identity)s) THEN
         RAISE USING MESSAGE = 'the bgops operation is not verified; run: bgops verify ' || %(name)s;
     END IF;
 END;
@@ -236,7 +245,8 @@ SELECT coalesce((SELECT operation_id FROM bgops.identities WHERE identity = %(id
 
 -- name: report
 SELECT coalesce((SELECT to_jsonb(o) FROM bgops.operations o WHERE id = %(id)s),
-                (SELECT outcome FROM bgops.identities WHERE operation_id = %(id)s));
+                (SELECT outcome || coalesce((SELECT to_jsonb(u) FROM bgops.undo_states u WHERE operation_id = %(id)s), '{}')
+                 FROM bgops.identities WHERE operation_id = %(id)s));
 
 -- name: reports
 -- Every operation that has not ended, and the latest `ended` that have.

@@ -97,6 +97,6 @@ GRANT INSERT, UPDATE, DELETE ON
     bgops.background_operation_workers, bgops.background_operation_jobs, bgops.events, bgops.identities,
     bgops.control, bgops.pools, bgops.slots, bgops.runners, bgops.recurring, bgops.marks,
     bgops.registries, bgops.followed, bgops.reconcilers, bgops.samples, bgops.changed_rows,
-    bgops.steps, bgops.partly_deleted TO %(role)s;
+    bgops.steps, bgops.partly_deleted, bgops.undo_records TO %(role)s;
 GRANT USAGE ON ALL SEQUENCES IN SCHEMA bgops TO %(role)s;
 GRANT EXECUTE ON ALL FUNCTIONS IN SCHEMA bgops TO %(role)s;

@@ -12,7 +12,7 @@ BATCH = f"""
     BEGIN
         ASSERT bgops.glance(1, 1, '{SLOT}') -> 'running';
         ASSERT bgops.advance(1, 1, 1, '{SLOT}', ARRAY[(n - 1)::text], '{{5000}}', ARRAY[n::text], 0, 1);
-        PERFORM bgops.count_written(1, 1, 1, 1, 1, '{"t": [0, 1, 0]}');
+        PERFORM bgops.count_written(1, 1, 1, 1, 1, '{{"t": [0, 1, 0]}}');
     END $$"""
 # Like a runner, it also writes its lease and its pace now and then.
 BATCHES = """

@@ -109,9 +109,10 @@ def test_the_shell_completes_commands_and_options(bare_db):
 def test_the_help_of_run_has_headings_and_examples_that_run(db):
     db.execute("""
         CREATE TABLE orders (id int PRIMARY KEY, total int, cents int);
-        CREATE TABLE events (id int PRIMARY KEY, created_at date)""")
+        CREATE TABLE events (id int PRIMARY KEY, created_at date);
+        CREATE TABLE tenants (id int PRIMARY KEY)""")
     (db.folder / "backfill.sql").write_text("UPDATE orders SET total = 1")
     text = db.cli("run", "--help").stdout
     assert [heading for heading in options.HEADINGS if f"\n{heading}:\n" not in text] == []
     examples = re.findall(r"(?m)^ +bgops run (.*)", text)
-    assert [db.cli("plan", *shlex.split(example)).returncode for example in examples] == [0, 0, 0]
+    assert [db.cli("plan", *shlex.split(example)).returncode for example in examples] == [0, 0, 0, 0]

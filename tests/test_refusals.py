@@ -58,7 +58,7 @@ CASES = [
     (["UPDATE t SET n = 'many'"], "the server rejects", '"many"'),
     (["DELETE FROM pg_class WHERE oid = 1"], "the server rejects", "permission denied"),
     (['UPDATE "T" SET n = 1'], '"T" does not exist', "name the schema"),
-    ([f"BEGIN; {BUMP}; COMMIT"], "3 statements", "queue each by itself"),
+    ([f"BEGIN; {BUMP}; COMMIT"], "line 1", "leave out BEGIN and COMMIT"),
     (["TRUNCATE t"], "not an UPDATE", ":batch"),
     ([f"EXPLAIN ANALYZE {BUMP}"], "not an UPDATE", ":batch"),
     (["INSERT INTO copy VALUES (1, 1)"], "INSERT of VALUES", "run it as it is"),

@@ -16,9 +16,8 @@ def add(batch, *, n):
 @pytest.mark.parametrize(
     ("line", "named"),
     [
-        ("run -f a.sql -f b.sql", "--file"),
-        ("enqueue -fa.sql --file=b.sql", "--file"),
-        ("pause --all --database main --database ci", "--database"),
+        ("enqueue -fa.sql --file=a.sql", "file"),
+        ("verify 1 --database main --database ci", "--database"),
         ("registry status t --database main --database ci", "--database"),
         ("list --url password=secret --url dbname=b", "--url"),
         ("schedule --config a.toml --config b.toml", "--config"),

@@ -35,6 +35,7 @@ class EnqueueOptions(TypedDict, total=False):
     method: str
     schemas: str
     cascade: bool
+    keep_undo: Duration
     follow: str | Sequence[str]
     after: int | str | Operation | Sequence[int | str | Operation]
     unordered: bool

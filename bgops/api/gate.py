@@ -46,8 +46,11 @@ def finish(
                 )
             _work(database, operation, loaded)
         now = reports.report(connection, operation, database.name)
-        if now.status == str(Status.CANCELLED):
-            raise NotFinished(f"{name} was cancelled; queue its work with `bgops run --name {name} --again`")
+        if now.undone_by or now.status == str(Status.CANCELLED):
+            raise NotFinished(
+                f"{name} was {'undone' if now.undone_by else 'cancelled'}; queue its work with `bgops run --name "
+                f"{name} --again`"
+            )
         if now.status != str(Status.FINISHED):
             why = control.obstacle_ahead(connection, operation) or now.error or now.waiting_for
             first = f"`bgops {_FIRST[now.status]} {name}` and " if now.status in _FIRST else ""

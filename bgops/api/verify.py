@@ -76,7 +76,7 @@ def verify(
                 f"whatever is left in {record.table_name}; to be sure, give a --where that does not depend on them"
             )
     if is_complete := examined <= most_rows:
-        is_clean = whole.status is Status.FINISHED and not matching
+        is_clean = whole.status is Status.FINISHED and not whole.undone_by and not matching
         detail = f"{plural(matching, 'row')} of {examined:,} match {where or 'the filter'}"
         with connection.transaction():
             identities.set_verified(connection, operation, clean=is_clean)

@@ -19,6 +19,7 @@ from bgops.cli import (
     startup,
     steer,
     streams,
+    undo,
     verify,
     web,
 )
@@ -35,7 +36,7 @@ def bgops() -> None:
     """Run a big UPDATE or DELETE on a live PostgreSQL database as small, paced, resumable batches."""
 
 
-for _module in (demo, install, check, plan, queue, schedule, look, show, steer, verify, registry, web):
+for _module in (demo, install, check, plan, queue, schedule, look, show, steer, undo, verify, registry, web):
     for _command in _module.COMMANDS:
         bgops.add_command(_command)
 

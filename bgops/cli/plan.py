@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from bgops.planning.steps import Branch
 
 _MOST_LINES, _MOST_CHARACTERS = 8, 1200
+_COUNTING_SECONDS = 5.0
 
 
 @dataclass(frozen=True)
@@ -60,7 +61,7 @@ def plan(target: Target, in_full: bool, as_json: bool, **given: Any) -> None:
 
 
 def _look(request: "Request | Script", options: Options, database: Database) -> _Look:
-    from bgops.cli.queue import retry_while_locked
+    from bgops.cli.locks import retry_while_locked
     from bgops.planning import parts
     from bgops.planning import plan as planning
 
@@ -76,7 +77,9 @@ def _look(request: "Request | Script", options: Options, database: Database) -> 
                             planning.explain(connection, made),
                             planning.matching_rows(connection, made),
                         )
-                        details.append(_Details(made, explained, matching, made.compiled.outline()))
+                        details.append(
+                            _Details(made, explained, matching, made.compiled.outline(_COUNTING_SECONDS))
+                        )
             return _Look(database, plans, details, planning.warnings_of(plans))
 
         return retry_while_locked(connection, look, read_only=True)

@@ -82,9 +82,15 @@ def conclude(operations: Sequence[tuple[Database, int]], *, as_json: bool, sever
         where = f"{result.database}: " * several
         if result.status == "failed":
             output.complain(f"{where}{result.error}")
+        elif result.undone_by:
+            output.remark(f"{where}it was undone by operation {result.undone_by}")
         elif result.status != "finished" and (obstacle or result.waiting_for):
             output.remark(f"{where}{obstacle or result.waiting_for}")
-    return 0 if all(result.status == "finished" for result, _ in found) else output.NOT_DONE
+    return (
+        0
+        if all(result.status == "finished" and not result.undone_by for result, _ in found)
+        else output.NOT_DONE
+    )
 
 
 def _watch(database: Database, operation: int, show: Show, every: float) -> Callable[[Connection], None]:
@@ -95,7 +101,7 @@ def _watch(database: Database, operation: int, show: Show, every: float) -> Call
         if (began := time.monotonic()) > due_at:
             now = report(connection, operation, database.name)
             # The report of a thousand steps takes a while, and must not take much of the time.
-            due_at = began + max(every, 30 * (time.monotonic() - began) if now.steps else 0)
+            due_at = began + max(every, 30 * (time.monotonic() - began) if now.steps or now.bad_rows else 0)
             # A wait that is seen only once, such as that for the first slot, is too short to mention.
             is_lasting = now.waiting_kind == last_kind and now.status not in ("failed", "paused")
             last_kind = now.waiting_kind

@@ -3,27 +3,24 @@
 import signal
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from bgops.cli import arguments, output, startup
 from bgops.cli.arguments import Target, connect, connecting, connecting_to_several, json_flag
-from bgops.cli.help import GroupedCommand
+from bgops.cli.dry_run import dry_run
+from bgops.cli.help import GroupedCommand, GroupedOption
+from bgops.cli.locks import retry_while_locked
 from bgops.cli.work import read_work, work_options
 from bgops.config import Database
-from bgops.db.errors import is_lock_conflict
-from bgops.errors import DatabaseError
-from bgops.options import Options, with_batch_time
+from bgops.options import SAFETY, Options, with_batch_time
 
 if TYPE_CHECKING:
     from bgops.db.session import Connection
     from bgops.planning.queueing import Queued
     from bgops.runner.imported import Imported
 
-T = TypeVar("T")
-
-_QUEUEING = {"lock_timeout": "2s", "statement_timeout": 0, "idle_in_transaction_session_timeout": "10min"}
 
 _RUN_EXAMPLES = """\b
 Examples:
@@ -36,21 +33,6 @@ Examples:
   Delete slowly, and only at night:
     bgops run "DELETE FROM events WHERE created_at < '2020-01-01'" --rate 5000 --window "22:00-06:00 UTC"
 """
-
-
-def retry_while_locked(connection: "Connection", action: Callable[[], T], *, read_only: bool = False) -> T:
-    """Runs the action in a transaction. Like psql it waits for a locked table, but it says so."""
-    told = False
-    while True:
-        try:
-            with connection.transaction(_QUEUEING, read_only=read_only):
-                return action()
-        except DatabaseError as error:
-            if not is_lock_conflict(error):
-                raise
-            if not told:
-                output.remark("waiting for a lock that another transaction holds; nothing is queued yet")
-            told = True
 
 
 def queue_in_each(
@@ -140,9 +122,25 @@ def reconcile(target: Target, name: str, as_json: bool, **given: Any) -> None:
 
 @click.command(cls=GroupedCommand, epilog=_RUN_EXAMPLES)
 @work_options
+@click.option(
+    "--dry-run",
+    "is_dry_run",
+    is_flag=True,
+    cls=GroupedOption,
+    heading=SAFETY,
+    help="Try a few batches and roll them back. Show some rows before and after, and estimate the whole.",
+)
+@click.option(
+    "--sample",
+    metavar="N",
+    type=click.IntRange(0, 500),
+    cls=GroupedOption,
+    heading=SAFETY,
+    help="The rows that --dry-run shows. [10]",
+)
 @json_flag
 @connecting_to_several
-def run(target: Target, as_json: bool, **given: Any) -> int:
+def run(target: Target, is_dry_run: bool, sample: int | None, as_json: bool, **given: Any) -> int:
     """Run an UPDATE, DELETE, INSERT ... SELECT or MERGE in small batches, and wait for it to finish.
 
     Ctrl-C pauses it, and the same command continues it. A TIME needs a unit, as in 100ms or 2m. Give a limit as
@@ -152,6 +150,13 @@ def run(target: Target, as_json: bool, **given: Any) -> int:
     from bgops.planning.queueing import enqueue
 
     (request, options, databases), imported = read_work(target, given), target.imported()
+    if is_dry_run:
+        size, several = 10 if sample is None else sample, bool(target.several)
+        return dry_run(
+            request, options, databases, imported.code, sample=size, as_json=as_json, several=several
+        )
+    if sample is not None:
+        raise click.UsageError("--sample is only for --dry-run.")
 
     def begin(connection: "Connection", database: Database) -> "Queued":
         queued = enqueue(connection, request, options, database)

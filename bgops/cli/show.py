@@ -9,6 +9,7 @@ import click
 from bgops.cli import output
 from bgops.cli.arguments import Target, connect, connecting_to_several, json_flag, operation_argument
 from bgops.text import one_line
+from bgops.units import format_size
 
 if TYPE_CHECKING:
     from bgops.store.reports import Operation
@@ -23,18 +24,20 @@ _MOST_BAD_ROWS = 100
 def show(target: Target, reference: str, as_json: bool) -> None:
     """Show one operation: its state, what it wrote, its bad keys and its history."""
     from bgops.api.remainder import keys_left
-    from bgops.store import reports
+    from bgops.store import jobs, operations, reports
 
     found = []
     for database, number in target.operations(reference):
         with connect(database) as connection:
             operation = reports.report(connection, number, database.name)
             left = keys_left(connection, number) if operation.status in ("failed", "cancelled") else []
-            found.append((operation, reports.history(connection, number), left))
+            record = operations.load(connection, number)
+            canary = jobs.canary_keys(connection, record) if record.paused_by == "canary" else []
+            found.append((operation, reports.history(connection, number), left, canary))
     if as_json:
         whole = [
-            dataclasses.asdict(each) | {"history": history, "keys_left": left}
-            for each, history, left in found
+            dataclasses.asdict(each) | {"history": history, "keys_left": left, "canary_keys": canary}
+            for each, history, left, canary in found
         ]
         output.say_json(whole if target.several else whole[0])
     else:
@@ -45,8 +48,17 @@ def _time(text: str | None) -> str:
     return (text or "")[:19].replace("T", " ")
 
 
+def _saved(operation: "Operation") -> str | None:
+    if operation.undo_bytes is None:
+        return None
+    until = (
+        f"until {_time(operation.undo_until)}" if operation.undo_until else "until some time after it ends"
+    )
+    return f"{format_size(operation.undo_bytes)}, kept {until}"
+
+
 def _sections(
-    operation: "Operation", history: Sequence[Mapping[str, Any]], left: Sequence[str]
+    operation: "Operation", history: Sequence[Mapping[str, Any]], left: Sequence[str], canary: Sequence[str]
 ) -> Iterator[str]:
     from bgops.db.keys import format_key
 
@@ -66,6 +78,9 @@ def _sections(
             ("Time left", output.time_left(operation)),
             ("Rows", output.counts(operation)),
             ("Options", ", ".join(f"{name} = {text}" for name, text in operation.options.items())),
+            ("Saved rows", _saved(operation)),
+            ("Undone by", operation.undone_by and f"operation {operation.undone_by}"),
+            ("Canary keys", ", ".join(canary)),
             ("Error", operation.error),
             ("Work", not operation.steps and (operation.statement or "(erased, as its retention has ended)")),
             ("Keys left", "\nOR ".join(left)),
@@ -86,8 +101,12 @@ def _sections(
     if operation.tables:
         yield output.tables_written(operation)
     if shown := operation.bad_rows[:_MOST_BAD_ROWS]:
-        bad = ([format_key(row["key"]), row.get("table", ""), row["sqlstate"], row["error"]] for row in shown)
-        yield output.table(["BAD KEY", "TABLE", "SQLSTATE", "ERROR"], bad)
+        is_elsewhere = any(row.get("table", operation.table) != operation.table for row in shown)
+        bad = (
+            [format_key(row["key"]), row["sqlstate"], *[row.get("table", "")] * is_elsewhere, row["error"]]
+            for row in shown
+        )
+        yield output.table(["BAD KEY", "SQLSTATE", *["TABLE"] * is_elsewhere, "ERROR"], bad)
         if more := len(operation.bad_rows) - len(shown):
             yield f"and {more:,} more, which --json lists"
     if history:

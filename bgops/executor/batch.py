@@ -12,6 +12,7 @@ from bgops.db.quoting import literal, milliseconds, set_local
 from bgops.db.session import Connection
 from bgops.errors import DatabaseError
 from bgops.executor import tally
+from bgops.executor.canary_keys import CanaryKeys
 from bgops.pacing.pacer import Allowance
 from bgops.pacing.sizing import BatchStats
 from bgops.planning.steps import Step
@@ -58,6 +59,8 @@ def settings(record: Record, slot: Slot, lock_timeout: float) -> Mapping[str, ob
     return {
         **record.settings,
         "application_name": slot.tag,
+        "bgops.operation": record.id,
+        "bgops.step": record.step,
         "lock_timeout": milliseconds(lock_timeout),
         "statement_timeout": "10s",
         "idle_in_transaction_session_timeout": _IDLE_LIMIT,
@@ -106,7 +109,9 @@ def run(
             fetched = query("catalog.rows_fetched", tables=step.family) if allowance.wants_hint else None
             before = fetched and connection.run(fetched).rows[0]["rows"]
             counting = tally.Tally(connection, step.work)
+            canary = CanaryKeys(timed, walker, chunk, conditions) if allowance.names_keys else None
             try:
+                step.work.saver.begin_batch(timed)
                 changed = step.work.run(timed, chunk, conditions)
             except DatabaseError as error:
                 if fetched and classify(error) in (ErrorKind.BAD_ROW, ErrorKind.LOCKED):
@@ -117,6 +122,8 @@ def run(
             counted = tally.total(written) if step.work.limits_count_every_table else changed
             if counted > allowance.most_changed:
                 raise TooMany(chunk)
+            if canary and counted:
+                jobs.add_canary_keys(connection, job, canary.changed())
             worked_at = time.monotonic()
             exist = "".join(f"SELECT {literal(name)}::regclass; " for name in step.work.must_exist)
             # Deferred triggers would otherwise run in COMMIT, which no timeout covers.

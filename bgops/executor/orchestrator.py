@@ -21,13 +21,15 @@ from bgops.pacing.pacer import Allowance, Pacer, most_slots
 from bgops.pacing.protocol import Delay, PacingContext
 from bgops.pacing.sizing import FIRST_SIZE, BatchStats, Sizing
 from bgops.planning.kinds import load_step
-from bgops.store import jobs, operations, pace, slots, steps
+from bgops.store import jobs, operations, pace, saved, slots, steps
 from bgops.store.jobs import Job
 from bgops.store.pace import SlotState
 from bgops.store.slots import Slot
 from bgops.waits import RECHECK, Hold, MustWait, WaitKind
+from bgops.walkers.saved import SavedWalker
 from bgops.walkers.staged import StagedWalker
-from bgops.work.protocol import Again, WorkContext
+from bgops.work.protocol import WorkContext
+from bgops.work.saving import Again
 
 # After this long, an operation's second and later slots yield to an operation that has none.
 _EXTRA_SLOT_SLICE = 0.5
@@ -102,7 +104,7 @@ class Orchestrator:
         if not self._record.bounded and not isinstance(self._step.walker, StagedWalker):
             self._fix_bounds()
         self._stage_if_needed()
-        while job := self._take_job() or (self._stage_if_needed() and self._take_job()):
+        while job := self._take_job() or (self._begin_round() and self._take_job()):
             self._work_job(job)
 
     def _open_work(self) -> None:
@@ -119,6 +121,20 @@ class Orchestrator:
                 lambda: self._pacer.sizing.size,
             )
         )
+
+    def _begin_round(self) -> bool:
+        """Once every job is done, adds one for any rows that are to be tried again. Returns whether it did."""
+        connection, walker = self._connection, self._step.walker
+        if not isinstance(walker, SavedWalker):
+            return self._stage_if_needed()
+        with connection.transaction():
+            operations.lock(connection, self._record)
+            if is_needed := staging.is_needed(connection, self._record):
+                whole = walker.bounds(connection)
+                saved.begin_retry(
+                    connection, self._record, whole.high if whole else self._record.first_key or ()
+                )
+        return is_needed
 
     def _stage_if_needed(self) -> bool:
         """Returns whether it staged rows. Whatever would hold a batch also holds this."""
@@ -218,6 +234,10 @@ class Orchestrator:
             row = operations.lock(connection, record)
             if row is None or row["step"] != record.step or not slots.exists(connection, self._slot):
                 raise jobs.Lost
+            # Another slot may have begun a round, whose jobs are worked differently.
+            if row["staging_rounds"] != record.staging_rounds:
+                record = self._record = operations.load(connection, record.id)
+                self._open_work()
             remaining = jobs.remaining(connection, record)
             job = jobs.take(connection, record, self._slot.id, self._isolator.jobs_to_take(remaining))
             if job and self._most_slots > 1 and not job.was_waiting:

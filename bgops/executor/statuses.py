@@ -3,13 +3,13 @@
 import logging
 from dataclasses import replace
 
-from bgops.db.keys import RowName
+from bgops.db.keys import RowName, format_key
 from bgops.db.session import Connection, Row, Session
 from bgops.executor.stops import Failure, KeysAreWaiting, StopReason, TooManyBadRows
 from bgops.log import Log
 from bgops.pacing.clock import deadline_backoff
 from bgops.pacing.protocol import CanaryReached
-from bgops.store import jobs, marks, operations, pace, slots, staged, steps, transitions
+from bgops.store import jobs, marks, operations, pace, saved, slots, staged, steps, transitions
 from bgops.store.jobs import Remaining
 from bgops.store.operations import Record, Status
 from bgops.store.slots import Slot
@@ -19,6 +19,7 @@ from bgops.waits import RECHECK, Hold, WaitKind
 
 # These holds throw work away each time, so they back off, up to this many seconds.
 _LONGEST_HOLD = {WaitKind.DEADLINE: 3600.0, WaitKind.STAGING: 180.0}
+_CANARY_KEYS_SHOWN = 50
 
 
 def steer(session: Session, operation: int, command: str) -> str:
@@ -147,6 +148,8 @@ def _unfinished(session: Session, record: Record, bad_rows: int) -> Transition |
             record, Hold(WaitKind.REFRESHES, error and f"they fail with an error ({error})", is_private=True)
         )
     changed = staged.changed(session, record) if record.method != "range" else staged.Changed(0, 0, None)
+    if changed.bad and "undoes" in record.request:
+        return _for_conflicts(session, record, changed.bad)
     if changed.bad and not bad_rows:
         return _for_changed_rows(record, changed)
     if bad_rows:
@@ -162,14 +165,43 @@ def _for_reason(session: Session, record: Record, reason: StopReason, remaining:
         case KeysAreWaiting() | None:
             return _for_waiting_keys(remaining)
         case CanaryReached():
-            text = f"its canary has changed {plural(reason.rows_changed, 'row')}, which you should check"
-            return Transition(Status.PAUSED, text, paused_by="canary")
+            return _for_canary(session, record, reason)
         case TooManyBadRows():
             return _for_bad_rows(
                 session, record, "stopped at a bad row", ",", "Correct it or raise --skip-errors"
             )
         case Failure():
             return Transition(Status.FAILED, reason.message, reason.logged)
+
+
+def _for_canary(session: Session, record: Record, reached: CanaryReached) -> Transition:
+    summary = f"its canary has changed {plural(reached.rows_changed, 'row')}, which you should check"
+    keys = jobs.canary_keys(session, record)
+    shown = ", ".join(keys[:_CANARY_KEYS_SHOWN])
+    if len(keys) > _CANARY_KEYS_SHOWN:
+        shown += f" and more, up to {keys[-1]}; bgops show {record.id} lists the first {len(keys):,}"
+    if record.request.get("keep_undo"):
+        shown += f"; bgops changes {record.id} shows their values"
+    return Transition(
+        Status.PAUSED, f"{summary} (keys: {shown})" if keys else summary, summary, paused_by="canary"
+    )
+
+
+def _for_conflicts(session: Session, record: Record, count: int) -> Transition:
+    summary = f"the rest is undone, but {plural(count, 'conflict')} had to be left alone"
+    first = saved.first_conflict(session, record)
+    row = (
+        f"{format_key(first['key'])} in {first['table_name']}"
+        if first["key"]
+        else f"a row of {first['table_name']}"
+    )
+    return Transition(
+        Status.FAILED,
+        f"{summary}, such as {row}: {first['reason']}. bgops show {record.id} lists them. To try them again, run: "
+        f"bgops undo {record.request['undoes']}, with --force to overwrite later edits. To leave them as they are, "
+        f"run: bgops cancel {record.id}",
+        logged=summary,
+    )
 
 
 def _for_changed_rows(record: Record, changed: staged.Changed) -> Transition:

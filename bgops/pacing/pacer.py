@@ -35,6 +35,7 @@ class Allowance:
     wants_hint: bool
     most_changed: float = math.inf  # a batch that changes more is rolled back
     skips_gap: bool = False  # whether to find the next row first, outside the deadline
+    names_keys: bool = False  # whether to record which rows it changes
 
 
 def effective(
@@ -58,6 +59,7 @@ def allowance(pacing: Pacing, sizing: Sizing, limits: Sequence[Limit], deadline:
         # A lock wait that the deadline ended would be mistaken for a slow row.
         lock_timeout=min(pacing.lock_timeout, deadline * 0.8),
         wants_hint=sizing.wants_hint,
+        names_keys=any(limit.names_keys for limit in limits),
         most_changed=min((limit.roll_back_above for limit in limits if rows > 1), default=math.inf),
     )
 

@@ -44,6 +44,7 @@ class Limit:
     rows: float = math.inf
     overrides_batch_size: bool = False
     roll_back_above: float = math.inf
+    names_keys: bool = False
 
 
 @dataclass(frozen=True)

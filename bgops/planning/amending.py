@@ -1,6 +1,7 @@
 """Applies a repeat's options to the unfinished operation that it repeats, or refuses those that cannot apply."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from bgops.config import Database
 from bgops.db.session import Session
@@ -19,7 +20,7 @@ def amend(
     operation: int,
     options: Options,
     database: Database,
-    make_plans: Callable[[], list[Plan]],
+    make_plans: Callable[[Options], list[Plan]],
 ) -> Sequence[str]:
     """Returns warnings."""
     record = operations.load(session, operation)
@@ -39,8 +40,14 @@ def amend(
             f"this work is already operation {operation}, and --follow cannot change which links it follows; leave out "
             f"--follow, or run bgops cancel {operation} and queue it with --again"
         )
+    if options.keep_undo not in (None, record.request.get("keep_undo")):
+        raise Conflict(
+            f"this work is already operation {operation}, and --keep-undo cannot change what it saves; leave out "
+            f"--keep-undo, or run bgops cancel {operation} and queue it with --again"
+        )
+    options = replace(options, keep_undo=record.request.get("keep_undo"))
     adds_cascade = options.cascade and not record.request.get("cascade")
-    warnings = _add_cascade(session, record, make_plans(), options) if adds_cascade else []
+    warnings = _add_cascade(session, record, make_plans(options), options) if adds_cascade else []
     named = [storing.predecessor(session, reference, database) for reference in options.after]
     if after := [predecessor for predecessor in named if predecessor not in record.after_ids]:
         _require_can_follow(session, record, after)

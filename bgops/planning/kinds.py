@@ -11,18 +11,20 @@ from bgops.stored import Versioned
 from bgops.walkers.cascade import CascadeWalker
 from bgops.walkers.key_ranges import KeyWalker
 from bgops.walkers.protocol import Walker
+from bgops.walkers.saved import SavedWalker
 from bgops.walkers.staged import StagedWalker
 from bgops.walkers.whole_table import WholeTableWalker
 from bgops.work.cascade.work import CascadeWork
 from bgops.work.handlers.work import HandlerWork
 from bgops.work.protocol import Work
+from bgops.work.restore.work import RestoreWork
 from bgops.work.staged import StagedWork
 from bgops.work.statement import StatementWork
 
 T = TypeVar("T", bound=Versioned)
 
-WALKERS: list[type[Walker]] = [KeyWalker, StagedWalker, CascadeWalker, WholeTableWalker]
-WORKS: list[type[Work]] = [StatementWork, StagedWork, CascadeWork, HandlerWork, SweepWork]
+WALKERS: list[type[Walker]] = [KeyWalker, StagedWalker, CascadeWalker, SavedWalker, WholeTableWalker]
+WORKS: list[type[Work]] = [StatementWork, StagedWork, CascadeWork, RestoreWork, HandlerWork, SweepWork]
 
 
 class UnknownKind(Conflict):

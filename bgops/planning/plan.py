@@ -1,7 +1,7 @@
 """What an operation would do. `plan` prints this, and `enqueue` stores it, so the two cannot disagree."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from bgops.config import Database
@@ -19,7 +19,6 @@ from bgops.planning.parts import Part
 from bgops.planning.requests import Subject
 from bgops.planning.steps import Compiled, Step
 from bgops.statement import warnings
-from bgops.walkers.cascade import CascadeWalker
 
 # The size of the batch that is shown and explained, unless --batch-size gives one.
 TYPICAL_BATCH = 5000
@@ -119,14 +118,6 @@ def _in_schema(plan: Plan) -> Plan:
     return replace(plan, table=table, compiled=replace(plan.compiled, step=replace(plan.step, work=work)))
 
 
-def _own_settings(part: Part, shared: Mapping[str, str], compiled: Compiled) -> Iterator[tuple[str, str]]:
-    yield from part.settings(shared).items()
-    # A cascade turns keys into text and back.
-    if isinstance(walker := compiled.step.walker, CascadeWalker) and walker.graph.ids_depend_on_settings:
-        yield "datestyle", f"ISO,{shared['datestyle'].partition(',')[2]}"
-        yield "extra_float_digits", str(max(int(shared["extra_float_digits"]), 1))
-
-
 def _make(
     session: Session,
     subject: Subject,
@@ -147,18 +138,20 @@ def _make(
         if span and not compiled.is_cascade:
             # The planner rightly scans a small table for a large share of its rows, which deserves no warning.
             size = min(pacing.batch_size or TYPICAL_BATCH, TYPICAL_BATCH, max(rows // 100, 10))
-            first_batch = _batch_sql(session, step, span, size)
+            first_batch = _batch_sql(session, compiled, span, size)
             for text in first_batch if compiled.is_linear else ():
                 found += warnings.whole_scans(session, text, compiled.unindexed)
             if size < (pacing.batch_size or 0):
-                first_batch = _batch_sql(session, step, span, min(pacing.batch_size or 0, _LARGEST_SHOWN))
-    settings = dict(_own_settings(part, shared, compiled))
+                first_batch = _batch_sql(session, compiled, span, min(pacing.batch_size or 0, _LARGEST_SHOWN))
+    settings = part.settings(shared)
     return Plan(table, compiled, settings, part.schema, pacing, span, rows, first_batch, found)
 
 
-def _batch_sql(session: Session, step: Step, span: Range, rows: int) -> list[str]:
+def _batch_sql(session: Session, compiled: Compiled, span: Range, rows: int) -> list[str]:
+    """What saves the rows is left out, as it is long, and needs bgops to be installed."""
+    step, work = compiled.step, compiled.without_saving or compiled.step.work
     conditions, first = step.walker.example(session, span, rows)
-    return [step.work.sql(step.walker, condition, first) for condition in conditions]
+    return [work.sql(step.walker, condition, first) for condition in conditions]
 
 
 def explain(session: Session, plan: Plan) -> list[str]:

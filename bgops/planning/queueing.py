@@ -55,8 +55,8 @@ def _enqueue(
     found = parts.of(session, request, options)
     subject = parts.subject(session, found, settings, options)
 
-    def make_plans() -> list[Plan]:
-        return planning.make_all(session, found, settings, options, database, subject)
+    def make_plans(chosen: Options) -> list[Plan]:
+        return planning.make_all(session, found, settings, chosen, database, subject)
 
     identity = repeats.identify(subject, options)
     # Two commands that differ only in their name or tuning claim different identities, so they take turns here.
@@ -74,7 +74,7 @@ def _enqueue(
         return Queued(
             earlier.id, False, [*left_out, *amend(session, earlier.id, options, database, make_plans)]
         )
-    plans = make_plans()
+    plans = make_plans(options)
     operation = storing.insert(session, plans, settings, options, database)
     if remember and not identities.claim(session, identity, operation, claimed):
         raise _LostRace

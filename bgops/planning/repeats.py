@@ -97,6 +97,10 @@ def _queued_by_first_release(session: Session, subject: Subject, options: Option
 def _runs_again(earlier: Earlier, options: Options) -> bool:
     if not earlier.status.is_final:
         return False
+    if earlier.undone_by and not options.again:
+        raise Conflict(
+            f"this work was operation {earlier.id}, which was undone; to do it all once more, give --again"
+        )
     if not options.again and (earlier.status is Status.CANCELLED or options.name is None):
         done = (
             "was cancelled, perhaps partway,"

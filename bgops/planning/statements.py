@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from bgops.db.session import Session
 from bgops.options import Options
-from bgops.planning import copies, methods
+from bgops.planning import copies, methods, saving
 from bgops.planning.analysis import Analysis
 from bgops.planning.cascade import compiling, native
 from bgops.planning.steps import Compiled
@@ -20,11 +20,14 @@ def compile_statement(
     facts = analysis.facts
     deletes = any(write.tag == "DeleteStmt" for write in facts.shape.writes)
     compiled = compiling.compile_cascade(analysis) if options.cascade and deletes else None
-    return replace(
+    plain = replace(
         compiled or _compile(analysis),
         deletes=deletes,
+        filter=analysis.matching,
         targets=[facts.tables[write.relation] for write in facts.shape.writes],
     )
+    compiled = saving.for_undo(analysis, plain) if options.keep_undo else plain
+    return replace(compiled, for_dry_run=lambda: saving.for_dry_run(analysis, plain))
 
 
 def _compile(analysis: Analysis) -> Compiled:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from bgops.db.catalog import Table
 from bgops.walkers.protocol import Walker
-from bgops.work.protocol import Work
+from bgops.work.protocol import Recheck, Work
 
 
 @dataclass(frozen=True)
@@ -48,5 +48,11 @@ class Compiled:
     targets: Sequence[Table] = ()  # the tables that the statement names and writes
     deletes: bool = False
     followed: frozenset[str] = frozenset()  # those of --follow that it uses
-    outline: Callable[[], Sequence[Branch]] = tuple
+    outline: Callable[[float], Sequence[Branch]] = (
+        lambda _: ()
+    )  # given the seconds that it may spend counting
+    ids_of: Callable[[int], str] = str  # for a cascade, a query for the rows that go from one of its tables
     is_cascade: bool = False
+    filter: Recheck | None = None  # the walked table's rows that match, before and after a further condition
+    without_saving: Work | None = None  # the work as it would be if it did not save or show its rows
+    for_dry_run: Callable[[], "Compiled"] | None = None  # the same, with a work that shows its rows

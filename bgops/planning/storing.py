@@ -8,7 +8,7 @@ from bgops.db.session import Session
 from bgops.errors import Conflict
 from bgops.options import Options
 from bgops.planning.plan import Plan
-from bgops.store import identities, operations, staged, steps
+from bgops.store import identities, operations, saved, staged, steps
 from bgops.store.operations import Record, Status
 from bgops.walkers.staged import StagedWalker
 
@@ -37,6 +37,8 @@ def insert(
         after_ids=[predecessor(session, reference, database) for reference in options.after],
     )
     _store_steps(session, operation, plans, range(len(plans)))
+    if options.keep_undo:
+        saved.keep(session, operation, options.keep_undo)
     if is_due:
         _fix_bounds(session, operations.load(session, operation), first)
     return operation
@@ -57,7 +59,7 @@ def replace(session: Session, record: Record, plans: Sequence[Plan], options: Op
 
 def _request(options: Options) -> dict[str, object]:
     """The options that a repeat is compared with."""
-    return {"cascade": options.cascade, "follow": sorted(set(options.follow))}
+    return {"cascade": options.cascade, "follow": sorted(set(options.follow)), "keep_undo": options.keep_undo}
 
 
 def _other_tables(plans: Sequence[Plan]) -> list[int]:
@@ -110,6 +112,10 @@ def predecessor(session: Session, reference: str, database: Database) -> int:
             f"--after {reference} is in another database; run bgops wait {reference} first instead"
         )
     record = operations.load(session, identities.resolve(session, local))
+    if record.undone_by:
+        raise Conflict(
+            f"--after names operation {record.id}, which was undone; run its work with --again first"
+        )
     if record.status is Status.CANCELLED:
         raise Conflict(f"--after names operation {record.id}, which was cancelled and will never finish")
     return record.id

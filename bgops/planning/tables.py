@@ -26,6 +26,10 @@ def compile_table_walk(
         raise InvalidOption(f"--table is for a statement with :batch; this work is declared on {table.label}")
     if options.method not in ("auto", "range"):
         raise InvalidOption(f"--method {options.method} is only for a statement; leave it out")
+    if options.keep_undo:
+        raise InvalidOption(
+            "--keep-undo cannot see what a handler or a sweep writes; leave it out, or give a statement"
+        )
     require_walkable(table)
     name = identifier(table.schema, table.name)
     condition = "true" if where is None else recheck.condition(where, "where")
@@ -43,4 +47,6 @@ def compile_table_walk(
     cautions = [*warnings.surprises(session, table.label, analysis.family, "ANY")]
     cautions += warnings.about_reading(facts, analysis.flow, key)
     step = analysis.step(keys.key_walker(analysis, key), work, "range")
-    return Compiled(step, cautions, matching, unindexed=ranges.unindexed_joins(analysis))
+    return Compiled(
+        step, cautions, matching, filter=analysis.matching, unindexed=ranges.unindexed_joins(analysis)
+    )

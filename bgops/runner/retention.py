@@ -3,7 +3,7 @@
 from bgops.db.errors import skip_if_locked
 from bgops.db.session import Connection
 from bgops.log import Log
-from bgops.store import control, staged, steps
+from bgops.store import control, saved, staged, steps
 
 _EVERY = 60.0
 
@@ -32,4 +32,6 @@ def rotate_partitions(connection: Connection, log: Log, now: float) -> float:
     staged.free(connection)
     with skip_if_locked(), connection.transaction():
         steps.free(connection)
+    with skip_if_locked():
+        saved.free(connection)
     return now + min(max(shortest / 2, 0.5), _EVERY)

@@ -31,6 +31,7 @@ class Earlier:
     fingerprint: str
     status: Status
     verified: bool
+    undone_by: int | None
 
 
 def of(name: str) -> str:

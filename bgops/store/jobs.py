@@ -18,6 +18,7 @@ from bgops.store.operations import Record
 
 # An operation's counts are sums over its jobs, and are read at every split.
 _SUCCEEDED_KEPT = 50
+MOST_CANARY_KEYS = 1000
 
 
 class JobStatus(IntEnum):
@@ -172,6 +173,21 @@ def totals(session: Session, operation: Record) -> tuple[int, int]:
 def rows_written(session: Session, operation: Record) -> int:
     """The rows that limits count."""
     return int(session.value("jobs.rows_written", **_of(operation)))
+
+
+def add_canary_keys(session: Session, job: Job, keys: Sequence[str]) -> None:
+    session.rows(
+        "jobs.add_canary_keys", keys=list(keys[:MOST_CANARY_KEYS]), most=MOST_CANARY_KEYS, **job.where
+    )
+
+
+def canary_keys(session: Session, operation: Record) -> list[str]:
+    return list(session.value("jobs.canary_keys", **_of(operation)))
+
+
+def lock_all(session: Session, operation: Record) -> None:
+    """Waits for any batch that is in flight, and keeps others from starting."""
+    session.rows("jobs.lock_all", **_of(operation))
 
 
 def await_batches(session: Session, operation: int | None) -> None:

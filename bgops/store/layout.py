@@ -59,7 +59,7 @@ def to_columns(
     work: Mapping[str, Any], walker: Mapping[str, Any], options: Mapping[str, str], *, has_steps: bool = False
 ) -> dict[str, Any]:
     is_known = (work["kind"], work["version"]) in _WORKS and _WALKER.items() <= walker.items()
-    is_known &= not has_steps and not has_new_limits(options)
+    is_known &= not has_steps and not work.get("saves") and not has_new_limits(options)
     handler = work["requires"] if is_known else hidden_name(work["requires"])
     definition = {name: value for name, value in work.items() if name != "requires"}
     definition["walker"] = {name: value for name, value in walker.items() if name not in _WALK_KEYS}

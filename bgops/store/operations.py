@@ -72,6 +72,7 @@ class Record:
     other_rows: int  # the part of `estimated_rows` that belongs to other steps
     later_rows: int
     request: Mapping[str, Any]  # options such as --cascade, with which a repeat is compared
+    undone_by: int | None
 
     @property
     def key_names(self) -> list[str]:

@@ -40,6 +40,9 @@ class Operation:
     steps: Sequence[Mapping[str, Any]] = ()
     tables: Sequence[Mapping[str, Any]] = ()
     queued_by: str | None = None
+    undo_until: str | None = None
+    undo_bytes: int | None = None
+    undone_by: int | None = None
 
 
 def _operation(report: Mapping[str, Any], database: str) -> Operation:

@@ -83,6 +83,10 @@ class Walker(Versioned, ABC):
         """The values of `columns` in the row at that cursor."""
         return key
 
+    def rows_in(self, condition: str) -> str | None:
+        """FROM and WHERE for the table's rows that one of `conditions` selects, if it selects any."""
+        return f"FROM {self.source} WHERE {condition}"
+
     def row_name(self, session: Session, key: Key) -> RowName:
         return RowName(self.names, self.name_of(session, key))
 

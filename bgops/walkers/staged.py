@@ -147,6 +147,9 @@ class StagedWalker(Walker):
     def probe_condition(self) -> str:
         return self._from_item(1)
 
+    def rows_in(self, condition: str) -> str | None:
+        return f"FROM {self.source}, {condition}" if self.named_by and not self.inserts else None
+
     def name_of(self, session: Session, key: Key) -> Key:
         if not self.named_by:
             return key

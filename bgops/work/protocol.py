@@ -4,6 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, ClassVar, TypeAlias
 
 from bgops.config import Database
@@ -12,17 +13,15 @@ from bgops.db.keys import Chunk, Range
 from bgops.db.session import Connection
 from bgops.log import Log
 from bgops.store.operations import Record
+from bgops.store.saved_tables import SavedTable
 from bgops.stored import Versioned
 from bgops.walkers.protocol import Walker
+from bgops.work.saving import Saver
 
 # A query for the rows that still match a filter: its text before the range, and after it.
 Recheck: TypeAlias = tuple[str, str]
 # The handlers and reconcilers that a runner has imported, by the names that `Work.requires` uses.
 Code: TypeAlias = Mapping[str, Any]
-
-
-class Again(Exception):
-    """Raised by work that wants its batch rolled back, and will do it differently the next time."""
 
 
 @dataclass(frozen=True)
@@ -56,6 +55,13 @@ class Work(Versioned, ABC):
     verb: str | None = None  # what it does to each changed row, if it writes nothing else
     # With --schemas, the tables that it names. If one is gone, its name may mean a table in another schema.
     must_exist: Sequence[str] = ()
+    saves: Sequence[Mapping[str, Any] | None] = ()  # with --keep-undo, a SavedTable for each of its writes
+
+    saver: Saver = field(init=False, default_factory=Saver, compare=False)
+
+    @cached_property
+    def saved_tables(self) -> list[Any]:
+        return [each and SavedTable.from_json(each) for each in self.saves]
 
     @abstractmethod
     def run(self, transaction: DeadlineSession, chunk: Chunk, conditions: Sequence[str]) -> int:

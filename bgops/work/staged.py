@@ -44,9 +44,9 @@ class StagedWork(Work):
         is_last_round = self._context.record.staging_rounds >= self.rounds
         # A bad row ends up in a batch of its own, and `retry` must see a correction to the table that it reads.
         if self.fresh_batch and (is_last_round or chunk.rows == 1):
-            result = transaction.run(rows.join(self.fresh_batch))
+            result = self.saver.run(transaction, rows.join(self.fresh_batch), self.saved_tables)
             return int(result.rows[0]["n0"]) if self.fresh_returns_count else result.count
-        result = transaction.run(rows.join(self.batch))
+        result = self.saver.run(transaction, rows.join(self.batch), self.saved_tables)
         changed = int(result.rows[0]["n0"]) if self.returns_count else result.count
         if self.unwritten and changed < chunk.rows:
             written = set(json.loads(result.rows[0].get("written") or "[]")) if result.rows else set()

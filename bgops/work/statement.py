@@ -35,5 +35,6 @@ class StatementWork(Work):
         return "".join(piece if isinstance(piece, str) else f"({holes[piece]})" for piece in self.carrying)
 
     def run(self, transaction: DeadlineSession, chunk: Chunk, conditions: Sequence[str]) -> int:
-        results = (transaction.run(self.sql(self._walker, condition, chunk.span)) for condition in conditions)
+        texts = (self.sql(self._walker, condition, chunk.span) for condition in conditions)
+        results = (self.saver.run(transaction, text, self.saved_tables) for text in texts)
         return sum(result.rows[0]["n0"] if self.returns_count else result.count for result in results)

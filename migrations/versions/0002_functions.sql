@@ -39,6 +39,7 @@ BEGIN
         PERFORM bgops.line_up(operation);
     ELSIF target IN (3, 6) THEN
         PERFORM bgops.release_followers(operation, client);
+        UPDATE bgops.undo_records SET expires_at = moment + keep WHERE operation_id = operation;
         -- A dump that leaves out a table cannot be restored while a regclass value still names that table.
         UPDATE bgops.background_operation_workers SET relation = 0, family = '{}', writes = '{}'
         WHERE id = operation AND partition = was.partition;
@@ -102,7 +103,8 @@ BEGIN
         UNION
         SELECT id FROM bgops.background_operation_workers
         WHERE operation.ordered AND ordered AND finished_at IS NULL AND (family || writes) && tables
-          AND (id < operation.id OR started_at IS NOT NULL);
+          -- An undo does not wait for the followers of what it undoes, which may never start.
+          AND (id < operation.id AND NOT operation.request ? 'undoes' OR started_at IS NOT NULL);
     END IF;
 END $$;
 

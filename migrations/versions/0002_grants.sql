@@ -6,11 +6,12 @@ DECLARE
 BEGIN
     FOR object IN
         SELECT 'TABLE' AS type, name, relowner AS owner, relacl AS acl
-        FROM pg_class, unnest(ARRAY['bgops.schema_version', 'bgops.staged_rows']) AS name
+        FROM pg_class, unnest(ARRAY['bgops.schema_version', 'bgops.staged_rows', 'bgops.saved_chunks',
+                                    'bgops.saved_rows', 'bgops.undo_states']) AS name
         WHERE oid = 'bgops.alembic_version'::regclass
         UNION ALL
         SELECT 'TABLE', name, relowner, relacl
-        FROM pg_class, unnest(ARRAY['bgops.changed_rows', 'bgops.steps', 'bgops.partly_deleted']) AS name
+        FROM pg_class, unnest(ARRAY['bgops.changed_rows', 'bgops.steps', 'bgops.partly_deleted', 'bgops.undo_records']) AS name
         WHERE oid = 'bgops.slots'::regclass
         UNION ALL
         SELECT 'ROUTINE', new.oid::regprocedure::text, model.proowner, model.proacl
@@ -19,7 +20,8 @@ BEGIN
             'set_status', 'first_release_wait_kind', 'with_parents', 'wake_jobs', 'describe_collation', 'key_order',
             'key_order_change', 'lock_job', 'standby_wait', 'is_published', 'delete_expired', 'erase_statement',
             'concatenated', 'stage', 'free_staged_rows', 'children_first', 'add_written', 'sum_written', 'reopen',
-            'next_step', 'free_steps', 'count_written', 'keep_replaced')
+            'next_step', 'free_steps', 'count_written', 'keep_replaced', 'next_saved_statement', 'save', 'exact_text',
+            'free_saved_rows')
     LOOP
         EXECUTE format('ALTER %s %s OWNER TO %s', object.type, object.name, object.owner::regrole);
         EXECUTE format('REVOKE ALL ON %s %s FROM PUBLIC', object.type, object.name);

@@ -18,6 +18,7 @@ _PARTS = (
     "staging",
     "cascades",
     "steps",
+    "undo",
     "key_order",
     "functions",
     "batches",

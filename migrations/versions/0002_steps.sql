@@ -61,9 +61,10 @@ BEGIN
         DELETE FROM bgops.background_operation_jobs WHERE partition = part AND operation_id = operation RETURNING *
     )
     INSERT INTO bgops.background_operation_jobs (partition, operation_id, status, after_key, cursor_key, last_key,
-                                                 rows_examined, rows_changed, batches, rows_written, written)
+                                                 rows_examined, rows_changed, batches, rows_written, written, canary_keys)
     SELECT part, operation, 3, '{}', '{}', '{}', coalesce(sum(rows_examined), 0), coalesce(sum(rows_changed), 0),
-           coalesce(sum(batches), 0), coalesce(sum(greatest(rows_written, rows_changed)), 0), bgops.sum_written(written)
+           coalesce(sum(batches), 0), coalesce(sum(greatest(rows_written, rows_changed)), 0), bgops.sum_written(written),
+           (bgops.concatenated(canary_keys ORDER BY id))[:1000]
     FROM gone RETURNING * INTO done;
     DELETE FROM bgops.changed_rows WHERE operation_id = operation;
     DELETE FROM bgops.partly_deleted WHERE operation_id = operation;

@@ -1,6 +1,13 @@
 -- This is a view so that a dump of the schema alone still has it.
 CREATE VIEW bgops.schema_version AS SELECT '0002'::text AS revision;
 
+CREATE VIEW bgops.undo_states AS
+SELECT operation_id, CASE state WHEN 'kept' THEN expires_at END AS undo_until,
+       CASE state WHEN 'kept' THEN (SELECT coalesce(sum(bytes), 0) FROM bgops.saved_chunks WHERE operation_id = r.operation_id)
+       END AS undo_bytes,
+       undone_by
+FROM bgops.undo_records r;
+
 -- Every operation as `bgops show` reports it. It calls none of bgops's functions, so SELECT is the only right it needs.
 CREATE OR REPLACE VIEW bgops.operations AS
 SELECT w.id, w.name, w.table_name AS "table", s.name AS status,
@@ -19,10 +26,13 @@ SELECT w.id, w.name, w.table_name AS "table", s.name AS status,
                      'key', coalesce(bad_row -> 'key', to_jsonb(last_key)), 'sqlstate', sqlstate, 'error', error) ORDER BY id)
                  FROM bgops.background_operation_jobs
                  WHERE partition = w.partition AND operation_id = w.id AND status = 4), '[]')
-       || coalesce((SELECT jsonb_agg(jsonb_build_object('table', step.table_name, 'key', key, 'sqlstate', '40001', 'error', CASE key
-                        WHEN '{}' THEN rows || ' of the staged rows changed or went before their batch, and cannot be found again'
-                        ELSE 'the row changed after the snapshot, so it was left alone' END) ORDER BY number)
-                    FROM bgops.changed_rows WHERE w.method <> 'range' AND operation_id = w.id AND NOT is_due), '[]') AS bad_rows,
+       || coalesce((SELECT jsonb_agg(jsonb_build_object(
+                        'table', coalesce(table_name, step.table_name), 'key', key, 'sqlstate', coalesce(sqlstate, '40001'),
+                        'error', coalesce(reason, CASE key
+                            WHEN '{}' THEN rows || ' of the staged rows changed or went before their batch, and cannot be found again'
+                            ELSE 'the row changed after the snapshot, so it was left alone' END)) ORDER BY number)
+                    FROM (SELECT * FROM bgops.changed_rows WHERE w.method <> 'range' AND operation_id = w.id AND NOT is_due
+                          ORDER BY number LIMIT 100000) AS changed), '[]') AS bad_rows,
        w.definition ->> 'text' AS statement, w.options, w.created_at, w.started_at, w.finished_at,
        wait.kind_and_text[1] AS waiting_kind,
        CASE WHEN w.step_count = 1 OR NOT EXISTS (SELECT FROM bgops.steps WHERE operation_id = w.id AND method <> w.method)
@@ -42,7 +52,8 @@ SELECT w.id, w.name, w.table_name AS "table", s.name AS status,
                   SELECT written FROM bgops.steps WHERE w.step_count > 1 AND operation_id = w.id) AS parts, jsonb_each(written)
             GROUP BY key) AS totals) AS tables,
        (SELECT actor FROM bgops.events WHERE partition = w.partition AND operation_id = w.id AND event = 'enqueued'
-        ORDER BY id LIMIT 1) AS queued_by
+        ORDER BY id LIMIT 1) AS queued_by,
+       undo.undo_until, undo.undo_bytes, undo.undone_by
 FROM bgops.background_operation_workers w
 -- Until these tables are analyzed, the planner takes each for a thousand rows, and would compile the query with JIT.
 CROSS JOIN LATERAL (SELECT name FROM bgops.statuses WHERE status = w.status LIMIT 1) AS s
@@ -50,6 +61,7 @@ CROSS JOIN LATERAL (
     SELECT coalesce(min(table_name), w.table_name) AS table_name FROM bgops.steps
     WHERE w.step_count > 1 AND operation_id = w.id AND number = w.step
 ) AS step
+LEFT JOIN LATERAL (SELECT * FROM bgops.undo_states WHERE operation_id = w.id LIMIT 1) AS undo ON true
 CROSS JOIN (SELECT paused_at FROM bgops.control LIMIT 1) AS control
 CROSS JOIN LATERAL (
     SELECT coalesce(sum(rows_examined), 0)::bigint AS rows_examined,

@@ -26,4 +26,9 @@ class Canary(Check):
         if not is_pending(self.pacing, state.canary_passed):
             return Limit()
         rest = self.pacing.canary - self._changed
-        return Limit(rest, overrides_batch_size=True, roll_back_above=rest + self.pacing.canary / 2)
+        return Limit(
+            rest,
+            overrides_batch_size=True,
+            roll_back_above=rest + self.pacing.canary / 2,
+            names_keys=self._changed < jobs.MOST_CANARY_KEYS,
+        )

@@ -59,6 +59,14 @@ def compile_cascade(analysis: Analysis) -> Compiled | None:
         )
     graph = reading.checked_graph(session, reach, key, options)
     _require_comparable(analysis, graph)
+    if (
+        graph.ids_depend_on_settings
+        and not session.one("saved.describe", table=reach.tables[ROOT].oid, tables=[])["prints_exactly"]
+    ):
+        raise InvalidStatement(
+            "--cascade keeps keys as text, and these settings would not print them exactly; add --set datestyle=ISO "
+            "--set extra_float_digits=1, and check that the filter means the same under those"
+        )
     found = roots.of(analysis, reach, graph)
     method = "snapshot" if found.is_read_once else "list"
     if options.method not in ("auto", method):
@@ -123,7 +131,8 @@ def compile_cascade(analysis: Analysis) -> Compiled | None:
             else "."
         ),
         followed=frozenset(reach.followed),
-        outline=lambda: outline.of(session, graph, roots.without_marker(found.listing)),
+        outline=lambda seconds: outline.of(session, graph, roots.without_marker(found.listing), seconds),
+        ids_of=lambda table: roots.without_marker(listing.ids_of(table)),
         is_cascade=True,
     )
 

@@ -103,6 +103,11 @@ class Listing:
             self._found(), f"SELECT {self._staying(link) if link else f'FROM bgops_found{part}'}"
         )
 
+    def ids_of(self, table: int) -> str:
+        return self._with(
+            self._found(), f"SELECT {self._graph.tables[table].id('c')} FROM bgops_found{table} c"
+        )
+
     def unordered(self) -> str:
         graph = self._graph
         arms = [f"SELECT FROM bgops_found{place}" for group in graph.groups for place in group]

@@ -36,7 +36,7 @@ def compile_delete(analysis: Analysis) -> Compiled:
     ]
     terms = [f"({facts.shape.source.text(*span)})" for span in facts.shape.terms.values()]
     matching = roots.without_marker(staging.listing(analysis, outputs, terms)[0])
-    compiled = replace(compiled, outline=lambda: outline.of(session, graph, matching))
+    compiled = replace(compiled, outline=lambda seconds: outline.of(session, graph, matching, seconds))
     if all(link.action == BLOCK for link in reach.links):
         return compiled
     command, warnings = _with_cascade(analysis), compiled.warnings

@@ -12,19 +12,18 @@ from bgops.planning.cascade.listing import Listing, carried
 from bgops.planning.steps import Branch
 from bgops.walkers.graph import DELETE, ROOT, Graph, Link
 
-_COUNTING_SECONDS = 5.0
 _SAMPLED_ROOTS = 20
 _SAMPLING_SECONDS = 0.3
 _MANY_FOR_ONE_ROOT = 5000
 
 
-def of(session: Session, graph: Graph, roots: str) -> list[Branch]:
-    """Counts the rows for a few seconds, and takes the planner's estimates after that."""
-    listing, ends_at = Listing(graph, roots), time.monotonic() + _COUNTING_SECONDS
+def of(session: Session, graph: Graph, roots: str, patience: float) -> list[Branch]:
+    """Counts the rows for that many seconds, and takes the planner's estimates after that."""
+    listing, ends_at = Listing(graph, roots), time.monotonic() + patience
     drawn = {ROOT}
 
     def rows(part: int) -> tuple[int | None, bool]:
-        query, seconds = listing.rows_of(part), min(ends_at - time.monotonic(), _COUNTING_SECONDS / 2)
+        query, seconds = listing.rows_of(part), min(ends_at - time.monotonic(), patience / 2)
         if seconds > 0 and (counted := _ask(session, f"SELECT count(*) FROM ({query}) AS found", seconds)):
             return counted["count"], True
         return (estimated_rows(session, query) if _ask(session, f"EXPLAIN {query}", 5) else None), False

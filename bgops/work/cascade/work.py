@@ -22,7 +22,8 @@ from bgops.walkers.staged import numbers
 from bgops.work.cascade import late, paths
 from bgops.work.cascade.paths import Node, Paths, Rows
 from bgops.work.cascade.writing import Writer
-from bgops.work.protocol import Again, Work, WorkContext
+from bgops.work.protocol import Work, WorkContext
+from bgops.work.saving import Again
 
 # A parent with more late children than fit in a batch is left for another round of staging. If the application keeps
 # ahead of that for several rounds, a batch may take many more, and in the end the parent is a bad row.
@@ -125,7 +126,7 @@ class CascadeWork(Work):
         if kept and cascades.any_is_partly_deleted(transaction, record, kept):
             raise DatabaseError(_STOPPED_MATCHING, "23000")
 
-        writer = Writer(transaction, graph)
+        writer = Writer(transaction, graph, self.saver, self.saved_tables)
         reached = self._write_unlocked(writer, unlocked, parents_of, under)
         doomed: Rows = defaultdict(
             set, {t: {row for row in ids if (t, row) in under} for t, ids in locked.items()}

@@ -5,13 +5,17 @@ from collections.abc import Mapping, Sequence
 
 from bgops.db.session import Session
 from bgops.errors import DatabaseError
+from bgops.store.saved_tables import SavedTable
 from bgops.walkers.graph import ROOT, Graph
+from bgops.work import saving
 from bgops.work.cascade.late import Closure
+from bgops.work.saving import Saver
 
 
 class Writer:
-    def __init__(self, session: Session, graph: Graph) -> None:
-        self._session, self._graph = session, graph
+    def __init__(self, session: Session, graph: Graph, saver: Saver, saved: Sequence[SavedTable]) -> None:
+        """`saved` says for each part how its rows are saved. It is empty if they are not."""
+        self._session, self._graph, self._saver, self._saved = session, graph, saver, saved
         self.written: Counter[int] = Counter()  # by table
 
     def write(self, conditions: Mapping[int, str]) -> list[int]:
@@ -19,19 +23,27 @@ class Writer:
 
         Foreign keys are checked at the end of a statement, so the rows of a cycle can go in this way.
         """
-        statements = [self._statement(part, condition) for part, condition in conditions.items()]
-        counts = self._run(statements)
+        counts = self._run({part: self._statement(part, condition) for part, condition in conditions.items()})
         for part, count in zip(conditions, counts, strict=True):
             link = self._graph.link_of(part)
             self.written[link.child if link else part] += count
         return counts
 
-    def _run(self, statements: Sequence[str]) -> list[int]:
-        if len(statements) == 1:
-            return [self._session.run(statements[0]).count]
-        queries = ", ".join(f"w{n} AS ({text} RETURNING 1)" for n, text in enumerate(statements))
-        counts = ", ".join(f"(SELECT count(*) FROM w{n}) AS n{n}" for n in range(len(statements)))
-        return list(self._session.run(f"WITH {queries} SELECT {counts}").rows[0].values())
+    def _run(self, statements: Mapping[int, str]) -> list[int]:
+        if len(statements) == 1 and not self._saved:
+            return [self._session.run(*statements.values()).count]
+        tables = [self._saved[part] for part in statements] if self._saved else []
+        returning = [saving.outputs(table, "c") for table in tables] or ["1"] * len(statements)
+        queries = [f"w{n} AS ({text} RETURNING {returning[n]})" for n, text in enumerate(statements.values())]
+        items = [f"(SELECT count(*) FROM w{n}) AS n{n}" for n in range(len(statements))]
+        if tables:
+            writes = [(f"w{n}", table) for n, table in enumerate(tables)]
+            more_queries, more_items = saving.collecting(writes, only_shows=self._saver.only_shows)
+            queries, items = [*queries, more_queries], [*items, more_items]
+        (row,) = self._saver.run(
+            self._session, f"WITH {', '.join(queries)} SELECT {', '.join(items)}", tables
+        ).rows
+        return [row[f"n{n}"] for n in range(len(statements))]
 
     def finish(self, closure: Closure) -> int:
         """Writes the closure, children first. Returns how many rows of the root's table a trigger has kept."""

@@ -1,0 +1,1 @@
+"""`bgops run --dry-run`: a few real batches from across the table, each rolled back."""

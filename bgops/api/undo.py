@@ -1,0 +1,160 @@
+"""Undoing an operation from its saved rows, reading those, and discarding them."""
+
+from collections.abc import Iterator, Sequence
+
+from bgops.config import Database
+from bgops.db.catalog import find_table
+from bgops.db.session import Connection, Session
+from bgops.errors import Conflict, InvalidOption
+from bgops.executor import statuses
+from bgops.options import Options
+from bgops.planning.queueing import Queued
+from bgops.planning.tuning import tune
+from bgops.store import identities, jobs, operations, saved
+from bgops.store.identities import Identity
+from bgops.store.operations import Record, Status
+from bgops.store.saved import Summary
+from bgops.store.saved_tables import Change
+from bgops.walkers.saved import SavedWalker
+from bgops.work.restore import target
+from bgops.work.restore.work import RestoreWork
+
+
+def begin(session: Session, operation: int, options: Options, database: Database, *, force: bool) -> Queued:
+    """Queues the undo in the open transaction, or finds the one that exists."""
+    original, earlier = _lock(session, operation)
+    if earlier and earlier.status is Status.FINISHED:
+        return Queued(earlier.id, False)
+    _require_kept(session, operation, earlier)
+    summaries = _readable(session, operation, None)
+    with session.rolled_back():
+        targets = [target.look_up(session, each.table) for each in summaries]
+    if earlier and earlier.status is not Status.CANCELLED:
+        saved.set_force(session, earlier, force=force)
+        return Queued(
+            earlier.id, False, tune(session, earlier.id, options.pacing, database) if options.pacing else ()
+        )
+    if not original.status.is_final:
+        statuses.steer(session, operation, "cancel")
+    # A batch that began before the pause may have saved more rows since.
+    jobs.lock_all(session, original)
+    summaries = _readable(session, operation, None)
+    undo = _insert(session, original, summaries, targets, options, database, force=force)
+    if earlier and not saved.take_over(session, operations.load(session, undo), earlier.id):
+        raise Conflict(
+            f"operation {earlier.id} undid a part of it and was cancelled, and is too old to say which part; read the "
+            f"saved rows with bgops changes {operation}"
+        )
+    saved.set_undone_by(session, operation, undo)
+    operations.note(session, operation, "undone", f"by operation {undo}")
+    return Queued(undo, True, tune(session, undo, options.pacing, database) if options.pacing else ())
+
+
+def discard(connection: Connection, operation: int) -> None:
+    with connection.transaction():
+        _, undo = _lock(connection, operation)
+        if undo and _is_under_way(undo):
+            raise Conflict(
+                f"operation {undo.id} is undoing it; let that finish, or run bgops cancel {undo.id} first"
+            )
+        saved.discard(connection, operation)
+        operations.note(connection, operation, "saved rows discarded")
+    saved.free(connection)
+
+
+def changes(connection: Connection, operation: int, table: str | None) -> Iterator[Change]:
+    """Everything is checked before it returns, so a refusal comes before any row."""
+    with connection.transaction(read_only=True):
+        undo = operations.load(connection, operation).undone_by
+        _require_kept(connection, operation, operations.load(connection, undo) if undo else None)
+        name = None if table is None else _saved_name(connection, operation, table)
+        _readable(connection, operation, name)
+    return saved.changes(connection, operation, name)
+
+
+def _lock(session: Session, operation: int) -> tuple[Record, Record | None]:
+    """Returns the operation, which cannot go on until the transaction ends, and its undo if it has one."""
+    operations.lock(session, operations.load(session, operation))
+    undo = saved.find_record(session, operation, lock=True)["undone_by"]
+    original = operations.load(session, operation)
+    if original.status.goes_on:
+        raise Conflict(f"operation {operation} is {original.status}; first run bgops pause {operation}")
+    return original, operations.load(session, undo) if undo else None
+
+
+def _is_under_way(undo: Record) -> bool:
+    return undo.status.goes_on or undo.status is Status.PAUSED
+
+
+def _require_kept(session: Session, operation: int, undo: Record | None) -> None:
+    if why := saved.why_gone(
+        operation, saved.find_record(session, operation), is_in_use=bool(undo and _is_under_way(undo))
+    ):
+        raise Conflict(f"{why}; only a backup has those values now")
+
+
+def _readable(session: Session, operation: int, name: str | None) -> list[Summary]:
+    found = [each for each in saved.summaries(session, operation) if name in (None, each.table.name)]
+    for each in found:
+        if not each.is_readable:
+            raise Conflict(
+                f"this role may not read all of {each.table.label}, or that table is gone, so it may not "
+                "read its saved "
+                "rows; use a role that can, or the owner of the schema bgops"
+            )
+    return found
+
+
+def _saved_name(session: Session, operation: int, given: str) -> str:
+    tables = {each.table.name: each.table.label for each in saved.summaries(session, operation)}
+    named = [name for name, label in tables.items() if given in (name, label)]
+    if not named and session.value("catalog.exists", name=given):
+        named = [session.value("saved.describe", table=find_table(session, given).oid, tables=[])]
+    if len(named) != 1:
+        raise InvalidOption(
+            f"--table must name one table with saved rows: {', '.join(named or tables) or 'there is none'}"
+        )
+    return named[0]
+
+
+def _insert(
+    session: Session,
+    original: Record,
+    summaries: Sequence[Summary],
+    targets: Sequence[target.Target],
+    options: Options,
+    database: Database,
+    *,
+    force: bool,
+) -> int:
+    first = operations.load(session, original.id, step=1)
+    tables = {each.table.label: each.table.name for each in summaries}
+    walker = SavedWalker(
+        operation=original.id,
+        rows=sum(each.rows for each in summaries),
+        is_ordered=len(summaries) > 1 or any(each.steps > 1 or each.table.is_atomic for each in summaries),
+        table=next(iter(tables.values()), first.table_name),
+    )
+    work = RestoreWork(text=f"undo of operation {original.id}", force=force, tables=tables)
+    undo, _ = operations.insert(
+        session,
+        name=None,
+        table_name=first.table_name,
+        relation=targets[0].oid if targets else 0,
+        family=targets[0].family if targets else [],
+        writes=sorted({oid for each in targets[1:] for oid in each.family}),
+        method="list",
+        work=work.to_json(),
+        walker=walker.to_json(),
+        settings=first.settings,
+        step_count=1,
+        later_rows=0,
+        request={"undoes": original.id},
+        options={},
+        defaults=database.defaults,
+        ordered=not options.unordered,
+        after_ids=[],
+    )
+    # An identity keeps its outcome after its retention.
+    identities.claim(session, Identity(None, f"undo {undo}", f"undo {undo}"), undo, None)
+    return undo

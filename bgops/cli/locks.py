@@ -1,0 +1,30 @@
+"""Plans and queues work in a transaction that waits for locked tables."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, TypeVar
+
+from bgops.cli import output
+from bgops.db.errors import is_lock_conflict
+from bgops.errors import DatabaseError
+
+if TYPE_CHECKING:
+    from bgops.db.session import Connection
+
+T = TypeVar("T")
+
+_QUEUEING = {"lock_timeout": "2s", "statement_timeout": 0, "idle_in_transaction_session_timeout": "10min"}
+
+
+def retry_while_locked(connection: "Connection", action: Callable[[], T], *, read_only: bool = False) -> T:
+    """Runs the action in a transaction. Like psql it waits for a locked table, but it says so."""
+    told = False
+    while True:
+        try:
+            with connection.transaction(_QUEUEING, read_only=read_only):
+                return action()
+        except DatabaseError as error:
+            if not is_lock_conflict(error):
+                raise
+            if not told:
+                output.remark("waiting for a lock that another transaction holds; nothing is queued yet")
+            told = True

@@ -1,0 +1,1 @@
+"""The batches of `bgops undo`."""

@@ -1,0 +1,71 @@
+"""What the catalog says today of a table whose rows were saved."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from bgops.db.catalog import Index, find_table, indexes
+from bgops.db.quoting import set_local
+from bgops.db.session import Row, Session
+from bgops.errors import Conflict
+from bgops.store.saved_tables import DELETE, INSERT, SavedTable
+
+
+@dataclass(frozen=True)
+class Target:
+    oid: int
+    family: Sequence[int]
+    source: str  # as a FROM item
+    generated: frozenset[str]
+    unique: Sequence[Index]
+    links: Sequence[Row]  # from it and to it
+
+
+def look_up(session: Session, saved: SavedTable) -> Target:
+    """Refuses a table that its saved rows no longer fit. It leaves their search_path in force."""
+    session.run(set_local({"search_path": saved.search_path}))
+    if not session.value("catalog.exists", name=saved.name):
+        raise _misfit(saved, "it has been dropped or renamed")
+    table = find_table(session, saved.name)
+    columns = {row["name"]: row for row in session.rows("saved.columns", table=table.oid)}
+    for column in saved.cells:
+        if column.name not in columns:
+            raise _misfit(saved, f"its column {column.name} has been dropped or renamed")
+        if (now := columns[column.name]["type"]) != column.type:
+            raise _misfit(
+                saved, f"the type of its column {column.name} has changed from {column.type} to {now}"
+            )
+    names = {column.name for column in saved.cells}
+    for name, row in columns.items():
+        if saved.verb == DELETE and row["needs_value"] and name not in names:
+            raise _misfit(saved, f"its new column {name} is NOT NULL and has no default")
+    family = session.value("catalog.reach", table=table.oid, only=table.kind != "p")
+    links = session.rows("saved.foreign_keys", table=table.oid, tables=family)
+    for link in links:
+        if (
+            link["is_incoming"]
+            and not link["can_read_child"]
+            and (saved.verb == INSERT or link["acts_on_update"])
+            and saved.verb != DELETE
+        ):
+            raise Conflict(
+                f"undoing rows of {saved.label} could set off the foreign key {link['name']}, and this role "
+                "cannot read "
+                f"all of {link['child']} to check; use a role that can"
+            )
+    return Target(
+        oid=table.oid,
+        family=family,
+        source=saved.name if table.kind == "p" else f"ONLY {saved.name}",
+        generated=frozenset(name for name, row in columns.items() if row["is_generated"]),
+        unique=[
+            each for each in indexes(session, table, only=True) if each.unique and names >= set(each.names)
+        ],
+        links=[*links, *map(dict, saved.links)],
+    )
+
+
+def _misfit(saved: SavedTable, cause: str) -> Conflict:
+    return Conflict(
+        f"the saved rows no longer fit {saved.label}, because {cause}; change that back, or read the rows with "
+        "bgops changes"
+    )
