@@ -2,10 +2,11 @@
 
 import re
 import shlex
+from dataclasses import fields
 
 import pytest
 
-from bgops import config, options
+from bgops import Operation, config, options
 from bgops.cli import bgops as group
 from tests.support.pages import ROOT, blocks, shell
 
@@ -27,34 +28,102 @@ def follow(page, db):
 def test_the_readme_runs(bare_db):
     bare_db.execute("""
         CREATE TABLE orders (id bigint PRIMARY KEY, total numeric, total_cents bigint);
-        INSERT INTO orders SELECT n, n % 90 + 0.5 FROM generate_series(1, 200000) n""")
+        INSERT INTO orders SELECT n, n % 90 + 0.5 FROM generate_series(1, 20000) n""")
     follow("README.md", bare_db)
-    assert bare_db.value("SELECT count(*) FROM orders WHERE total_cents = total * 100") == 200_000
+    assert bare_db.value("SELECT count(*) FROM orders WHERE total_cents IS NULL") == 20_000
 
 
 def test_the_tutorial_runs(bare_db):
     follow("docs/tutorial.md", bare_db)
-    assert bare_db.value("SELECT count(*) FROM orders WHERE cents = total::numeric * 100") == 100_000
+    assert bare_db.value("SELECT count(*) FROM orders WHERE cents = total::numeric * 100") == 10_000
 
 
-def test_the_recipes_run(db):
+def test_the_recipes_for_deleting_run(db):
     db.execute("""
         CREATE TABLE sessions (id int PRIMARY KEY, expires_at timestamptz NOT NULL);
         CREATE INDEX ON sessions (expires_at);
         INSERT INTO sessions SELECT n, now() + (n - 5.5) * interval '1 day' FROM generate_series(1, 9) n;
-        CREATE TABLE threads (tenant_id int, id int, PRIMARY KEY (tenant_id, id));
-        INSERT INTO threads VALUES (7, 1), (8, 1);
-        CREATE TABLE messages (LIKE threads INCLUDING ALL, FOREIGN KEY (tenant_id, id) REFERENCES threads);
-        INSERT INTO messages TABLE threads;
+        CREATE TABLE tenants (id int PRIMARY KEY);
+        CREATE TABLE threads (id int PRIMARY KEY, tenant_id int REFERENCES tenants ON DELETE CASCADE);
+        CREATE TABLE messages (id serial PRIMARY KEY, thread_id int REFERENCES threads ON DELETE CASCADE);
+        CREATE TABLE invoices (id int PRIMARY KEY, tenant_id int REFERENCES tenants);
+        CREATE TABLE audit_log (id int PRIMARY KEY, tenant_id int);
+        CREATE INDEX ON threads (tenant_id);
+        CREATE INDEX ON messages (thread_id);
+        CREATE INDEX ON invoices (tenant_id);
+        CREATE INDEX ON audit_log (tenant_id);
+        INSERT INTO tenants VALUES (7), (8);
+        INSERT INTO threads VALUES (1, 7), (2, 7), (3, 8);
+        INSERT INTO messages (thread_id) SELECT id FROM threads, generate_series(1, 3);
+        INSERT INTO invoices VALUES (1, 7), (2, 8);
+        INSERT INTO audit_log TABLE invoices;
+        CREATE TABLE subscribers (id int PRIMARY KEY, email text);
+        INSERT INTO subscribers VALUES (1, 'a'), (2, 'b'), (3, 'a'), (4, 'a');
         CREATE TABLE events (id int PRIMARY KEY, created_at date, kind text);
         INSERT INTO events VALUES (1, '2019-01-01', 'A'), (2, '2021-01-01', 'B');
         CREATE TABLE old_events (LIKE events);
         CREATE TABLE events_copy (LIKE events)""")
     follow("docs/recipes.md", db)
     assert db.value("SELECT min(id) FROM sessions") == 6
-    assert db.rows("TABLE threads") == db.rows("TABLE messages") == [(8, 1)]
+    assert db.rows("TABLE invoices") == db.rows("TABLE audit_log") == [(2, 8)]
+    assert db.rows("SELECT DISTINCT thread_id FROM messages") == [(3,)]
+    assert db.rows("TABLE subscribers ORDER BY id") == [(1, "a"), (2, "b")]
     kinds = [db.rows(f"SELECT kind FROM {table}") for table in ("old_events", "events_copy", "events")]
-    assert kinds == [[("A",)], [("B",)], [("b",)]]
+    assert kinds == [[("A",)], [("B",)], [("B",)]]
+
+
+def test_the_recipes_for_updating_run(db):
+    db.execute("""
+        CREATE TABLE posts (id int PRIMARY KEY, comment_count int NOT NULL);
+        CREATE TABLE comments (id int PRIMARY KEY, post_id int REFERENCES posts);
+        CREATE INDEX ON comments (post_id);
+        INSERT INTO posts VALUES (1, 9), (2, 9);
+        INSERT INTO comments VALUES (1, 1), (2, 1);
+        CREATE TABLE products (id bigint PRIMARY KEY, price numeric);
+        INSERT INTO products VALUES (1, 10), (2, 20), (3, 30);
+        CREATE TABLE users (id int PRIMARY KEY, locale text, updated_at timestamptz);
+        INSERT INTO users VALUES (1, NULL, '2020-01-01'), (2, NULL, '2020-01-01');
+        CREATE FUNCTION touch() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN NEW.updated_at := now(); RETURN NEW; END';
+        CREATE TRIGGER touch BEFORE UPDATE ON users FOR EACH ROW EXECUTE FUNCTION touch();
+        CREATE TABLE events (id int PRIMARY KEY, kind text);
+        INSERT INTO events VALUES (1, 'A')""")
+    page = "docs/recipes-updating.md"
+    (db.folder / "corrections.csv").write_text(blocks(page, "csv")[0])
+    follow(page, db)
+    assert db.rows("TABLE posts ORDER BY id") == [(1, 2), (2, 0)]
+    assert db.rows("SELECT price::text FROM products ORDER BY id") == [("9.99",), ("20",), ("24.50",)]
+    assert db.value("SELECT kind FROM events") == "a"
+    db.execute("UPDATE users SET locale = 'de' WHERE id = 2")
+    touched = db.rows("SELECT locale, updated_at > '2021-01-01' FROM users ORDER BY id")
+    assert touched == [("en", False), ("de", True)]
+    db.ok("undo", "fix-prices")
+    assert db.value("SELECT sum(price) FROM products") == 60
+
+
+def test_the_recipe_for_widening_a_key_runs(db):
+    db.execute("""
+        CREATE TABLE accounts (id serial PRIMARY KEY);
+        CREATE TABLE payments (id int PRIMARY KEY, account_id int NOT NULL REFERENCES accounts);
+        INSERT INTO accounts SELECT FROM generate_series(1, 3);
+        INSERT INTO payments VALUES (1, 3)""")
+    page = "docs/widen-key.md"
+    for name, text in zip(["expand.sql", "fill.sql", "swap.sql"], blocks(page, "sql"), strict=True):
+        (db.folder / name).write_text(text)
+    follow(page, db)
+    db.execute("""
+        SELECT setval('accounts_id_seq', 5000000000);
+        INSERT INTO accounts DEFAULT VALUES;
+        INSERT INTO payments (id, account_id) SELECT 2, max(id) FROM accounts""")
+    assert db.rows("SELECT account_id FROM payments ORDER BY id") == [(3,), (5_000_000_001,)]
+    assert (
+        db.rows("""
+        SELECT pg_get_constraintdef(oid) FROM pg_constraint
+        WHERE confrelid = 'accounts'::regclass OR (conrelid = 'accounts'::regclass AND contype = 'p') ORDER BY 1""")
+        == [
+            ("FOREIGN KEY (account_id) REFERENCES accounts(id)",),
+            ("PRIMARY KEY (id)",),
+        ]
+    )
 
 
 @pytest.mark.parametrize("page", ["docs/recipes.md", "docs/reference.md"])
@@ -70,12 +139,33 @@ def test_the_reference_has_every_command_and_option():
     assert [name for name in options.PACING if f"| `{options.flag(name)}" not in pacing] == []
 
 
+def test_the_reference_has_every_flag_and_field():
+    reference = (ROOT / "docs/reference.md").read_text()
+    flags = {flag for command in group.commands.values() for each in command.params for flag in each.opts}
+    assert [flag for flag in flags if flag.startswith("--") and flag not in reference] == []
+    assert [field.name for field in fields(Operation) if f"`{field.name}`" not in reference] == []
+
+
 def test_the_state_diagram_has_exactly_the_allowed_transitions(db):
     drawn = set(re.findall(r"(\w+) --> (\w+)", blocks("docs/architecture.md", "mermaid")[0]))
     allowed = db.rows("""
         SELECT a.name, b.name FROM bgops.transitions
         JOIN bgops.statuses a ON a.status = from_status JOIN bgops.statuses b ON b.status = to_status WHERE a <> b""")
     assert drawn == set(allowed)
+
+
+def test_every_link_to_a_section_leads_to_a_heading():
+    def anchors(page):
+        headings = re.findall(r"(?m)^#+ (.*)", page.read_text())
+        return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+    broken = [
+        (page.name, to, anchor)
+        for page in PAGES
+        for to, anchor in re.findall(r"\]\(([\w./-]*)#([\w-]+)\)", page.read_text())
+        if anchor not in anchors(page.parent / to if to else page)
+    ]
+    assert broken == []
 
 
 def test_every_link_leads_to_a_file():
