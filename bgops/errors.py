@@ -36,7 +36,10 @@ class NotFinished(Error):
 class DatabaseError(Error):
     """The server reported an error, or the connection to it failed (`sqlstate` is then in class 08)."""
 
-    def __init__(self, message: str, sqlstate: str = "08006", hint: str | None = None) -> None:
+    def __init__(
+        self, message: str, sqlstate: str = "08006", hint: str | None = None, *, has_context: bool = False
+    ) -> None:
         super().__init__(message)
         self.sqlstate = sqlstate
         self.hint = hint
+        self.has_context = has_context  # as when a trigger raised it, whose message may quote anything

@@ -72,7 +72,10 @@ def translate(error: BaseException) -> DatabaseError:
     diagnostics = getattr(error, "diag", None)
     if diagnostics is not None and diagnostics.sqlstate:
         return DatabaseError(
-            diagnostics.message_primary or "", diagnostics.sqlstate, diagnostics.message_hint
+            diagnostics.message_primary or "",
+            diagnostics.sqlstate,
+            diagnostics.message_hint,
+            has_context=bool(diagnostics.context),
         )
     return DatabaseError(str(error).strip().partition("\n")[0] or "the connection was lost")
 
