@@ -12,8 +12,12 @@ FROM bgops.undo_records WHERE operation_id = %(id)s %(locking)s;
 UPDATE bgops.undo_records SET state = 'discarded' WHERE operation_id = %(id)s AND state = 'kept';
 
 -- name: set_undone_by
+-- What was to run after it is paused, as if it had been cancelled.
 UPDATE bgops.undo_records SET undone_by = %(undo)s WHERE operation_id = %(id)s;
 UPDATE bgops.identities SET verified_at = NULL WHERE operation_id = %(id)s AND verified_at IS NOT NULL;
+SELECT bgops.transition(id, 5, concat('operation ', %(id)s, ', ahead of it, was undone'), NULL, pauser => 'predecessor')
+FROM (SELECT id FROM bgops.background_operation_workers
+      WHERE status = 0 AND started_at IS NULL AND %(id)s = ANY (after_ids) ORDER BY id FOR UPDATE) AS followers;
 
 -- name: set_force
 UPDATE bgops.background_operation_workers SET definition = definition || jsonb_build_object('force', %(force)s)
@@ -91,7 +95,7 @@ WITH added AS (
 SELECT ARRAY(SELECT number FROM added);
 
 -- name: blocked
-SELECT unnest(blocks) FROM bgops.changed_rows WHERE operation_id = %(id)s AND blocks IS NOT NULL;
+SELECT unnest(blocks) FROM bgops.changed_rows WHERE operation_id = %(id)s AND blocks IS NOT NULL AND number > %(after)s;
 
 -- name: first_conflict
 SELECT table_name, key, reason FROM bgops.changed_rows WHERE operation_id = %(id)s AND NOT is_due ORDER BY number LIMIT 1;
@@ -108,7 +112,9 @@ SELECT bgops.free_saved_rows();
 
 -- name: columns
 SELECT attname::text AS name, format_type(atttypid, atttypmod) AS type, attgenerated <> '' AS is_generated,
-       attnotnull AND NOT atthasdef AND attidentity = '' AS needs_value
+       attnotnull AND NOT atthasdef AND attidentity = '' AS needs_value, attidentity = 'a' AS is_always_identity,
+       NOT (atthasdef OR atthasmissing) AND attidentity = ''
+           AND (SELECT typdefault IS NULL FROM pg_type WHERE oid = atttypid) AS starts_null
 FROM pg_attribute WHERE attrelid = %(table)s AND attnum > 0 AND NOT attisdropped ORDER BY attnum;
 
 -- name: foreign_keys
@@ -126,6 +132,8 @@ SELECT conname::text AS name, conrelid = %(table)s AS is_outgoing, confrelid = A
              JOIN pg_attribute a USING (attnum) WHERE attrelid = conrelid ORDER BY place) AS columns,
        ARRAY(SELECT attname::text FROM unnest(confkey) WITH ORDINALITY AS k (attnum, place)
              JOIN pg_attribute a USING (attnum) WHERE attrelid = confrelid ORDER BY place) AS referenced,
+       ARRAY(SELECT format_type(atttypid, atttypmod) FROM unnest(confkey) WITH ORDINALITY AS k (attnum, place)
+             JOIN pg_attribute a USING (attnum) WHERE attrelid = confrelid ORDER BY place) AS types,
        has_table_privilege(conrelid, 'SELECT') AND NOT row_security_active(conrelid) AS can_read_child,
        has_table_privilege(confrelid, 'SELECT') AND NOT row_security_active(confrelid) AS can_read_parent
 FROM found WHERE conparentid NOT IN (SELECT oid FROM found) ORDER BY conname;

@@ -26,6 +26,10 @@ def begin(session: Session, operation: int, options: Options, database: Database
     if earlier and earlier.status is Status.FINISHED:
         return Queued(earlier.id, False)
     _require_kept(session, operation, earlier)
+    if not original.status.is_final:
+        statuses.steer(session, operation, "cancel")
+    # A batch that began before the pause may still be saving rows.
+    jobs.lock_all(session, original)
     summaries = _readable(session, operation, None)
     with session.rolled_back():
         targets = [target.look_up(session, each.table) for each in summaries]
@@ -34,11 +38,6 @@ def begin(session: Session, operation: int, options: Options, database: Database
         return Queued(
             earlier.id, False, tune(session, earlier.id, options.pacing, database) if options.pacing else ()
         )
-    if not original.status.is_final:
-        statuses.steer(session, operation, "cancel")
-    # A batch that began before the pause may have saved more rows since.
-    jobs.lock_all(session, original)
-    summaries = _readable(session, operation, None)
     undo = _insert(session, original, summaries, targets, options, database, force=force)
     if earlier and not saved.take_over(session, operations.load(session, undo), earlier.id):
         raise Conflict(

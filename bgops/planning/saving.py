@@ -232,6 +232,9 @@ def _describe(
             f"the rows of {table.label}, which has no unique key on NOT NULL columns that this {verb} leaves alone",
             "add one, or leave the option out",
         )
+    for name in assigned if not only_shows else ():
+        if columns[name]["is_always_identity"]:
+            raise _refusal(f"{name}, which is GENERATED ALWAYS, so that no UPDATE could put its values back")
     saved = [
         name
         for name, row in columns.items()

@@ -179,9 +179,9 @@ def add_conflicts(
     )
 
 
-def blocked(undo: Record) -> str:
-    """A query for the hashes of the values that refer to a conflict."""
-    return query("saved.blocked", id=undo.id)
+def blocked(undo: Record, after: int = 0) -> str:
+    """A query for the hashes of the values that refer to a conflict, among those with a number above `after`."""
+    return query("saved.blocked", id=undo.id, after=after)
 
 
 def first_conflict(session: Session, undo: Record) -> Row:

@@ -10,6 +10,7 @@ from bgops.work.restore.target import Target
 
 _EDITED = "it has been edited since"
 _GONE = "it has been deleted since"
+_LATER = "a later change to the same row could not be undone"
 _PARENT = "the row that it refers to through {} is gone, or could not be restored"
 _CHILD = "a row refers to it through {}"
 
@@ -22,6 +23,7 @@ class Segment:
     numbers: Sequence[int]
     force: bool
     blocked: str  # a query for the hashes by which children refer to a conflict
+    later: str | None  # the same for rows that were saved after these, if a row can have been saved twice
     left_out: set[int] = field(default_factory=set)
 
     @property
@@ -83,8 +85,13 @@ class Segment:
         incoming = [
             link for link in self.target.links if link["is_incoming"] and self._has(link["referenced"])
         ]
-        hashes = [_hash(link, [self._cell(name) for name in link["referenced"]]) for link in incoming]
-        blocks = f"ARRAY[{', '.join(hashes)}]" if hashes and self.saved.verb == DELETE else "NULL"
+        hashes = [
+            _reference_hash(link, [self._value(name) for name in link["referenced"]])
+            for link in incoming
+            if self.saved.verb == DELETE
+        ]
+        hashes += [self._own_hash()] if self.later and self.saved.key else []
+        blocks = f"ARRAY[{', '.join(hashes)}]" if hashes else "NULL"
         return f"SELECT s.number, ARRAY[{key}]::text[], {blocks}::text[], {reason}::text FROM {self.rows()}"
 
     def _obstacles(self, others: Sequence["Segment"]) -> Iterator[tuple[str, str | None]]:
@@ -107,7 +114,15 @@ class Segment:
                 for place, column in written
                 if column.name not in self.target.generated
             )
-            yield " OR ".join(edits), _EDITED
+            filled = (
+                f"num_nonnulls(t.{identifier(name)}) = 1"
+                for name in self.target.added
+                if saved.verb != UPDATE
+            )
+            yield " OR ".join([*edits, *filled]), _EDITED
+        if self.later and saved.key:
+            # What has the key now may be a stranger, or hold this step's value only by chance.
+            yield f"EXISTS ({self.later}) AND {self._own_hash()} IN ({self.later})", _LATER
         for link in self.target.links:
             is_set = (
                 restored & set(link["columns"])
@@ -124,11 +139,7 @@ class Segment:
 
     def _lacks_parent(self, link: Row, others: Sequence["Segment"]) -> str:
         values = [self._value(name) for name in link["columns"]]
-        texts = [
-            self._cell(name) if self._has([name]) else f"concat({self._value(name)})"
-            for name in link["columns"]
-        ]
-        lacking = f"{_hash(link, texts)} IN ({self.blocked})"
+        lacking = f"{_reference_hash(link, values)} IN ({self.blocked})"
         if link.get("can_read_parent"):
             same = " AND ".join(
                 f"p.{identifier(name)} = {value}"
@@ -155,6 +166,10 @@ class Segment:
         ]
         return _exists(f"{link['child']} c WHERE {' AND '.join(terms)}")
 
+    def _own_hash(self) -> str:
+        key = sorted(self.saved.key, key=lambda column: column.name)
+        return _hash(f"row of {self.saved.name}", [_canonical(self._value(c.name), c.type) for c in key])
+
     def _has(self, names: Collection[str]) -> bool:
         return {column.name for column in self.saved.cells} >= set(names)
 
@@ -177,8 +192,19 @@ def _exists(rows: str) -> str:
     return f"EXISTS (SELECT FROM {rows} OFFSET 0)"
 
 
-def _hash(link: Row, texts: Sequence[str]) -> str:
-    return (
-        f"encode(sha256(textsend(ROW({literal(link['parent'])}::text, {literal(list(link['referenced']))}::text, "
-        f"{', '.join(texts)})::text)), 'base64')"
-    )
+def _reference_hash(link: Row, values: Sequence[str]) -> str:
+    """The same for a parent's key and for a child's reference to it, whose types can differ."""
+    if types := link.get("types"):
+        values = [_canonical(f"{value}::{name}", name) for value, name in zip(values, types, strict=True)]
+    return _hash(f"{link['parent']} ({', '.join(link['referenced'])})", values)
+
+
+def _canonical(value: str, type_name: str) -> str:
+    """Equal values of these types can print differently."""
+    if type_name.startswith("numeric"):
+        return f"trim_scale({value})"
+    return f"lower({value}::text)" if type_name.endswith("citext") else value
+
+
+def _hash(subject: str, values: Sequence[str]) -> str:
+    return f"encode(sha256(textsend(ROW({literal(subject)}::text, {', '.join(values)})::text)), 'base64')"

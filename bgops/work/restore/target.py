@@ -16,15 +16,26 @@ class Target:
     family: Sequence[int]
     source: str  # as a FROM item
     generated: frozenset[str]
+    added: Sequence[str]  # the columns that were not saved, and are NULL until something fills them
     unique: Sequence[Index]
     links: Sequence[Row]  # from it and to it
 
 
-def look_up(session: Session, saved: SavedTable) -> Target:
-    """Refuses a table that its saved rows no longer fit. It leaves their search_path in force."""
+def look_up(session: Session, saved: SavedTable, *, lock: bool = False) -> Target:
+    """Refuses a table that its saved rows no longer fit. It leaves their search_path in force.
+
+    With `lock`, its columns stay as they are until COMMIT, and no foreign key comes to refer to rows that are to go.
+    """
     session.run(set_local({"search_path": saved.search_path}))
     if not session.value("catalog.exists", name=saved.name):
         raise _misfit(saved, "it has been dropped or renamed")
+    if lock:
+        # LOCK needs a right on the whole table, which a role that only updates some columns lacks.
+        session.run(
+            f"LOCK {saved.name} IN ROW EXCLUSIVE MODE"
+            if saved.verb == INSERT
+            else f"SELECT FROM {saved.name} LIMIT 0"
+        )
     table = find_table(session, saved.name)
     columns = {row["name"]: row for row in session.rows("saved.columns", table=table.oid)}
     for column in saved.cells:
@@ -57,6 +68,7 @@ def look_up(session: Session, saved: SavedTable) -> Target:
         family=family,
         source=saved.name if table.kind == "p" else f"ONLY {saved.name}",
         generated=frozenset(name for name, row in columns.items() if row["is_generated"]),
+        added=[name for name, row in columns.items() if name not in names and row["starts_null"]],
         unique=[
             each for each in indexes(session, table, only=True) if each.unique and names >= set(each.names)
         ],

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from itertools import groupby
 
 from bgops.db.deadline import DeadlineSession
-from bgops.db.errors import ErrorKind, classify
+from bgops.db.errors import ErrorKind, classify, is_permanent
 from bgops.db.keys import Chunk, Range
 from bgops.db.quoting import literal, set_local
 from bgops.db.session import Session
@@ -46,9 +46,18 @@ class RestoreWork(Work):
     def run(self, transaction: DeadlineSession, chunk: Chunk, conditions: Sequence[str]) -> int:
         walker = self._context.walker
         assert isinstance(walker, SavedWalker)
+        self._targets.clear()
+        try:
+            return self._run(transaction, walker, chunk)
+        except DatabaseError as error:
+            raise _without_saved_values(error) from None
+
+    def _run(self, transaction: DeadlineSession, walker: SavedWalker, chunk: Chunk) -> int:
         units = [list(each) for _, each in groupby(walker.slices(transaction, chunk.span), _unit)]
         if len(units) != 1 or (chunk.rows > 1 and not units[0][0].table.is_atomic):
-            return sum(self._undo(transaction, self._load(transaction, unit)) for unit in units)
+            changed = sum(self._undo(transaction, self._load(transaction, unit)) for unit in units)
+            transaction.run("SET CONSTRAINTS ALL IMMEDIATE")
+            return changed
         # This batch cannot be made smaller.
         segments = self._load(transaction, units[0])
         left_out = [set(segment.left_out) for segment in segments]
@@ -61,8 +70,7 @@ class RestoreWork(Work):
             _wait_if_order_matters(walker, error)
             if classify(error) is not ErrorKind.BAD_ROW:
                 raise
-            # Only a constraint's message is sure not to quote a saved value.
-            reason = str(error) if error.sqlstate.startswith("23") else "the server or a trigger rejects it"
+            reason = str(_without_saved_values(error))
             for segment, earlier in zip(segments, left_out, strict=True):
                 segment.left_out = earlier
                 self._add_conflicts(transaction, segment, segment.all_conflicts(reason), error.sqlstate)
@@ -78,9 +86,16 @@ class RestoreWork(Work):
                     {"search_path": table.search_path, f"{prefix}0": f"{{{','.join(map(str, numbers))}}}"}
                 )
             )
+            later = saved.blocked(record, min(numbers)) if self._context.walker.is_ordered else None
             segments.append(
                 Segment(
-                    table, self._target(session, table), prefix, numbers, self.force, saved.blocked(record)
+                    table,
+                    self._target(session, table),
+                    prefix,
+                    numbers,
+                    self.force,
+                    saved.blocked(record),
+                    later,
                 )
             )
             saved.load(session, record, slices, prefix)
@@ -89,15 +104,12 @@ class RestoreWork(Work):
         return segments
 
     def _target(self, session: Session, table: SavedTable) -> target.Target:
-        try:
-            return target.look_up(session, table) if table.verb == INSERT else self._cached(session, table)
-        except Refused as refusal:
-            raise DatabaseError(str(refusal), "55000") from None
-
-    def _cached(self, session: Session, table: SavedTable) -> target.Target:
-        """Not for rows that are to be deleted, where a foreign key that was added meanwhile could cascade."""
+        """Once in each batch, as the table can be altered between them."""
         if repr(table) not in self._targets:
-            self._targets[repr(table)] = target.look_up(session, table)
+            try:
+                self._targets[repr(table)] = target.look_up(session, table, lock=True)
+            except Refused as refusal:
+                raise DatabaseError(str(refusal), "55000") from None
         return self._targets[repr(table)]
 
     def _undo(self, session: Session, segments: Sequence[Segment]) -> int:
@@ -150,6 +162,16 @@ class RestoreWork(Work):
         numbers = saved.add_conflicts(session, self._context.record, segment.saved.label, found, sqlstate)
         segment.left_out.update(numbers)
         return len(numbers)
+
+
+def _without_saved_values(error: DatabaseError) -> DatabaseError:
+    """A trigger's message can quote a value under any SQLSTATE, and so can a type's. A constraint's does not."""
+    is_about_value = classify(error) is ErrorKind.BAD_ROW and not error.sqlstate.startswith("23")
+    if is_about_value or (error.has_context and is_permanent(error)):
+        return DatabaseError(
+            "the server or a trigger rejects a saved row; the server's log says why", error.sqlstate
+        )
+    return error
 
 
 def _unit(each: Slice) -> object:
