@@ -1,14 +1,14 @@
 """Tries one step's batches at the places that were chosen, and narrows down those that fail."""
 
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
 
 from bgops.api.dry_run.bench import Bench, Trial
 from bgops.api.dry_run.findings import Findings, Problem
 from bgops.db.deadline import DeadlineSession
 from bgops.db.errors import ErrorKind, classify, with_hint
 from bgops.db.keys import Chunk, Range
-from bgops.db.quoting import identifier
+from bgops.db.quoting import identifier, literal
+from bgops.db.session import Row
 from bgops.errors import DatabaseError
 from bgops.planning.plan import Plan
 from bgops.store.saved_tables import Change
@@ -75,9 +75,7 @@ class Batches:
                 before = self._rows(conditions) if compares else {}
                 timed = DeadlineSession(bench.connection, bench.deadline)
                 trial = bench.measure(timed, work, chunk.rows, lambda: work.run(timed, chunk, conditions))
-                shown = (
-                    self._differences(before, self._rows(conditions)) if before else list(work.saver.shown)
-                )
+                shown = self._differences(before, conditions) if before else list(work.saver.shown)
         except DatabaseError as error:
             if chunk is None or classify(error) is ErrorKind.TRANSIENT:
                 raise
@@ -112,39 +110,56 @@ class Batches:
             self.is_stopped = not is_one_row or len(findings.errors) >= _MOST_ERRORS
         self.has_seen_all = False
 
-    def _rows(self, conditions: Sequence[str]) -> dict[tuple[str, ...], list[str | None]]:
+    def _rows(self, conditions: Sequence[str]) -> dict[object, Row]:
         """For work that cannot show its own rows. It tells only what happens to the walked table."""
         walker, table = self._walker, self._walker.qualifier
-        if isinstance(walker, StagedWalker) and walker.is_keyless:
-            return {}
-        key = ", ".join(f'concat({column.reference(table)}) COLLATE "C"' for column in walker.columns)
-        values = (f"{table}.{identifier(name)}" for name in self._plan.table.columns)
-        cells = ", ".join(
-            f'CASE num_nulls({value}) WHEN 0 THEN concat({value}) END COLLATE "C"' for value in values
-        )
+        is_keyless = isinstance(walker, StagedWalker) and walker.is_keyless and not walker.inserts
+        texts = (f'concat({column.reference(table)}) COLLATE "C"' for column in walker.columns)
+        key = f"ARRAY[{'' if is_keyless else ', '.join(texts)}]::text[]"
         return {
-            tuple(row["key"]): row["cells"]
+            tuple(row["key"]) if self._has_unique_key else (row["part"], row["place"]): row
             for condition in conditions
-            if (rows := walker.rows_in(condition))
+            if (rows := f"FROM {walker.source}, {condition}" if is_keyless else walker.rows_in(condition))
             for row in self._bench.connection.run(
-                f"SELECT ARRAY[{key}] AS key, ARRAY[{cells}] AS cells {rows}"
+                f"SELECT {key} AS key, {table}.tableoid::regclass::text AS part, {table}.ctid::text AS place, "
+                f"{self._cells(table)} AS cells, has_table_privilege({table}.tableoid, 'SELECT') AS can_follow {rows}"
             ).rows
+            if self._has_unique_key or row["can_follow"]
         }
 
-    def _differences(
-        self, before: dict[tuple[str, ...], list[str | None]], after: dict[tuple[str, ...], list[str | None]]
-    ) -> list[Change]:
+    @property
+    def _has_unique_key(self) -> bool:
+        walker = self._walker
+        return not walker.is_keyless if isinstance(walker, StagedWalker) else getattr(walker, "unique", False)
+
+    def _cells(self, table: str) -> str:
+        values = (f"{table}.{identifier(name)}" for name in self._plan.table.columns)
+        cells = (f'CASE num_nulls({value}) WHEN 0 THEN concat({value}) END COLLATE "C"' for value in values)
+        return f"ARRAY[{', '.join(cells)}]"
+
+    def _followed(self, before: Mapping[object, Row]) -> dict[object, Row]:
+        """Without a unique key, a row is found again through the chain of its versions."""
+        found: dict[object, Row] = {}
+        for part in {row["part"] for row in before.values()}:
+            places = [row["place"] for row in before.values() if row["part"] == part]
+            rows = self._bench.connection.run(
+                f"SELECT place, cells FROM (SELECT place, currtid2({literal(part)}, place::tid) AS latest "
+                f"FROM unnest({literal(places)}::text[]) AS place OFFSET 0) AS old, "
+                f"LATERAL (SELECT {self._cells('t')} AS cells FROM ONLY {part} t "
+                "WHERE ctid = old.latest OFFSET 0) AS new"
+            ).rows
+            found |= {(part, row["place"]): row for row in rows}
+        return found
+
+    def _differences(self, before: Mapping[object, Row], conditions: Sequence[str]) -> list[Change]:
+        after = self._rows(conditions) if self._has_unique_key else self._followed(before)
         table, found = self._plan.table, []
-        for key, old in before.items():
-            gone = Change(table.label, key, dict(zip(table.columns, old, strict=True)), None)
-            if key not in after:
-                found.append(gone)
-            elif differing := [
-                each for each in zip(table.columns, old, after[key], strict=True) if each[1] != each[2]
-            ]:
-                found.append(
-                    replace(
-                        gone, before={n: a for n, a, _ in differing}, after={n: b for n, _, b in differing}
-                    )
-                )
+        for name, row in before.items():
+            old = dict(zip(table.columns, row["cells"], strict=True))
+            if name not in after:
+                found.append(Change(table.label, row["key"], old, None))
+                continue
+            cells = zip(table.columns, after[name]["cells"], strict=True)
+            if new := {column: value for column, value in cells if value != old[column]}:
+                found.append(Change(table.label, row["key"], {column: old[column] for column in new}, new))
         return found
