@@ -75,7 +75,7 @@ class Torture:
             self._workload.check_ended()
             if top_up:
                 self._workload.top_up()
-            if not self._workload.open:
+            if not self._workload.open and not self._workload.undoing.arc:
                 return False
             if self._site.batches() > before:
                 return True
@@ -95,6 +95,9 @@ class Torture:
         print(f"operations ended           {workload.ended}")
         print(f"operations stuck           {len(workload.open)}")
         print(f"rows wrong                 {workload.rows_wrong} of {workload.rows_checked:,}")
+        print(
+            f"undos checked              {workload.undoing.checked}, with {workload.undoing.conflicts} conflicts"
+        )
         print(f"most slots sampled         {application.most_slots} of {CAPACITY}")
         print(
             f"most batches at once       {at_once} of {CAPACITY}, in the server's record of {site.batches():,}"
@@ -105,7 +108,10 @@ class Torture:
         print(f"runners that broke         {len(site.deaths)}")
         print(f"application's deadlocks    {application.deadlocks} in {application.commits:,} transactions")
 
-        problems = [*workload.problems, *site.deaths]
+        problems = [*workload.problems, *workload.undoing.problems, *site.deaths]
+        if arc := workload.undoing.arc:
+            shown = site.show(arc.current)
+            problems.append(f"{arc.table} is {shown['status']}, waiting for: {shown['waiting_for']}")
         for target in workload.open:
             shown = site.show(target.operation)
             problems.append(f"{target.table} is {shown['status']}, waiting for: {shown['waiting_for']}")

@@ -30,6 +30,7 @@ class Application(threading.Thread):
                 while not self._leaving.wait(0.02):
                     (slots,) = connection.execute("SELECT count(*) FROM bgops.slots").fetchone()
                     self.most_slots = max(self.most_slots, slots)
+                    self._workload.undoing.edit(connection, self._chance)
                     self._visit(connection)
 
     def _visit(self, connection: psycopg.Connection) -> None:

@@ -14,6 +14,7 @@ _UPGRADE, _REPLACEMENT = "schema upgraded", "old runner replaced"
 # The steps of the upgrade are at most this many faults apart, so that most of a long run tests the current code.
 _BETWEEN_STEPS = 12
 _STAGING_WAIT = 3.0
+_UNDO_WAIT = 40.0
 
 _STAGING_RUNNERS = f"""
 SELECT runner FROM bgops.slots, ({AT_THE_GATE}) AS staging WHERE right(application_name, 12) = right(id::text, 12)"""
@@ -57,6 +58,7 @@ class Faults:
             "table replaced": (5, lambda: self._take_table("replaced")),
             "SIGKILL while staging": (4, lambda: self._while_staging(self._kill_stager)),
             "pg_terminate_backend while staging": (4, lambda: self._while_staging(self._terminate_stager)),
+            "SIGKILL during an operation and its undo": (0.3, self._kill_operation_and_undo),
             _UPGRADE: (0, site.upgrade_schema),
             _REPLACEMENT: (0, site.replace_old_runner),
         }
@@ -129,6 +131,22 @@ class Faults:
 
     def _terminate_stager(self) -> bool:
         return (True,) in self._site.db.rows(_TERMINATE_STAGING)
+
+    def _kill_operation_and_undo(self) -> bool:
+        """No other work is queued meanwhile, so the two soon get a slot."""
+        if self._site.new_runners < RUNNERS:
+            return False
+        undoing, deadline = self._workload.undoing, time.monotonic() + _UNDO_WAIT
+        struck = None
+        while time.monotonic() < deadline:
+            arc = undoing.arc or undoing.begin()
+            if undoing.kill_runner(in_undo=arc is struck):
+                if arc is struck:
+                    return True
+                struck = arc
+            self._site.tend_for(0.1)
+            undoing.tend()
+        return False
 
     def _take_table(self, fate: str) -> bool:
         if not (targets := self._workload.under_way()):

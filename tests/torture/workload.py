@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from tests.support import counters, staging
 from tests.torture.site import CAPACITY, RUNNERS, Site
+from tests.torture.undoing import Undoing
 
 # Each operation draws one for `--method`. None leaves the option out.
 METHODS: tuple[str | None, ...] = (None, "range", "list", "snapshot")
@@ -35,10 +36,13 @@ class Workload:
         self.open: list[Target] = []
         self.queued = self.ended = self.rows_checked = self.rows_wrong = 0
         self.problems: list[str] = []
+        self.undoing = Undoing(site, chance)
         counters.record_batches(site.db)
         staging.create_gate(site.db, _STAGING_SECONDS)
 
     def top_up(self) -> None:
+        if self._site.new_runners == RUNNERS and not self.undoing.arc:
+            self.undoing.begin()
         while len(self.open) < _OPEN:
             # Only new runners can stage, and with too few of them such operations would crowd out all others.
             self.add(self._chance.choice(METHODS) if self._site.new_runners >= RUNNERS / 2 else None)
@@ -68,6 +72,7 @@ class Workload:
         return [target for target in self.open if (target.operation,) in rows and target.fate is None]
 
     def check_ended(self) -> None:
+        self.undoing.tend()
         db = self._site.db
         going = db.rows(
             "SELECT id FROM bgops.operations WHERE status IN ('queued', 'active', 'held', 'paused')"
