@@ -43,12 +43,12 @@ def test_the_demo_ignores_the_users_settings_and_can_be_kept_and_stopped(tmp_pat
                     "SELECT status, rows_changed FROM bgops.operations ORDER BY id"
                 ).fetchall()
         assert changed == {
-            "main": [("finished", 200_000)],
+            "main": [("finished", 1000), ("finished", 1000), ("finished", 200_000)],
             "ci": [("finished", 60_000)],
             "sec": [("finished", 200), ("finished", 200), ("finished", 90_000)],
         }
-        assert result.stdout.count("\nok  ") == 4
-        assert commands.run(look[1:], tmp_path, os.environ, None, timeout=60).stdout.count("finished") == 5
+        assert result.stdout.count("\nok  ") == 5
+        assert commands.run(look[1:], tmp_path, os.environ, None, timeout=60).stdout.count("finished") == 7
         assert subprocess.check_output([*psql, "-XAtc", "SELECT count(cents) FROM orders"]) == b"200000\n"
         sandbox = result.stdout.splitlines()[-5]
         first_steps = (

@@ -12,7 +12,7 @@ class Scene:
     database: str
     about: str
     setup: str
-    command: tuple[str, ...]  # queues the work
+    command: tuple[str, ...]  # queues the work, or does it
     claims: dict[str, str]  # what must be so afterwards, each with a query that returns whether it is
     prelude: Callable[[Stage], None] | None = None  # between the setup and the command
     imports: tuple[str, ...] = ()  # the modules that the runner needs
@@ -79,4 +79,31 @@ MARKING = Scene(
     },
 )
 
-SCENES = (BACKFILL, PURGE, REPLICA, MARKING)
+_DISCOUNT = "UPDATE prices SET cents = cents / 2 WHERE season = 'summer'"
+
+
+def _halve_the_wrong_prices(stage: Stage) -> None:
+    stage.say("# A dry run shows what would change, and changes nothing.")
+    stage.bgops("run", _DISCOUNT, "--dry-run", "--sample", "3", "--database", "main")
+    stage.say("# Run it, and keep the old values for a week.")
+    stage.bgops("run", _DISCOUNT, "--keep-undo", "7d", "--name", "sale", "--database", "main")
+    stage.say("# That was the wrong season. Meanwhile the application has sold one of those products.")
+    stage.execute("main", "UPDATE prices SET sold = 1 WHERE id = 2")
+
+
+MISTAKE = Scene(
+    database="main",
+    about="Halve the wrong 1,000 prices, and undo that.",
+    setup="""
+        CREATE TABLE prices (id bigint PRIMARY KEY, season text NOT NULL, cents int NOT NULL, sold int NOT NULL);
+        INSERT INTO prices
+        SELECT n, CASE n % 2 WHEN 0 THEN 'summer' ELSE 'winter' END, 999 + n, 0 FROM generate_series(1, 2000) n""",
+    prelude=_halve_the_wrong_prices,
+    command=("undo", "sale"),
+    claims={
+        "all 2,000 prices are as they were, and the application's write is kept": """
+            SELECT count(*) = 2000 AND sum(sold) = 1 FROM prices WHERE cents = 999 + id""",
+    },
+)
+
+SCENES = (MISTAKE, BACKFILL, PURGE, REPLICA, MARKING)
