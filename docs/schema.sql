@@ -95,6 +95,8 @@ CREATE TABLE bgops.background_operation_workers (
     step integer DEFAULT 1 NOT NULL,
     step_count integer DEFAULT 1 NOT NULL,
     other_rows bigint DEFAULT 0 NOT NULL,
+    planned_wait_ended_at timestamp with time zone,
+    full_name text,
     CONSTRAINT operation_ended_has_a_time CHECK (((status = ANY (ARRAY[3, 6])) = (finished_at IS NOT NULL))),
     CONSTRAINT operation_failed_has_an_error CHECK (((status <> 4) OR (error IS NOT NULL))),
     CONSTRAINT operation_held_has_an_end CHECK (((status = 2) = (on_hold_until IS NOT NULL))),
@@ -134,6 +136,10 @@ COMMENT ON COLUMN bgops.background_operation_workers.snapshot_at IS 'When its ro
 COMMENT ON COLUMN bgops.background_operation_workers.request IS 'Options such as --cascade, with which a repeat is compared.';
 
 COMMENT ON COLUMN bgops.background_operation_workers.other_rows IS 'The part of estimated_rows that is not this step''s: what earlier steps examined, and the estimates of later ones.';
+
+COMMENT ON COLUMN bgops.background_operation_workers.planned_wait_ended_at IS 'When it last waited for its window or for a predecessor.';
+
+COMMENT ON COLUMN bgops.background_operation_workers.full_name IS 'Its first table, with the schema, as it was when queued.';
 
 CREATE FUNCTION bgops.ahead_of(operation bgops.background_operation_workers) RETURNS SETOF bigint
     LANGUAGE plpgsql STABLE
@@ -340,6 +346,14 @@ BEGIN
     DELETE FROM bgops.partitions WHERE number = expired.number;
     RETURN expired.number;
 END $_$;
+
+CREATE FUNCTION bgops.end_planned_wait() RETURNS trigger
+    LANGUAGE plpgsql
+    AS $$
+BEGIN
+    NEW.planned_wait_ended_at := clock_timestamp();
+    RETURN NEW;
+END $$;
 
 CREATE FUNCTION bgops.erase_statement() RETURNS trigger
     LANGUAGE plpgsql
@@ -692,6 +706,27 @@ CREATE FUNCTION bgops.pause(id bigint) RETURNS text
     LANGUAGE sql
     AS $$ SELECT bgops.steer(id, 'pause') $$;
 
+CREATE FUNCTION bgops.record_full_name() RETURNS trigger
+    LANGUAGE plpgsql
+    AS $$
+BEGIN
+    NEW.full_name := (SELECT format('%s.%I', relnamespace::regnamespace, relname) FROM pg_class WHERE oid = NEW.relation);
+    RETURN NEW;
+END $$;
+
+CREATE FUNCTION bgops.record_notification() RETURNS trigger
+    LANGUAGE plpgsql SECURITY DEFINER
+    SET search_path TO 'pg_catalog', 'pg_temp'
+    AS $$
+BEGIN
+    INSERT INTO bgops.notifications (operation_id, event, happened_at, name)
+    SELECT NEW.id, name, clock_timestamp(), NEW.name FROM bgops.statuses WHERE status = NEW.status
+    ON CONFLICT DO NOTHING;
+    DELETE FROM bgops.notifications WHERE ctid = ANY (ARRAY(
+        SELECT ctid FROM bgops.notifications WHERE expires_at < now() ORDER BY expires_at LIMIT 10 FOR UPDATE SKIP LOCKED));
+    RETURN NULL;
+END $$;
+
 CREATE FUNCTION bgops.release_followers(operation bigint, client text) RETURNS void
     LANGUAGE plpgsql
     AS $$
@@ -1021,6 +1056,7 @@ CREATE TABLE bgops.control (
     partition_size bigint DEFAULT 104857600 NOT NULL,
     retention interval DEFAULT '14 days'::interval NOT NULL,
     lease interval DEFAULT '00:00:10'::interval NOT NULL,
+    planned_wait_ended_at timestamp with time zone,
     CONSTRAINT control_has_one_row CHECK (is_only_row),
     CONSTRAINT control_lease_is_positive CHECK ((lease > '00:00:00'::interval))
 );
@@ -1028,6 +1064,8 @@ CREATE TABLE bgops.control (
 COMMENT ON TABLE bgops.control IS 'One row, with the switch of pause --all and the settings that a config stores.';
 
 COMMENT ON COLUMN bgops.control.lease IS 'How long a slot stays with a runner that has stopped renewing it.';
+
+COMMENT ON COLUMN bgops.control.planned_wait_ended_at IS 'When pause --all was last lifted.';
 
 CREATE TABLE bgops.dropped_totals (
     is_only_row boolean DEFAULT true NOT NULL,
@@ -1121,6 +1159,22 @@ CREATE SEQUENCE bgops.mark_ids
     CACHE 1;
 
 ALTER SEQUENCE bgops.mark_ids OWNED BY bgops.marks.id;
+
+CREATE TABLE bgops.notifications (
+    operation_id bigint NOT NULL,
+    event text NOT NULL,
+    happened_at timestamp with time zone NOT NULL,
+    name text,
+    attempts integer DEFAULT 0 NOT NULL,
+    due_at timestamp with time zone DEFAULT now(),
+    expires_at timestamp with time zone DEFAULT (now() + '1 day'::interval) NOT NULL
+);
+
+COMMENT ON TABLE bgops.notifications IS 'Events for the receiver in [notify]. They are recorded whether or not there is one.';
+
+COMMENT ON COLUMN bgops.notifications.happened_at IS 'For a stall, when it began, so that each stall has one row.';
+
+COMMENT ON COLUMN bgops.notifications.due_at IS 'When a runner may next try to send it, or NULL once it is dealt with.';
 
 CREATE SEQUENCE bgops.operation_ids
     START WITH 1
@@ -1525,6 +1579,9 @@ ALTER TABLE ONLY bgops.identities
 ALTER TABLE ONLY bgops.marks
     ADD CONSTRAINT marks_pkey PRIMARY KEY (target, is_background, id);
 
+ALTER TABLE ONLY bgops.notifications
+    ADD CONSTRAINT notifications_pkey PRIMARY KEY (operation_id, event, happened_at);
+
 ALTER TABLE ONLY bgops.partitions
     ADD CONSTRAINT partitions_pkey PRIMARY KEY (number);
 
@@ -1585,23 +1642,39 @@ CREATE INDEX marks_by_key ON bgops.marks USING btree (target, key);
 
 CREATE INDEX marks_by_operation ON bgops.marks USING btree (operation_id) WHERE (operation_id IS NOT NULL);
 
+CREATE INDEX notifications_by_expiry ON bgops.notifications USING btree (expires_at);
+
+CREATE INDEX notifications_due ON bgops.notifications USING btree (due_at) WHERE (due_at IS NOT NULL);
+
 CREATE INDEX operations_blocked ON ONLY bgops.background_operation_workers USING btree (blocked_by) WHERE (blocked_by IS NOT NULL);
 
 CREATE INDEX operations_by_status ON ONLY bgops.background_operation_workers USING btree (status, id);
 
 CREATE INDEX operations_due ON ONLY bgops.background_operation_workers USING btree (due_at) INCLUDE (id, partition, handler) WHERE (due_at IS NOT NULL);
 
+CREATE INDEX operations_ended ON ONLY bgops.background_operation_workers USING btree (finished_at, id) WHERE (finished_at IS NOT NULL);
+
 CREATE INDEX operations_in_line ON ONLY bgops.background_operation_workers USING gin (((family || writes))) WITH (fastupdate=off) WHERE (ordered AND (finished_at IS NULL));
 
 CREATE INDEX operations_running ON ONLY bgops.background_operation_workers USING btree (id) WHERE ((status = ANY (ARRAY[1, 2])) AND (due_at IS NULL));
+
+CREATE INDEX operations_sweeping ON ONLY bgops.background_operation_workers USING btree (split_part(handler, 'reconciler:'::text, 2), id) WHERE (handler ~~ '%reconciler:%'::text);
 
 CREATE INDEX operations_swept ON ONLY bgops.background_operation_workers USING btree (handler, id) WHERE ((status = 3) AND (handler ~~ 'reconciler:%'::text));
 
 CREATE INDEX undo_records_by_expiry ON bgops.undo_records USING btree (expires_at) WHERE (state = 'kept'::text);
 
+CREATE TRIGGER end_planned_wait BEFORE UPDATE OF status, blocked_by ON bgops.background_operation_workers FOR EACH ROW WHEN (((old.waiting_kind = 'window'::text) OR (old.blocked_by IS NOT NULL))) EXECUTE FUNCTION bgops.end_planned_wait();
+
+CREATE TRIGGER end_planned_wait BEFORE UPDATE OF paused_at ON bgops.control FOR EACH ROW WHEN ((old.paused_at IS NOT NULL)) EXECUTE FUNCTION bgops.end_planned_wait();
+
 CREATE TRIGGER erase_statement BEFORE UPDATE ON bgops.identities FOR EACH ROW WHEN (((new.operation IS NOT NULL) AND ((new.identity !~~ 'name:%'::text) OR (new.verified_at IS NOT NULL)))) EXECUTE FUNCTION bgops.erase_statement();
 
 CREATE TRIGGER keep_replaced AFTER UPDATE OF operation_id ON bgops.identities FOR EACH ROW WHEN ((new.operation_id <> old.operation_id)) EXECUTE FUNCTION bgops.keep_replaced();
+
+CREATE TRIGGER record_full_name BEFORE INSERT ON bgops.background_operation_workers FOR EACH ROW EXECUTE FUNCTION bgops.record_full_name();
+
+CREATE TRIGGER record_notification AFTER UPDATE OF status ON bgops.background_operation_workers FOR EACH ROW WHEN (((new.status <> old.status) AND ((new.status = ANY (ARRAY[3, 4])) OR (new.paused_by <> ALL (ARRAY['person'::text, 'interrupt'::text]))))) EXECUTE FUNCTION bgops.record_notification();
 
 CREATE POLICY readers_of_the_source ON bgops.saved_rows FOR SELECT USING ((EXISTS ( SELECT
    FROM (pg_class c

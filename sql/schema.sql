@@ -94,7 +94,7 @@ FROM pg_class WHERE oid = 'bgops.control'::regclass;
 GRANT USAGE ON SCHEMA bgops TO %(role)s;
 GRANT SELECT ON ALL TABLES IN SCHEMA bgops TO %(role)s;
 GRANT INSERT, UPDATE, DELETE ON
-    bgops.background_operation_workers, bgops.background_operation_jobs, bgops.events, bgops.identities,
+    bgops.background_operation_workers, bgops.background_operation_jobs, bgops.events, bgops.identities, bgops.notifications,
     bgops.control, bgops.pools, bgops.slots, bgops.runners, bgops.recurring, bgops.marks,
     bgops.registries, bgops.followed, bgops.reconcilers, bgops.samples, bgops.changed_rows,
     bgops.steps, bgops.partly_deleted, bgops.undo_records TO %(role)s;

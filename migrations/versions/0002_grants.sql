@@ -11,12 +11,14 @@ BEGIN
         WHERE oid = 'bgops.alembic_version'::regclass
         UNION ALL
         SELECT 'TABLE', name, relowner, relacl
-        FROM pg_class, unnest(ARRAY['bgops.changed_rows', 'bgops.steps', 'bgops.partly_deleted', 'bgops.undo_records']) AS name
+        FROM pg_class, unnest(ARRAY['bgops.notifications',
+                                    'bgops.changed_rows', 'bgops.steps', 'bgops.partly_deleted', 'bgops.undo_records']) AS name
         WHERE oid = 'bgops.slots'::regclass
         UNION ALL
         SELECT 'ROUTINE', new.oid::regprocedure::text, model.proowner, model.proacl
         FROM pg_proc model, pg_proc new
         WHERE model.oid = 'bgops.note'::regproc AND new.pronamespace = model.pronamespace AND new.proname IN (
+            'record_notification', 'end_planned_wait', 'record_full_name',
             'set_status', 'first_release_wait_kind', 'with_parents', 'wake_jobs', 'describe_collation', 'key_order',
             'key_order_change', 'lock_job', 'standby_wait', 'is_published', 'delete_expired', 'erase_statement',
             'concatenated', 'stage', 'free_staged_rows', 'children_first', 'add_written', 'sum_written', 'reopen',

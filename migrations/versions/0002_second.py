@@ -24,6 +24,8 @@ _PARTS = (
     "batches",
     "views",
     "retention",
+    "notifications",
+    "overview",
     "grants",
 )
 
