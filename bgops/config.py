@@ -4,11 +4,12 @@ import os
 import re
 import tomllib
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
 from zoneinfo import ZoneInfo
 
 from bgops import options, units
@@ -29,6 +30,7 @@ STORED: dict[str, Callable[[str], float]] = {
     "retention": above_zero(units.parse_duration),
 }
 _WORK = ("sql", "handler", "reconcile", "resync", "reverify")
+_DEFAULT_EVENTS = ("failed", "paused", "stalled")
 _CRON_NAMES = {
     "@hourly": "0 * * * *",
     "@daily": "0 0 * * *",
@@ -52,6 +54,24 @@ class Recurring:
 
 
 @dataclass(frozen=True)
+class Notify:
+    url: str = field(repr=False)
+    events: tuple[str, ...] = _DEFAULT_EVENTS
+
+    def address(self) -> str:
+        """The URL with its variables filled in. It is a secret, so the error does not repeat it."""
+        url = expand(self.url, "notify.url").strip()
+        with suppress(ValueError):
+            parts = urlsplit(url)
+            is_http = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+            if is_http and re.fullmatch("[!-~]+", url):
+                return url
+        raise InvalidOption(
+            "notify.url is malformed; write https://host/path, and percent-encode spaces and accents"
+        )
+
+
+@dataclass(frozen=True)
 class Database:
     name: str = DEFAULT_DATABASE
     url: str | None = field(default=None, repr=False)
@@ -60,6 +80,7 @@ class Database:
     pacing: Mapping[str, str] = field(default_factory=dict)
     ignore_replicas: tuple[str, ...] = ()
     recurring: tuple[Recurring, ...] = ()
+    notify: Notify | None = None
     is_named: bool = False  # whether the user named it
     is_default: bool = True  # `main`, or else the first: used by whatever names no database
 
@@ -73,6 +94,7 @@ class Database:
 class Config:
     databases: tuple[Database, ...] = (Database(),)
     imports: tuple[str, ...] = ()
+    notify: Notify | None = None
 
     def select(self, name: str | None = None, url: str | None = None) -> list[Database]:
         """Returns the databases that `--database` and `--url` select, each with its URL filled in."""
@@ -82,12 +104,12 @@ class Config:
                 raise InvalidOption("--url is empty; give a connection string, or leave the option out")
             # A configured database's settings and recurring work must not be applied to an unrelated --url.
             if not chosen or (name is None and (len(chosen) > 1 or chosen[0].url not in (None, url))):
-                return [Database(name or DEFAULT_DATABASE, url, is_named=bool(name))]
-            return [replace(chosen[0], url=url)]
+                return [Database(name or DEFAULT_DATABASE, url, notify=self.notify, is_named=bool(name))]
+            return [replace(chosen[0], url=url, notify=self.notify)]
         if not chosen:
             names = ", ".join(database.name for database in self.databases)
             raise InvalidOption(f"no database is configured as {name!r}; use one of {names}, or give --url")
-        return [replace(database, url=_url(database)) for database in chosen]
+        return [replace(database, url=_url(database), notify=self.notify) for database in chosen]
 
 
 def _url(database: Database) -> str:
@@ -171,7 +193,7 @@ def _names(table: Mapping[str, Any], key: str) -> tuple[str, ...]:
 
 
 def _config(document: Mapping[str, Any]) -> Config:
-    reject_unknown(document, ("imports", "databases", "recurring"), "key")
+    reject_unknown(document, ("imports", "databases", "recurring", "notify"), "key")
     databases = {}
     tables = _table(document, "databases") or {DEFAULT_DATABASE: {}}
     for name in tables:
@@ -192,7 +214,23 @@ def _config(document: Mapping[str, Any]) -> Config:
             reject_unknown([home], databases, "database")
             recurring = (*databases[home].recurring, _recurring(name, entry))
             databases[home] = replace(databases[home], recurring=recurring)
-    return Config(tuple(databases.values()), _names(document, "imports"))
+    return Config(tuple(databases.values()), _names(document, "imports"), _notify(document))
+
+
+def _notify(document: Mapping[str, Any]) -> Notify | None:
+    if "notify" not in document:
+        return None
+    table = _table(document, "notify")
+    with _inside("[notify]"):
+        reject_unknown(table, ("url", "on"), "key")
+        if (url := _text(table, "url")) is None:
+            raise InvalidOption('url is missing; add a line such as url = "${SLACK_WEBHOOK}"')
+        notify = Notify(url, _names(table, "on") if "on" in table else _DEFAULT_EVENTS)
+        reject_unknown(notify.events, (*_DEFAULT_EVENTS, "finished"), "event")
+        # A variable need only be set where a runner runs.
+        if "${" not in url:
+            notify.address()
+    return notify
 
 
 def _database(name: str, table: Mapping[str, Any]) -> Database:

@@ -4,21 +4,43 @@ import math
 import time
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
+from typing import ClassVar
 
 from bgops.config import Database
 from bgops.db.session import Connection
 from bgops.errors import DatabaseError, Error
 from bgops.runner import recurring, retention
 from bgops.runner.imported import Imported
+from bgops.runner.notifier import RECEIVER_TIMEOUT, Notifier
 from bgops.runner.scheduler import Scheduler
 from bgops.runner.upkeep import Task
 from bgops.store import operations
 from bgops.store.slots import Survey
 
 _WATCH_EVERY = 0.25
+# A Celery worker outlives its task, so the task need not wait for the receiver.
+_CELERY_NOTIFIER_WAIT = 0.2
 
 
-class _WholeQueue(Scheduler):
+class _Notifying(Scheduler):
+    """Sends notifications while it runs, if the config asks for them."""
+
+    # How long its exit may wait for the last of them. Its slots are given up by then.
+    notifier_wait: ClassVar[float] = RECEIVER_TIMEOUT + 1
+
+    def run(self) -> None:
+        if self.database.notify is None:
+            super().run()
+            return
+        notifier = Notifier(self.database.notify, self.connections, self._log, self._imported.code)
+        notifier.start()
+        try:
+            super().run()
+        finally:
+            notifier.finish(self.notifier_wait)
+
+
+class _WholeQueue(_Notifying):
     """Works any operation, registry and reconciler, and fires recurring entries."""
 
     def _served(self) -> Imported:
@@ -75,8 +97,11 @@ class CronPass(_WholeQueue):
         return False
 
 
-class OneOperation(Scheduler):
+class OneOperation(_Notifying):
     """`bgops run` and `finalize`, which work one operation and its predecessors until it ends or needs a person."""
+
+    # A person or a deploy is waiting for the command.
+    notifier_wait = 2.0
 
     def __init__(
         self,
@@ -132,6 +157,8 @@ class OneOperation(Scheduler):
 class CeleryPick(CronPass):
     """Sends each pick to a Celery worker instead of working it."""
 
+    notifier_wait = _CELERY_NOTIFIER_WAIT
+
     def __init__(self, database: Database, imported: Imported, send: Callable[[str, int], None]) -> None:
         super().__init__(database, imported)
         self._send = send
@@ -151,6 +178,7 @@ class CeleryPick(CronPass):
 class CelerySlice(OneOperation):
     """Takes one slot for the operation if it can have one now, and exits when it gives that up."""
 
+    notifier_wait = _CELERY_NOTIFIER_WAIT
     _has_claimed = False
 
     def _served(self) -> Imported:

@@ -1,0 +1,42 @@
+"""Events that wait to be sent to the receiver in `[notify]`."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from bgops.db.session import Session
+from bgops.store import layout
+
+STALLED_AFTER_MINUTES = 20
+
+
+@dataclass(frozen=True)
+class Notification:
+    operation_id: int
+    event: str
+    happened_at: str
+    name: str | None
+    attempts: int
+
+
+def record_stalls(session: Session, code: Collection[str]) -> None:
+    """`code` is what this runner has imported."""
+    session.rows(
+        "notifications.record_stalls", seconds=60 * STALLED_AFTER_MINUTES, handlers=layout.handler_names(code)
+    )
+
+
+def claim(session: Session, events: Collection[str], seconds: float) -> Notification | None:
+    """Takes the next that is due, and keeps other runners from it for so many seconds."""
+    row = session.row("notifications.claim", events=list(events), seconds=seconds)
+    return Notification(**row) if row else None
+
+
+def settle(session: Session, claimed: Notification, *, retry_in: float | None) -> None:
+    """Records that it was sent, or else when to try again."""
+    session.rows(
+        "notifications.settle",
+        id=claimed.operation_id,
+        event=claimed.event,
+        happened_at=claimed.happened_at,
+        seconds=retry_in,
+    )
