@@ -20,6 +20,9 @@ def findings(config: Config, name: str | None, url: str | None, modules: Sequenc
 
     report = Report()
     imported = _import(report, modules)
+    if config.notify:
+        with report.about("notify"):
+            config.notify.address()
     yield from report.findings
     for each in names:
         report, connection = Report(each), None
