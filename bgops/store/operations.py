@@ -5,6 +5,7 @@ import json
 import os
 import socket
 from collections.abc import Mapping, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass
 from enum import IntEnum
 from functools import cache
@@ -94,9 +95,13 @@ def _user_and_host() -> str:
     return f"{user}@{socket.gethostname()}".encode("ascii", "replace").decode()
 
 
+# What the history adds about how a command came, such as " in the dashboard".
+CHANNEL = ContextVar("channel", default="")
+
+
 def client() -> str:
     """Who is at this end of the connection, for the history."""
-    return f"{_user_and_host()} pid {os.getpid()}"
+    return f"{_user_and_host()} pid {os.getpid()}{CHANNEL.get()}"
 
 
 def insert(
