@@ -41,7 +41,7 @@ def measure() -> Iterator[Figure]:
             with filled(cluster, FEW, mix) as few, filled(cluster, MANY, mix) as many:
                 small, large = start_web(few)[1], start_web(many)[1]
                 middle = f"{large}databases/main?after={max(mix, key=mix.__getitem__)}-{MANY // 2}"
-                for address, rows in ((small, 20), (large, 20), (middle, 50)):
+                for address, rows in ((small, 23), (large, 23), (middle, 50)):
                     require(fetch(address).count('<tr id="operation-') == rows, f"{rows} rows at {address}")
                 require(
                     f" {MANY}.0\n" in fetch(f"{large}metrics"), "a batch for each operation in the metrics"
@@ -56,4 +56,8 @@ def measure() -> Iterator[Figure]:
                     note=f"{took['many']:.0f} ms against {took['few']:.0f} ms",
                 )
                 yield Figure(f"a page from the middle of {MANY:,}, {name}", took["middle"], "ms")
+                # Only the oldest operation has this name, so the search reads them all.
+                search = f"{large}databases/main?search=first"
+                require(fetch(search).count('<tr id="operation-') == 1, f"one row at {search}")
+                yield Figure(f"a search of {MANY:,}, {name}", typical(search, 5), "ms", at_most=1000)
                 yield Figure(f"a scrape of {MANY:,}, {name}", typical(f"{large}metrics", 3), "ms")

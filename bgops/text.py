@@ -8,6 +8,16 @@ from bgops.errors import InvalidOption
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 _URL_PASSWORD = re.compile(r"(://[^\s:/]*:)\S*@")
 _KEYWORD_PASSWORD = re.compile(r"(password\s*=\s*)('(?:[^'\\]|\\.)*'|[^\s&]+)")
+# These two stop at a quote, and the second needs two settings with no comma between them, so neither matches SQL.
+_URL_IN_TEXT = re.compile(
+    r"""(://[^\s:/'"]*:)[^\s/'"]*(?=@)|(://[^\s'"?]*\?(?:[^\s'"&]*&)*password=)[^\s'"&]+"""
+)
+_VALUE = r"""(?:'(?:[^'\\]|\\.)*'|[^\s'"]*[^\s'",])"""
+_KEYWORDS = r"host|hostaddr|port|dbname|user|password|service|ssl\w+|connect_timeout|application_name"
+_SETTING = rf"\b(?:{_KEYWORDS}) ?= ?{_VALUE}"
+_SETTINGS_IN_TEXT = re.compile(rf"{_SETTING}(?: +{_SETTING})+")
+_PASSWORD_SETTING = re.compile(rf"(password ?= ?){_VALUE}")
+_COMMAND = re.compile(r"\b(bgops [a-z]+ )(\d+)(?![\w:])|\bbgops (?:(?:pause|resume) --all|install)\b")
 
 
 def decode(data: bytes, source: str) -> str:
@@ -34,6 +44,20 @@ def one_line(text: str, width: int | None = None) -> str:
 def redact(text: str) -> str:
     """Hides the password of any connection string that a message repeats."""
     return _KEYWORD_PASSWORD.sub(r"\1***", _URL_PASSWORD.sub(r"\1***@", text))
+
+
+def mask_connection_strings(text: str) -> str:
+    """Like `redact`, but for text that may be SQL: it changes nothing outside a connection string."""
+    text = _URL_IN_TEXT.sub(lambda match: f"{match[1] or match[2]}***", text)
+    return _SETTINGS_IN_TEXT.sub(lambda match: _PASSWORD_SETTING.sub(r"\1***", match[0]), text)
+
+
+def with_database(text: str, database: str) -> str:
+    """Adds the database to the commands that a message suggests. A database does not know its own configured name."""
+    return _COMMAND.sub(
+        lambda match: f"{match[1]}{database}:{match[2]}" if match[2] else f"{match[0]} --database {database}",
+        text,
+    )
 
 
 def plural(count: int, noun: str) -> str:

@@ -248,14 +248,5 @@ SELECT coalesce((SELECT to_jsonb(o) FROM bgops.operations o WHERE id = %(id)s),
                 (SELECT outcome || coalesce((SELECT to_jsonb(u) FROM bgops.undo_states u WHERE operation_id = %(id)s), '{}')
                  FROM bgops.identities WHERE operation_id = %(id)s));
 
--- name: reports
--- Every operation that has not ended, and the latest `ended` that have.
-SELECT to_jsonb(o) AS report
-FROM bgops.operations o
-WHERE finished_at IS NULL OR id >= (
-    SELECT min(id) FROM (SELECT id FROM bgops.background_operation_workers
-                         WHERE finished_at IS NOT NULL ORDER BY id DESC LIMIT %(ended)s) AS latest)
-ORDER BY id;
-
 -- name: history
 SELECT to_jsonb(happened_at) AS at, actor, event, detail FROM bgops.events WHERE operation_id = %(id)s ORDER BY id;

@@ -6,6 +6,9 @@
 SELECT extract(epoch FROM now())::float8 AS now, paused_by,
        extract(epoch FROM greatest(now(), runner_seen_at) - runner_seen_at)::float8 AS runner_seen_age,
        (SELECT count(*) FROM bgops.runners WHERE expires_at > now()) AS runners,
+       ARRAY(SELECT id FROM bgops.background_operation_workers w
+             WHERE status = 1 AND due_at IS NULL
+               AND NOT EXISTS (SELECT FROM bgops.slots WHERE operation_id = w.id AND expires_at > now())) AS abandoned,
        (SELECT jsonb_object_agg(name, jsonb_build_object('capacity', capacity, 'used', (
             SELECT count(*) FROM bgops.slots WHERE pool = name AND expires_at > now())))
         FROM bgops.pools) AS pools
@@ -18,28 +21,86 @@ SELECT name, (
         ORDER BY w.status, w.id LIMIT %(most)s) AS counted)
 FROM bgops.statuses s;
 
+-- name: matches
+-- A condition on an operation `w`. The text is not a pattern.
+(strpos(lower(concat_ws(E'\n', w.name, w.table_name, w.full_name, w.definition ->> 'text')),
+        lower(%(text)s)) > 0
+ OR w.step_count > 1 AND EXISTS (
+    SELECT FROM bgops.steps s
+    WHERE s.operation_id = w.id AND strpos(lower(concat_ws(E'\n', replace(s.full_name, '"', ''), s.statement)),
+                                           lower(%(text)s)) > 0));
+
 -- name: oldest_first
-(SELECT id, %(place)s AS place, id AS position FROM bgops.background_operation_workers
- WHERE status BETWEEN %(status)s AND %(status)s AND id > coalesce(%(after)s::bigint, 0)
+(SELECT id, %(place)s AS place, id AS position FROM bgops.background_operation_workers w
+ WHERE status BETWEEN %(status)s AND %(status)s AND id > coalesce(%(after)s::bigint, 0) AND %(matches)s
  ORDER BY status, id LIMIT %(limit)s);
 
 -- name: newest_first
-(SELECT id, %(place)s AS place, -id AS position FROM bgops.background_operation_workers
- WHERE status BETWEEN %(status)s AND %(status)s AND id < coalesce(%(after)s::bigint, 9223372036854775807)
+(SELECT id, %(place)s AS place, -id AS position FROM bgops.background_operation_workers w
+ WHERE status BETWEEN %(status)s AND %(status)s AND id < coalesce(%(after)s::bigint, 9223372036854775807) AND %(matches)s
  ORDER BY status DESC, id DESC LIMIT %(limit)s);
 
 -- name: page
--- The LIMIT in the last subquery makes the server evaluate the view only for this page's operations.
+SELECT ARRAY(SELECT id FROM (%(statuses)s) AS listed ORDER BY place, position LIMIT %(limit)s);
+
+-- name: latest_ended
+SELECT ARRAY(SELECT id FROM bgops.background_operation_workers w WHERE finished_at IS NOT NULL AND %(matches)s
+             ORDER BY finished_at DESC, id DESC LIMIT %(limit)s);
+
+-- name: reports
+-- Every operation that matches and has not ended, and the `ended` that ended last.
+WITH matching AS NOT MATERIALIZED (
+    SELECT id, finished_at FROM bgops.background_operation_workers w
+    WHERE status = ANY (%(statuses)s::smallint[]) AND %(matches)s
+)
+SELECT report
+FROM (SELECT id FROM matching WHERE finished_at IS NULL
+      UNION ALL
+      (SELECT id FROM matching WHERE finished_at IS NOT NULL ORDER BY finished_at DESC LIMIT %(ended)s)) AS listed,
+     LATERAL (SELECT to_jsonb(o) AS report FROM bgops.operations o WHERE o.id = listed.id LIMIT 1) AS o
+ORDER BY id;
+
+-- name: summaries
+-- The LIMIT makes the server evaluate the view only for these operations.
 SELECT o.*
-FROM (SELECT * FROM (%(statuses)s) AS listed ORDER BY place, position LIMIT %(limit)s) AS page, LATERAL (
-    SELECT id, name, "table", status, rows_changed, progress, rows_per_second, seconds_left, waiting_for,
+FROM unnest(%(ids)s::bigint[]) WITH ORDINALITY AS page (id, place), LATERAL (
+    SELECT id, name, "table", status, rows_changed, rows_examined, progress, rows_per_second, seconds_left, waiting_for,
+           waiting_kind, method, undone_by,
            -- In SQL_ASCII, left() counts bytes, so the last character may be incomplete.
            regexp_replace(left(error, 500), cut.tail, '') AS error,
            regexp_replace(left(statement, 500), cut.tail, '') AS statement,
            extract(epoch FROM now() - finished_at)::float8 AS ended_age
     FROM bgops.operations, (SELECT CASE getdatabaseencoding() WHEN 'SQL_ASCII' THEN '[^\x01-\x7f]+$' ELSE '$' END) AS cut (tail)
     WHERE id = page.id LIMIT 1) AS o
-ORDER BY place, position;
+ORDER BY place;
+
+-- name: circumstances
+-- What the pages show of operations beyond their reports.
+SELECT id, step_count, estimated_rows, extract(epoch FROM on_hold_until)::float8 AS held_until, full_name
+FROM bgops.background_operation_workers w WHERE id = ANY (%(ids)s::bigint[]);
+
+-- name: step_tables
+-- Each step's table, and the same with its schema, quoted only where that makes a difference.
+SELECT table_name, (SELECT string_agg(quote_ident(part), '.') FROM unnest(parse_ident(full_name)) AS part) AS full_name
+FROM bgops.steps WHERE operation_id = %(id)s ORDER BY number;
+
+-- name: lock_holders
+-- The oldest transactions whose lock on an operation's tables fits its wait. The server does not list row locks, so
+-- for those it is every transaction that has written or locked some row. Their queries may hold values, and are left out.
+WITH locks AS MATERIALIZED (
+    SELECT DISTINCT relation, pid, mode IN ('RowShareLock', 'RowExclusiveLock') AS is_for_rows FROM pg_locks
+    WHERE granted AND locktype = 'relation' AND mode NOT IN ('AccessShareLock', 'ShareUpdateExclusiveLock')
+      AND database = (SELECT oid FROM pg_database WHERE datname = current_database())
+)
+SELECT w.id, holder.*
+FROM bgops.background_operation_workers w, LATERAL (
+    SELECT pid, usename::text AS role, application_name AS application, extract(epoch FROM now() - xact_start)::float8 AS age
+    FROM pg_stat_activity
+    WHERE application_name NOT LIKE 'bgops%' AND pid IN (
+        SELECT pid FROM locks
+        WHERE relation = ANY ((w.family || w.writes)::oid[]) AND is_for_rows = (w.waiting_kind IS DISTINCT FROM 'table_lock'))
+    ORDER BY age(backend_xid) DESC, pid LIMIT 3) AS holder
+WHERE w.id = ANY (%(ids)s::bigint[]);
 
 -- name: samples
 -- Each operation's totals over time, starting from zero.
@@ -76,7 +137,8 @@ SELECT target, split_part(target, ':', 1) AS kind, substr(target, strpos(target,
        backlog.marks, coalesce(backlog.age, 0) AS mark_age, backlog.error,
        registries.relation::oid::bigint AS relation,
        coalesce(refreshes, 0) AS refreshes, coalesce(rows_written, 0) AS rows_written, sweep.id AS sweep,
-       (SELECT rows_changed FROM bgops.operations WHERE id = sweep.id) AS drift
+       (SELECT rows_changed FROM bgops.operations WHERE id = sweep.id) AS drift,
+       latest.id AS latest_sweep, latest.status AS latest_sweep_status
 FROM known
 CROSS JOIN LATERAL (
     SELECT count(*) AS marks, extract(epoch FROM now() - min(created_at))::float8 AS age, min(error) AS error
@@ -87,9 +149,17 @@ CROSS JOIN LATERAL (
     SELECT max(id) AS id FROM bgops.background_operation_workers
     WHERE status = 3 AND handler LIKE 'reconciler:%' AND handler = target
 ) AS sweep
+LEFT JOIN LATERAL (
+    SELECT id, (SELECT name FROM bgops.statuses WHERE status = w.status) AS status FROM bgops.background_operation_workers w
+    WHERE handler LIKE '%reconciler:%' AND split_part(handler, 'reconciler:', 2) = split_part(target, 'reconciler:', 2)
+    ORDER BY id DESC LIMIT 1
+) AS latest ON true
 LEFT JOIN bgops.registries ON target = 'registry:' || registries.name
 LEFT JOIN bgops.reconcilers ON target = 'reconciler:' || reconcilers.name
 ORDER BY target;
+
+-- name: registry_table
+SELECT relation::text FROM bgops.registries WHERE name = %(name)s;
 
 -- name: totals
 -- This is one statement, so that a partition is counted either in its jobs or as dropped. `progress_age`

@@ -48,5 +48,5 @@ def test_the_overview_never_cuts_a_statement_inside_a_character(db, padding):
     assert db.show(operation)["statement"] == statement
     with Connection(db.url) as connection:
         assert f"UPDATE t SET n = {padding}length('" in str(
-            overview.page(connection, [Status.QUEUED], None, 10)
+            overview.summaries(connection, overview.page(connection, [Status.QUEUED], 10))
         )

@@ -49,9 +49,9 @@ def test_the_overview_says_what_each_operation_waits_for(db):
     db.cli("finalize", "done")
     enqueue(db, "waiting")
     page = words(client(db).get("/"))
-    assert "2 waiting UPDATE t SET n = n + 1 queued" in page
+    assert "2 waiting public.t UPDATE t SET n = n + 1 queued" in page
     assert "There is no runner. Start bgops schedule." in page
-    assert "1 done UPDATE t SET n = n + 1 finished 100% 50 ended" in page
+    assert "1 done public.t UPDATE t SET n = n + 1 finished 100% 50 ended" in page
     assert "0 of 4 slots" in page
     db.cli("pause", "--all")
     assert "All work here was paused by app" in words(client(db).get("/"))
@@ -64,7 +64,7 @@ def test_an_operations_page_has_its_sql_chart_bad_keys_and_history(db):
     page = words(response)
     assert f"--skip-errors 1 {sql}" in page
     assert "Rows changed 49" in page
-    assert "1 bad key Key SQLSTATE Error 7 22012 division by zero" in page
+    assert "1 bad key Key Table SQLSTATE Error 7 public.t 22012 division by zero" in page
     assert re.search(r"History .* failed the rest is done.* active .* enqueued app", page)
     assert re.search(r'<path class="examined" d="M0 [\d.VH]+H100.00"', response.text)
 
@@ -87,7 +87,7 @@ def test_following_the_pages_meets_every_operation_once_with_trouble_first(db):
             yield from map(int, re.findall(r'<tr id="operation-main-(\d+)"', page))
             address = next(map(html.unescape, re.findall(r'rel="next" href="([^"]+)"', page)), None)
 
-    assert list(follow("/")) == [122, 123, 1, *range(62, 122), *range(61, 1, -1)]
+    assert list(follow("/databases/main")) == [122, 123, 1, *range(62, 122), *range(61, 1, -1)]
     assert list(follow("/databases/main?status=queued")) == [1, *range(62, 122)]
     copy_first_operation(db, finished=1000)
     assert "2 failed 61 queued 1,000+ finished" in words(web.get("/"))
@@ -123,15 +123,15 @@ def test_a_database_that_is_down_or_silent_is_shown_as_down_beside_the_others(db
         web = client(db, *(config.Database(name, url) for name, url in urls.items()))
         page = words(web.get("/"))
         assert "cannot connect" in words(web.get("/databases/ci/operations/1"), 503)
-    assert "Databases up 1 of 4" in page
+    assert "Databases up 2 of 4" in page
     assert "1 alive" in page
     assert "ci down cannot connect" in page
     assert "sec down it did not answer" in page
-    assert "new down bgops is not installed" in page
+    assert "new not installed bgops is not installed" in page
     assert "hunter2" not in page
 
 
-def test_a_password_in_a_statement_is_masked(db):
+def test_the_password_of_a_connection_string_is_masked(db):
     enqueue(db, "links", sql="UPDATE t SET n = length('postgresql://app:hunter2@db/x')")
     for address in ("/", OPERATION):
         assert "length('postgresql://app:***@db/x')" in words(client(db).get(address))
@@ -151,7 +151,7 @@ def test_a_wrong_address_is_explained(db):
 def test_it_is_read_only_without_controls(db):
     enqueue(db, "kept")
     web = client(db)
-    assert "<form" not in web.get("/").text + web.get(OPERATION).text
+    assert 'method="post"' not in web.get("/").text + web.get(OPERATION).text
     assert "read-only. Start it with --controls" in words(web.post(f"{OPERATION}/cancel"), 403)
     assert db.show(1)["status"] == "queued"
 

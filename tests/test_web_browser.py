@@ -3,19 +3,10 @@
 import pytest
 from psycopg import sql
 
-from tests.support.browser import find_chromium, new_tab, running_chromium
+from tests.support.browser import new_tab
 from tests.support.dashboard import TABLE, enqueue, start_web
-from tests.support.fixtures.environment import missing
 
 MARKUP = "</title></pre><b class=mine>bold</b><script>alert(1)</script>{{7*7}}"
-
-
-@pytest.fixture(scope="module")
-def chromium():
-    if find_chromium() is None:
-        missing("Chromium")
-    with running_chromium() as browser:
-        yield browser
 
 
 @pytest.fixture

@@ -8,10 +8,12 @@ from typing import Generic, TypeVar
 
 from bgops import options
 from bgops.config import Database
+from bgops.db.quoting import Sql, identifier
 from bgops.db.session import BOOKKEEPING, Connection, Row, Session
 from bgops.errors import DatabaseError, Error
 from bgops.pacing.clock import next_tick
 from bgops.registry import census
+from bgops.registry import table as registry_table
 from bgops.schema.version import require_schema
 from bgops.store import overview
 
@@ -19,6 +21,7 @@ T = TypeVar("T")
 
 # This is half of Prometheus's default scrape timeout.
 _TIMEOUT = 5
+_REMOVED_ENTRY_SHOWN_FOR = 24 * 3600
 _SETTINGS = {**BOOKKEEPING, "statement_timeout": f"{_TIMEOUT}s", "TimeZone": "UTC"}
 
 
@@ -74,19 +77,24 @@ class Watcher:
         return name in self._overdue and self._overdue[name].is_alive()
 
 
-def recurring_entries(session: Session, database: Database, now: float) -> list[Row]:
+def recurring_entries(session: Session, database: Database, vitals: overview.Vitals) -> list[Row]:
     """The config's entries or, if it has none, those that runners have recorded. `due_in` is in seconds."""
     stored = {row["name"]: row for row in overview.recurring(session)}
-    unticked: Row = {"ticked_at": now, "operation_id": None, "status": None, "error": None}
+    unticked: Row = {"ticked_at": vitals.now, "operation_id": None, "status": None, "error": None}
     configured: list[Row] = [
         stored.get(entry.name, unticked)
         | {"name": entry.name, "cron": entry.cron, "timezone": entry.zone.key}
         for entry in database.recurring
     ]
-    return [
-        row | {"due_in": next_tick(row["cron"], options.time_zone(row["timezone"]), row["ticked_at"]) - now}
-        for row in configured or stored.values()
-    ]
+    entries = []
+    for row in configured or stored.values():
+        due_in = next_tick(row["cron"], options.time_zone(row["timezone"]), row["ticked_at"]) - vitals.now
+        # A runner that had the entry would have run it, or recorded why it could not.
+        was_passed_over = vitals.runner_seen_age is not None and vitals.runner_seen_age + 60 < -due_in
+        is_removed = was_passed_over and not configured and row["error"] is None
+        if not is_removed or -due_in < _REMOVED_ENTRY_SHOWN_FOR:
+            entries.append(row | {"due_in": due_in, "is_removed": is_removed})
+    return entries
 
 
 def registries_and_reconcilers(session: Session) -> tuple[list[Row], list[Row]]:
@@ -94,6 +102,15 @@ def registries_and_reconcilers(session: Session) -> tuple[list[Row], list[Row]]:
     found = overview.targets(session)
     registries = [row | _census(session, row["relation"]) for row in found if row["kind"] == "registry"]
     return registries, [row for row in found if row["kind"] == "reconciler"]
+
+
+def registry_failures(session: Session, name: str, limit: int) -> list[Row] | None:
+    """Up to `limit` failed syncs, and as many failed verifications. None if there is no such registry."""
+    if (label := overview.registry_table(session, name)) is None:
+        return None
+    table, key, _ = registry_table.find(session, label, ("state", "verification_state"))
+    source = Sql(identifier(table.schema, table.name))
+    return session.rows("registry.failures", table=source, key=Sql(identifier(key)), limit=limit)
 
 
 def _census(session: Session, relation: int | None) -> Row:

@@ -19,29 +19,53 @@ from bgops.cli.arguments import (
 )
 from bgops.config import Database
 from bgops.errors import DatabaseError
-from bgops.text import one_line
+from bgops.text import one_line, with_database
 
 if TYPE_CHECKING:
     from bgops.store.reports import Operation
 
 _LATEST_ENDED = 20
+# They are spelled out so that --help need not load the driver.
+_STATUSES = ("queued", "active", "held", "paused", "failed", "finished", "cancelled")
 
 
 @click.command("list")
 @click.option(
     "--all", "everything", is_flag=True, help=f"Show all that have ended, not only the last {_LATEST_ENDED}."
 )
+@click.option(
+    "--status",
+    "statuses",
+    type=click.Choice(_STATUSES, case_sensitive=False),
+    metavar="STATUS",
+    multiple=True,
+    help=f"Show only those with this status: {', '.join(_STATUSES)}. Repeatable.",
+)
+@click.option(
+    "--search", metavar="TEXT", help="Show only those with this text in their name, table or statement."
+)
 @click.option("--watch", is_flag=True, help="Keep the list up to date until Ctrl-C.")
 @json_flag
 @connecting
-def list_command(target: Target, everything: bool, watch: bool, as_json: bool) -> int:
+def list_command(
+    target: Target,
+    everything: bool,
+    statuses: tuple[str, ...],
+    search: str | None,
+    watch: bool,
+    as_json: bool,
+) -> int:
     """List operations, with their progress and what they wait for."""
     from bgops.store import control, reports
+    from bgops.store.operations import Status
+
+    wanted = [Status[status.upper()] for status in statuses]
 
     def read(database: Database) -> tuple[list["Operation"], str | None]:
         with connect(database) as connection:
             ended = None if everything or as_json else _LATEST_ENDED
-            return reports.reports(connection, database.name, ended=ended), control.paused_by(connection)
+            listed = reports.reports(connection, database.name, ended=ended, statuses=wanted, search=search)
+            return listed, control.paused_by(connection)
 
     databases = target.every()
     while True:
@@ -57,12 +81,14 @@ def list_command(target: Target, everything: bool, watch: bool, as_json: bool) -
         operations = [operation for listed, _ in found.values() for operation in listed]
         if as_json:
             output.say_json(operations)
+        elif found and not operations:
+            output.say("no operations match" if statuses or search else "no operations")
         elif found:
             output.say(_listing(operations, qualified=len(databases) > 1))
         for name, (_, paused_by) in found.items():
             if paused_by:
                 output.remark(
-                    f"all of {name} was paused by {paused_by}; to continue, run: bgops resume --all"
+                    f"all of {name} was paused by {paused_by}; to continue, run: bgops resume --all --database {name}"
                 )
         if not watch:
             return code
@@ -70,8 +96,10 @@ def list_command(target: Target, everything: bool, watch: bool, as_json: bool) -
 
 
 def _listing(operations: list["Operation"], *, qualified: bool) -> str:
-    if not operations:
-        return "no operations"
+    def why(operation: "Operation") -> str:
+        text = (operation.error if operation.status == "failed" else operation.waiting_for) or ""
+        return with_database(text, operation.database) if qualified else text
+
     rows = (
         [
             f"{o.database}:{o.id}" if qualified else str(o.id),
@@ -81,7 +109,7 @@ def _listing(operations: list["Operation"], *, qualified: bool) -> str:
             output.percent(o),
             f"{o.rows_changed:,}",
             output.time_left(o),
-            one_line(o.error or "" if o.status == "failed" else o.waiting_for or "", 100),
+            one_line(why(o), 100),
         ]
         for o in operations
     )

@@ -9,16 +9,16 @@ from bgops.db.session import Row, Session
 from bgops.store.operations import Status
 from bgops.waits import WaitKind
 
-# Active and failed operations are listed first.
-ORDER = (
-    Status.ACTIVE,
-    Status.FAILED,
-    Status.HELD,
-    Status.PAUSED,
-    Status.QUEUED,
-    Status.FINISHED,
-    Status.CANCELLED,
+# The order of a listing. Operations that share the slots change status every few seconds, so those statuses are one
+# group, in which an operation keeps its place.
+GROUPS = (
+    (Status.FAILED,),
+    (Status.ACTIVE, Status.HELD, Status.QUEUED),
+    (Status.PAUSED,),
+    (Status.FINISHED,),
+    (Status.CANCELLED,),
 )
+ORDER = tuple(status for group in GROUPS for status in group)
 MOST_MARKS = 10_000
 # A bitmap scan reads every row that matches, where an index scan stops at the query's LIMIT.
 PLANNING = {"enable_bitmapscan": "off", "jit": "off"}
@@ -30,6 +30,7 @@ class Vitals:
     paused_by: str | None
     runner_seen_age: float | None
     runners: int
+    abandoned: list[int]  # operations that are stored as active, but whose runner has stopped answering
     pools: dict[str, dict[str, int]]  # each one's `capacity`, and the slots `used`
 
 
@@ -50,22 +51,62 @@ def counts(session: Session, most: int | None = None) -> dict[str, int]:
     return {str(status): found[str(status)] for status in ORDER}
 
 
+def matches(search: str | None) -> Sql:
+    """A condition on an operation `w`: that its name, table or statement has this text, in any case."""
+    return Sql(query("overview.matches", text=search) if search else "true")
+
+
 def page(
-    session: Session, statuses: Sequence[Status], after: tuple[Status, int] | None, limit: int
-) -> list[Row]:
-    """Lists operations by status: oldest first for unfinished statuses, and newest first for final ones."""
-    first, last_seen = after or (statuses[0], None)
+    session: Session,
+    statuses: Collection[Status],
+    limit: int,
+    *,
+    search: str | None = None,
+    beyond: tuple[Status, int] | None = None,
+    backwards: bool = False,
+) -> list[int]:
+    """Lists ids by group: oldest first if unfinished, and newest first if ended. `backwards` reverses it all."""
+    groups = GROUPS[::-1] if backwards else GROUPS
+    first = next(n for n, group in enumerate(groups) if beyond is None or beyond[0] in group)
     arms = (
         query(
-            "overview.newest_first" if status.is_final else "overview.oldest_first",
+            "overview.oldest_first" if status.is_final == backwards else "overview.newest_first",
             place=place,
             status=int(status),
-            after=last_seen if status is first else None,
+            after=beyond[1] if beyond and place == 0 else None,
+            matches=matches(search),
             limit=limit,
         )
-        for place, status in enumerate(statuses[statuses.index(first) :])
+        for place, group in enumerate(groups[first:])
+        for status in group
+        if status in statuses
     )
-    return session.rows("overview.page", statuses=Sql("\nUNION ALL\n".join(arms)), limit=limit)
+    return list(session.value("overview.page", statuses=Sql("\nUNION ALL\n".join(arms)), limit=limit))
+
+
+def latest_ended(session: Session, limit: int, search: str | None) -> list[int]:
+    return list(session.value("overview.latest_ended", limit=limit, matches=matches(search)))
+
+
+def summaries(session: Session, operations: Sequence[int]) -> list[Row]:
+    return session.rows("overview.summaries", ids=list(operations))
+
+
+def circumstances(session: Session, operations: Collection[int]) -> dict[int, Row]:
+    return {row["id"]: row for row in session.rows("overview.circumstances", ids=list(operations))}
+
+
+def step_tables(session: Session, operation: int) -> list[Row]:
+    return session.rows("overview.step_tables", id=operation)
+
+
+def lock_holders(session: Session, operations: Collection[int]) -> list[Row]:
+    return session.rows("overview.lock_holders", ids=list(operations)) if operations else []
+
+
+def registry_table(session: Session, name: str) -> str | None:
+    table: str | None = session.value("overview.registry_table", name=name)
+    return table
 
 
 def samples(session: Session, operations: Collection[int]) -> dict[int, list[Sample]]:

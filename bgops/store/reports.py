@@ -1,11 +1,11 @@
 """Operations as users see them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from bgops.db.session import Connection, Session
-from bgops.store import operations
+from bgops.store import operations, overview
 from bgops.stored import from_fields
 
 
@@ -58,11 +58,21 @@ def report(session: Session, operation: int, database: str) -> Operation:
     return _operation(found, database)
 
 
-def reports(connection: Connection, database: str, *, ended: int | None = None) -> list[Operation]:
-    """Every operation that has not ended, and the latest `ended` that have, or all of them."""
+def reports(
+    connection: Connection,
+    database: str,
+    *,
+    ended: int | None = None,
+    statuses: Collection[operations.Status] = (),
+    search: str | None = None,
+) -> list[Operation]:
+    """Of the operations that match, those that have not ended, and the `ended` that ended last, or all of them."""
+    wanted = [int(status) for status in statuses or operations.Status]
     # For a long list, the planner's estimate would start the JIT, which takes far longer than the query.
     with connection.transaction({"jit": "off"}, read_only=True):
-        rows = connection.rows("operations.reports", ended=ended)
+        rows = connection.rows(
+            "overview.reports", ended=ended, statuses=wanted, matches=overview.matches(search)
+        )
     return [_operation(row["report"], database) for row in rows]
 
 

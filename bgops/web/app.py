@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 
 from flask import Flask, Response, abort, redirect, render_template, request, url_for
@@ -10,16 +11,23 @@ from jinja2 import StrictUndefined
 from werkzeug.exceptions import HTTPException
 
 from bgops.api import control
-from bgops.api.status import Watcher
+from bgops.api.status import Watcher, registry_failures
 from bgops.config import Database
 from bgops.db.session import Connection
-from bgops.errors import Conflict, Error, InvalidOption, UnknownOperation
+from bgops.errors import Conflict, Error, InvalidOption, NotInstalled, UnknownOperation
 from bgops.schema.version import require_schema
 from bgops.store import identities, operations, overview
+from bgops.text import with_database
 from bgops.web import filters, guards, metrics, pages
 
 _STATUSES = {str(status): status for status in overview.ORDER}
-_CODES: dict[type[Error], int] = {UnknownOperation: 404, InvalidOption: 400, Conflict: 409}
+_PROBLEMS: dict[type[Error], tuple[int, str]] = {
+    UnknownOperation: (404, "Not found"),
+    InvalidOption: (400, "Refused"),
+    Conflict: (409, "Refused"),
+    NotInstalled: (503, "bgops is not installed"),
+}
+_MOST_FAILURES = 100
 _OPERATION = "/databases/<name>/operations/<reference>"
 
 
@@ -50,11 +58,12 @@ def create(databases: Sequence[Database], *, controls: bool = False, token: str 
 
     def listed(chosen: Sequence[Database], listing: pages.Listing) -> str:
         answers = watcher.read(chosen, partial(pages.database, listing=listing))
-        return render_template("overview.html", answers=answers, listing=listing)
+        uninstalled = [name for name, answer in answers.items() if isinstance(answer, NotInstalled)]
+        return render_template("overview.html", answers=answers, listing=listing, uninstalled=uninstalled)
 
     @app.get("/")
     def front() -> str:
-        return listed(databases, pages.Listing(is_summary=True))
+        return listed(databases, pages.Listing(search=_search(), is_summary=True))
 
     @app.get("/databases/<name>")
     def database(name: str) -> str:
@@ -67,6 +76,19 @@ def create(databases: Sequence[Database], *, controls: bool = False, token: str 
             raise answer
         return render_template("operation.html", **answer)
 
+    @app.get("/databases/<name>/registries/<path:registry>")
+    def failures(name: str, registry: str) -> str:
+        answer = watcher.read(
+            [named(name)], lambda session, _: registry_failures(session, registry, _MOST_FAILURES)
+        )[name]
+        if isinstance(answer, Error):
+            raise answer
+        if answer is None:
+            abort(404, "No runner has imported a registry of that name.")
+        return render_template(
+            "failures.html", name=name, registry=registry, failures=answer, most=_MOST_FAILURES
+        )
+
     @app.post(f"{_OPERATION}/<any(pause, resume, cancel, retry):command>")
     def steer(name: str, reference: str, command: str) -> ResponseReturnValue:
         if not controls:
@@ -75,7 +97,11 @@ def create(databases: Sequence[Database], *, controls: bool = False, token: str 
         with Connection(named(name).url or "") as connection:
             require_schema(connection)
             found = operations.load(connection, identities.resolve(connection, reference)).id
-            control.steer(connection, found, command)
+            channel = operations.CHANNEL.set(", from the dashboard")
+            try:
+                control.steer(connection, found, command)
+            finally:
+                operations.CHANNEL.reset(channel)
         return redirect(url_for("operation", name=name, reference=found), 303)
 
     @app.get("/metrics")
@@ -87,16 +113,25 @@ def create(databases: Sequence[Database], *, controls: bool = False, token: str 
     return app
 
 
+def _search() -> str | None:
+    search = request.args.get("search", "").strip()
+    if "\0" in search:
+        abort(400, "A search cannot have a NUL character in it.")
+    return search or None
+
+
 def _listing() -> pages.Listing:
-    status, after = request.args.get("status"), request.args.get("after")
+    status = request.args.get("status")
     if status is not None and status not in _STATUSES:
         abort(400, f"The status is one of {', '.join(_STATUSES)}.")
-    if after is None:
-        return pages.Listing(_STATUSES.get(status or ""))
-    place = re.fullmatch(rf"({status or '|'.join(_STATUSES)})-([0-9]{{1,18}})", after)
+    listing = pages.Listing(_STATUSES.get(status or ""), _search(), backwards="before" in request.args)
+    beyond = request.args.get("before" if listing.backwards else "after")
+    if beyond is None:
+        return listing
+    place = re.fullmatch(rf"({status or '|'.join(_STATUSES)})-([0-9]{{1,18}})", beyond)
     if place is None:
         abort(400, "There is no such page. Begin again from the first.")
-    return pages.Listing(_STATUSES.get(status or ""), (_STATUSES[place[1]], int(place[2])))
+    return replace(listing, beyond=(_STATUSES[place[1]], int(place[2])))
 
 
 def _explain_refusal(error: HTTPException) -> ResponseReturnValue:
@@ -105,7 +140,15 @@ def _explain_refusal(error: HTTPException) -> ResponseReturnValue:
 
 
 def _explain_error(error: Error) -> ResponseReturnValue:
-    code = _CODES.get(type(error), 503)
-    title = "The database is down" if code == 503 else "Not found" if code == 404 else "Refused"
-    is_transient = code == 503 and request.method == "GET"
-    return render_template("problem.html", title=title, message=error, is_transient=is_transient), code
+    code, title = _PROBLEMS.get(type(error), (503, "The database is down"))
+    where = request.view_args or {}
+    page = render_template(
+        "problem.html",
+        title=title,
+        message=with_database(str(error), where.get("name", "")),
+        is_transient=code == 503,
+        command=where.get("command"),
+        # A control's address cannot be fetched again, so the page follows its operation instead.
+        address="command" in where and url_for("operation", name=where["name"], reference=where["reference"]),
+    )
+    return page, code

@@ -7,15 +7,15 @@ from typing import Any
 from markupsafe import Markup
 
 from bgops.db.keys import format_key
-from bgops.text import one_line, plural, printable, redact
-from bgops.units import format_duration
+from bgops.text import mask_connection_strings, one_line, plural, printable, with_database
+from bgops.units import format_duration, format_size
 
 
 def as_text(value: object) -> object:
     """Applied to all that a template prints, before Jinja escapes it."""
     if isinstance(value, Markup):
         return value
-    return "" if value is None else printable(redact(str(value)))
+    return "" if value is None else printable(mask_connection_strings(str(value)))
 
 
 def _number(value: float, most: float = float("inf")) -> str:
@@ -47,4 +47,6 @@ FILTERS: dict[str, Callable[..., Any]] = {
     "one_line": one_line,
     "plural": plural,
     "short": _short,
+    "size": format_size,
+    "with_database": with_database,
 }

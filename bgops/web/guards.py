@@ -29,6 +29,15 @@ def _same(given: str | None, expected: str) -> bool:
     return hmac.compare_digest((given or "").encode(errors="replace"), expected.encode(errors="replace"))
 
 
+def _given_token() -> str | None:
+    scheme, _, value = request.headers.get("Authorization", "").partition(" ")
+    # Werkzeug would read a bearer token with "=" inside as a list of parameters.
+    if scheme.lower() == "bearer":
+        return value.strip()
+    given = request.authorization
+    return (given.password if given.type == "basic" else given.token) if given else None
+
+
 class Guards:
     def __init__(self, token: str | None) -> None:
         self._token = token
@@ -39,8 +48,7 @@ class Guards:
 
     def admit(self) -> None:
         if self._token:
-            given = request.authorization
-            if not given or not _same(given.password if given.type == "basic" else given.token, self._token):
+            if not _same(_given_token(), self._token):
                 raise Unauthorized(
                     "Give BGOPS_WEB_TOKEN as the password, with any user name, or as a bearer token.",
                     www_authenticate=WWWAuthenticate("basic", {"realm": "bgops", "charset": "UTF-8"}),

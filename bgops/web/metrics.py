@@ -67,7 +67,7 @@ def _of_operations(session: Session, database: Database) -> Iterator[Series]:
     for pool, slots in vitals.pools.items():
         yield "slots_used", {"pool": pool}, slots["used"]
         yield "slots_capacity", {"pool": pool}, slots["capacity"]
-    for entry in recurring_entries(session, database, vitals.now):
+    for entry in recurring_entries(session, database, vitals):
         yield "recurring_refused", {"entry": entry["name"]}, entry["error"] is not None
 
 

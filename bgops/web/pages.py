@@ -8,6 +8,7 @@ from bgops.db.session import Row, Session
 from bgops.store import identities, overview, reports
 from bgops.store.operations import Status
 from bgops.web import charts
+from bgops.web.presenting import present, present_history
 
 # Counting further would make the overview slower with every operation.
 MOST_COUNTED = 1000
@@ -19,38 +20,73 @@ class Listing:
     """Which of a database's operations to show. A summary is the short list of the front page."""
 
     status: Status | None = None
-    after: tuple[Status, int] | None = None
+    search: str | None = None
+    beyond: tuple[Status, int] | None = None  # the page begins after this operation, or ends before it
+    backwards: bool = False
     is_summary: bool = False
 
 
 def database(session: Session, database: Database, listing: Listing) -> Row:
     vitals = overview.vitals(session)
-    size = _SUMMARY if listing.is_summary else _PAGE
-    statuses = overview.ORDER if listing.status is None else [listing.status]
-    found = overview.page(session, statuses, listing.after, size + 1)
-    if listing.is_summary:
-        size = min(size, sum(row["ended_age"] is None for row in found) + _ENDED_IN_SUMMARY)
-    shown = found[:size]
-    samples = overview.samples(session, [row["id"] for row in shown if row["status"] == "active"])
+    ids, has_previous, has_next = (
+        _summary(session, listing) if listing.is_summary else _page(session, listing)
+    )
+    shown = present(session, overview.summaries(session, ids), database.name, vitals)
+    samples = overview.samples(session, [row["id"] for row in shown if row["shown_status"] == "active"])
     registries, reconcilers = registries_and_reconcilers(session)
+    counts = overview.counts(session, MOST_COUNTED + 1)
     return {
         "vitals": vitals,
-        "counts": overview.counts(session, MOST_COUNTED + 1),
+        "counts": counts | {"active": max(counts["active"] - len(vitals.abandoned), 0)},
         "operations": [row | {"chart": charts.throughput(samples.get(row["id"], []))} for row in shown],
-        "next": f"{shown[-1]['status']}-{shown[-1]['id']}" if len(found) > size else None,
-        "recurring": recurring_entries(session, database, vitals.now),
+        "previous": _place(shown[0]) if shown and has_previous else None,
+        "next": _place(shown[-1]) if shown and has_next else None,
+        "recurring": recurring_entries(session, database, vitals),
         "registries": registries,
         "reconcilers": reconcilers,
     }
 
 
+def _place(row: Row) -> str:
+    return f"{row['status']}-{row['id']}"
+
+
+def _summary(session: Session, listing: Listing) -> tuple[list[int], bool, bool]:
+    unfinished = [status for status in Status if not status.is_final]
+    found = overview.page(session, unfinished, _SUMMARY + 1, search=listing.search)
+    most_ended = _SUMMARY if listing.search else _ENDED_IN_SUMMARY
+    ended = overview.latest_ended(session, most_ended + 1, listing.search)
+    # An operation that ends between the two queries is in both.
+    ids = list(dict.fromkeys([*found[:_SUMMARY], *ended[:most_ended]]))
+    return ids, False, len(found) > _SUMMARY or len(ended) > most_ended
+
+
+def _page(session: Session, listing: Listing) -> tuple[list[int], bool, bool]:
+    """Returns the page's operations, and whether there are more before them and after them."""
+    found = overview.page(
+        session,
+        overview.ORDER if listing.status is None else [listing.status],
+        _PAGE + 1,
+        search=listing.search,
+        beyond=listing.beyond,
+        backwards=listing.backwards,
+    )
+    ids, has_more = found[:_PAGE], len(found) > _PAGE
+    return (ids[::-1], has_more, True) if listing.backwards else (ids, listing.beyond is not None, has_more)
+
+
 def operation(session: Session, database: Database, reference: str) -> Row:
     report = reports.report(session, identities.resolve(session, reference), database.name)
-    samples = overview.samples(session, [report.id])[report.id]
+    vitals, samples = overview.vitals(session), overview.samples(session, [report.id])[report.id]
     # If the operation should be running but makes no progress, extend the chart to the present.
     is_still = Status[report.status.upper()].goes_on and not report.rows_per_second
+    (shown,) = present(session, [vars(report)], database.name, vitals)
+    step_tables = overview.step_tables(session, report.id)
     return {
-        "operation": report,
-        "history": reports.history(session, report.id),
-        "chart": charts.throughput(samples, until=overview.vitals(session).now if is_still else None),
+        "operation": shown,
+        "step_tables": [table["full_name"] for table in step_tables],
+        "full_names": {report.table: shown["full_name"]}
+        | {t["table_name"]: t["full_name"] for t in step_tables},
+        "history": present_history(reports.history(session, report.id), shown),
+        "chart": charts.throughput(samples, until=vitals.now if is_still else None),
     }
