@@ -158,6 +158,10 @@ CREATE FUNCTION bgops.cancel(id bigint) RETURNS text
     LANGUAGE sql
     AS $$ SELECT bgops.steer(id, 'cancel') $$;
 
+CREATE FUNCTION bgops.cancel(name text) RETURNS text
+    LANGUAGE sql
+    AS $$ SELECT bgops.cancel(bgops.operation_id(name)) $$;
+
 CREATE FUNCTION bgops.children_first(row_count bigint, starts integer[], parents integer[], children integer[]) RETURNS TABLE(node integer, start integer, place integer, before integer, after integer)
     LANGUAGE plpgsql IMMUTABLE
     AS $$
@@ -688,9 +692,31 @@ BEGIN
     RETURN opened;
 END $_$;
 
+CREATE FUNCTION bgops.operation_id(reference text) RETURNS bigint
+    LANGUAGE plpgsql STABLE
+    AS $_$
+DECLARE
+    operation bigint;
+BEGIN
+    IF btrim(reference) ~ '^[0-9]{1,18}$' THEN
+        RETURN btrim(reference)::bigint;
+    END IF;
+    operation := coalesce(
+        (SELECT i.operation_id FROM bgops.identities i WHERE identity = 'name:' || reference),
+        (SELECT r.operation_id FROM bgops.recurring r WHERE name = reference));
+    IF operation IS NULL THEN
+        RAISE 'there is no operation %', reference USING HINT = 'bgops.operations lists them.';
+    END IF;
+    RETURN operation;
+END $_$;
+
 CREATE FUNCTION bgops.pause(id bigint) RETURNS text
     LANGUAGE sql
     AS $$ SELECT bgops.steer(id, 'pause') $$;
+
+CREATE FUNCTION bgops.pause(name text) RETURNS text
+    LANGUAGE sql
+    AS $$ SELECT bgops.pause(bgops.operation_id(name)) $$;
 
 CREATE FUNCTION bgops.release_followers(operation bigint, client text) RETURNS void
     LANGUAGE plpgsql
@@ -787,6 +813,18 @@ END $$;
 CREATE FUNCTION bgops.resume(id bigint) RETURNS text
     LANGUAGE sql
     AS $$ SELECT bgops.steer(id, 'resume') $$;
+
+CREATE FUNCTION bgops.resume(name text) RETURNS text
+    LANGUAGE sql
+    AS $$ SELECT bgops.resume(bgops.operation_id(name)) $$;
+
+CREATE FUNCTION bgops.retry(id bigint) RETURNS text
+    LANGUAGE sql
+    AS $$ SELECT bgops.steer(id, 'retry') $$;
+
+CREATE FUNCTION bgops.retry(name text) RETURNS text
+    LANGUAGE sql
+    AS $$ SELECT bgops.retry(bgops.operation_id(name)) $$;
 
 CREATE FUNCTION bgops.sample(operation bigint, part integer) RETURNS void
     LANGUAGE plpgsql

@@ -100,3 +100,21 @@ GRANT INSERT, UPDATE, DELETE ON
     bgops.steps, bgops.partly_deleted, bgops.undo_records TO %(role)s;
 GRANT USAGE ON SEQUENCE bgops.operation_ids, bgops.job_ids, bgops.event_ids, bgops.mark_ids TO %(role)s;
 GRANT EXECUTE ON ALL FUNCTIONS IN SCHEMA bgops TO %(role)s;
+
+-- name: lock_unfinished
+-- The lock waits for an enqueue that has not committed, and keeps out later ones.
+LOCK TABLE bgops.background_operation_workers IN ACCESS EXCLUSIVE MODE;
+SELECT id, s.name AS status FROM bgops.background_operation_workers JOIN bgops.statuses s USING (status)
+WHERE finished_at IS NULL ORDER BY id LIMIT 1;
+
+-- name: dependents
+-- What DROP SCHEMA ... CASCADE would drop outside the schema. A rule, trigger or default has its table's schema.
+SELECT DISTINCT pg_describe_object(classid, objid, objsubid) AS name
+FROM pg_depend
+WHERE CASE WHEN deptype = 'n' AND refobjid >= 16384 AND (pg_identify_object(refclassid, refobjid, 0)).schema = 'bgops'
+           THEN coalesce((pg_identify_object(classid, objid, 0)).schema,
+                         (pg_identify_object_as_address(classid, objid, 0)).object_names[1]) <> 'bgops' END
+ORDER BY 1;
+
+-- name: drop
+DROP SCHEMA bgops CASCADE;

@@ -1,4 +1,4 @@
-"""`bgops install`."""
+"""`bgops install` and `uninstall`."""
 
 from typing import TYPE_CHECKING
 
@@ -48,9 +48,22 @@ def install(target: Target, only_print: bool, since: str | None, grants: tuple[s
     return code
 
 
+@click.command()
+@click.option("--force", is_flag=True, help="Drop it even though an operation is unfinished.")
+@connecting
+def uninstall(target: Target, force: bool) -> None:
+    """Drop the bgops schema from one database, with its history and its saved rows."""
+    from bgops.schema.uninstall import drop_schema
+
+    database = target.single()
+    with connect(database, installed=False) as connection:
+        was_installed = drop_schema(connection, force=force)
+    say(f"{database.name}: {'uninstalled' if was_installed else 'not installed'}")
+
+
 def _show_warning(notice: "Diagnostic") -> None:
     if notice.severity_nonlocalized == "WARNING":
         warn([notice.message_primary or ""])
 
 
-COMMANDS = [install]
+COMMANDS = [install, uninstall]

@@ -21,7 +21,8 @@ BEGIN
             'key_order_change', 'lock_job', 'standby_wait', 'is_published', 'delete_expired', 'erase_statement',
             'concatenated', 'stage', 'free_staged_rows', 'children_first', 'add_written', 'sum_written', 'reopen',
             'next_step', 'free_steps', 'count_written', 'keep_replaced', 'next_saved_statement', 'save', 'exact_text',
-            'free_saved_rows')
+            'free_saved_rows',
+            'operation_id', 'pause', 'resume', 'cancel', 'retry')
     LOOP
         EXECUTE format('ALTER %s %s OWNER TO %s', object.type, object.name, object.owner::regrole);
         EXECUTE format('REVOKE ALL ON %s %s FROM PUBLIC', object.type, object.name);

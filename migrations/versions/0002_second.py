@@ -24,6 +24,7 @@ _PARTS = (
     "batches",
     "views",
     "retention",
+    "names",
     "grants",
 )
 
