@@ -18,6 +18,8 @@ from bgops.errors import (
 # The command line imports this package, and `--help` should not wait for a database driver.
 if TYPE_CHECKING:
     from bgops.api.enqueue import enqueue
+    from bgops.api.running import run, wait
+    from bgops.api.steering import cancel, get, pause, resume, retry
     from bgops.reconciler.definition import Reconciler
     from bgops.registry.definition import Registry
     from bgops.store.reports import Operation
@@ -31,6 +33,8 @@ else:
         "Registry": "registry.definition",
         "enqueue": "api.enqueue",
         "handler": "work.handlers.definition",
+        **dict.fromkeys(("run", "wait"), "api.running"),
+        **dict.fromkeys(("cancel", "get", "pause", "resume", "retry"), "api.steering"),
     }
 
     def __getattr__(name: str) -> object:
@@ -56,6 +60,13 @@ __all__ = [
     "Refused",
     "Registry",
     "UnknownOperation",
+    "cancel",
     "enqueue",
+    "get",
     "handler",
+    "pause",
+    "resume",
+    "retry",
+    "run",
+    "wait",
 ]

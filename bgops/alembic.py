@@ -8,17 +8,13 @@ from alembic import op
 from bgops import config
 from bgops.adapters import callers
 from bgops.api import enqueue as enqueue_api
-from bgops.api import gate
+from bgops.api import migrating
 from bgops.api.enqueue import Enqueueable, EnqueueOptions
-from bgops.db.quoting import set_local
-from bgops.db.session import Session
-from bgops.errors import InvalidOption, Refused, UnknownOperation
+from bgops.errors import Refused
 from bgops.log import logger
 from bgops.runner import imported
 from bgops.schema import install as installer
-from bgops.schema.version import installed_revision, require_schema
 from bgops.store import identities
-from bgops.store.operations import Status
 from bgops.store.reports import Operation
 from bgops.work.handlers.definition import Handler
 
@@ -64,10 +60,7 @@ def forget(name: str) -> None:
     if op.get_context().as_sql:
         installer.emit(identities.forgetting(name))
         return
-    session = callers.adapt(op.get_bind())
-    with session.joined(), session.atomic():
-        if installed_revision(session) is not None:
-            session.run(identities.forgetting(name))
+    migrating.forget(callers.adapt(op.get_bind()), name)
 
 
 def ensure_finished(name: str, *, verify: bool = False, inline_rows: int = 100_000) -> None:
@@ -76,51 +69,16 @@ def ensure_finished(name: str, *, verify: bool = False, inline_rows: int = 100_0
     If anything is left, it first commits the migration so far, so call it before the revision's other
     changes. It then does the rest itself, provided that this is no more than `inline_rows` rows.
     """
-    if type(inline_rows) is not int or inline_rows < 0:
-        raise InvalidOption(
-            f"inline_rows cannot be {inline_rows!r}: give a whole number, or 0 to do no work here"
-        )
+    migrating.check_inline_rows(inline_rows)
     if op.get_context().as_sql:
         installer.emit(identities.assertion(name, verified=verify))
         return
     bind = op.get_bind()
-    session = callers.adapt(bind)
-    with session.joined():
-        require_schema(session)
-        found = identities.find(session, identities.of(name))
-        if found is None:
-            raise UnknownOperation(
-                f"no operation is named {name}; check the spelling against the revision that queues it"
-            )
-        if found.status is Status.FINISHED and (found.verified or not verify):
-            return
-        database = config.Database(url=session.conninfo())
-        settings = _settings(session)
-    if bind.in_nested_transaction():
-        raise Refused(
-            f"{name} has work left, which needs a commit; call ensure_finished outside any savepoint"
-        )
-    # The migration's locks must not be held through the work, and the work must survive an error below.
     # Committing underneath SQLAlchemy leaves Alembic a transaction to go on with.
-    bind.connection.commit()
-    gate.finish(database, found.id, name, inline_rows, _handlers)
-    if verify:
-        gate.confirm(database, found.id, name, inline_rows)
-    # The rest of the migration may rely on a SET LOCAL, such as of search_path, so restore what the commit
-    # reset.
-    now = _settings(session)
-    if lost := {setting: value for setting, value in settings.items() if now.get(setting) != value}:
-        session.run(set_local(lost))
-
-
-def _settings(session: Session) -> dict[str, str]:
-    """Returns the session's settings. The role is last, because it may lack the right to set the others."""
-    rows = session.run(
-        "SELECT name, setting FROM pg_settings WHERE source = 'session' "
-        "AND name NOT IN ('transaction_isolation', 'transaction_read_only', 'transaction_deferrable') "
-        "UNION ALL SELECT 'role', current_setting('role')"
-    ).rows
-    return {row["name"]: row["setting"] for row in rows}
+    commit = None if bind.in_nested_transaction() else bind.connection.commit
+    migrating.ensure_finished(
+        callers.adapt(bind), name, verify=verify, inline_rows=inline_rows, commit=commit, handlers=_handlers
+    )
 
 
 def _handlers() -> imported.Imported:

@@ -1,1 +1,1 @@
-"""Adapters over connections that belong to the caller: psycopg and SQLAlchemy."""
+"""Adapters over connections that belong to the caller: psycopg, SQLAlchemy and Django."""

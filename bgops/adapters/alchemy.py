@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from datetime import datetime
 from decimal import Decimal
 from typing import Any
 
@@ -10,7 +11,7 @@ import sqlalchemy as sa
 from psycopg import sql
 from sqlalchemy import orm
 
-from bgops.adapters import callers
+from bgops.adapters import asyncpg_text, callers
 from bgops.errors import InvalidStatement
 
 
@@ -84,6 +85,10 @@ def render(connection: Any, statement: Any) -> Rendered:
             "the work must be SQL text, an update(), a delete(), an insert().from_select() or a @bgops.handler, "
             f"not {type(statement).__name__}"
         )
+    if callers.is_django(connection):
+        raise InvalidStatement(
+            "a SQLAlchemy statement needs a SQLAlchemy connection; pass one, or give SQL text"
+        )
     if isinstance(connection, psycopg.Connection):
         with BorrowedConnection(connection).engine.connect() as lent:
             return render(lent, statement)
@@ -97,13 +102,16 @@ def render(connection: Any, statement: Any) -> Rendered:
         if not context.execution_options.get("bgops"):
             raise InvalidStatement(_EVENT.format("runs other SQL along with the statement"))
         computed = [*(context.compiled.update_prefetch or ()), *(context.compiled.insert_prefetch or ())]
-        raise _Caught(text, values, {column.key for column in computed})
+        keys = {column.key for column in computed}
+        if bind.dialect.driver == "asyncpg":
+            raise _Caught(*_with_names(text, values, context.compiled), keys)
+        raise _Caught(text, values, keys)
 
     sa.event.listen(bind, "before_cursor_execute", catch)
     try:
         connection.execute(statement, execution_options={"synchronize_session": False, "bgops": True})
     except _Caught as caught:
-        driver = bind.connection.driver_connection
+        driver = None if bind.dialect.driver == "asyncpg" else bind.connection.driver_connection
         constants = {name: _constant(driver, name, value) for name, value in caught.values.items()}
         return Rendered(
             caught.text % constants, caught.text % (constants | dict.fromkeys(caught.computed, "NULL"))
@@ -116,13 +124,30 @@ def render(connection: Any, statement: Any) -> Rendered:
     raise InvalidStatement(_EVENT.format("answered the statement itself"))
 
 
+def _with_names(text: str, values: Any, compiled: Any) -> tuple[str, dict[str, Any]]:
+    """Turns asyncpg's `$1` into `%(name)s`. The items of an IN list have no names, and are numbered last."""
+    late = compiled.post_compile_params | compiled.literal_execute_params
+    names = [name for name in compiled.positiontup or () if compiled.binds.get(name) not in late]
+    named = {}
+
+    def placeholder(number: int, rest: str) -> str:
+        name = names[number - 1] if number <= len(names) else ""
+        name, value = name if name.isidentifier() else f"${number}", values[number - 1]
+        # asyncpg reads a naive time in this machine's zone, where the server would use the session's.
+        has_zone = rest.startswith("::TIMESTAMP WITH TIME ZONE")
+        named[name] = value.astimezone() if has_zone and isinstance(value, datetime) else value
+        return f"%({name})s"
+
+    return asyncpg_text.replace_parameters(text.replace("%", "%%"), placeholder), named
+
+
 def _constant(driver: Any, name: str, value: Any) -> str:
     """Renders a value as SQL, with the type that the driver would give it.
 
     psycopg2 already sends values as text in the statement, so its own rendering is used.
     """
     try:
-        if not hasattr(driver, "adapters"):
+        if driver is not None and not hasattr(driver, "adapters"):
             from psycopg2.extensions import encodings  # type: ignore[import-untyped]
 
             with driver.cursor() as cursor:

@@ -11,6 +11,8 @@ from psycopg.pq import TransactionStatus
 from psycopg.rows import dict_row
 from psycopg.types.json import set_json_loads
 
+from bgops.adapters import asyncpg_text
+from bgops.config import DEFAULT_DATABASE
 from bgops.db import urls
 from bgops.db.errors import translate
 from bgops.db.session import Result, Session
@@ -23,26 +25,30 @@ if TYPE_CHECKING:
 Connectable: TypeAlias = "psycopg.Connection[Any] | sa.Connection | orm.Session | orm.scoped_session[Any]"
 
 _ASYNC = (
-    "bgops is synchronous. Through SQLAlchemy's AsyncConnection or AsyncSession on psycopg, write: "
+    "bgops is synchronous. Through SQLAlchemy's AsyncConnection or AsyncSession, write: "
     "await conn.run_sync(lambda sync_conn: bgops.enqueue(sync_conn, ...))"
 )
+_FAILED = "the connection's transaction has already failed; roll it back first"
 _ENCODING = "the connection's encoding cannot carry this text; connect with client_encoding=UTF8"
 
 
 class Caller(Session):
-    driver: Any  # the psycopg or psycopg2 connection underneath
+    driver: Any  # the psycopg, psycopg2 or asyncpg connection underneath
+    database_name = DEFAULT_DATABASE
+
+    def _is_in_autocommit(self) -> bool:
+        """Whether the next statement would commit by itself. Raises if none can be sent."""
+        status = self.driver.info.transaction_status
+        if status == TransactionStatus.INERROR:
+            raise DatabaseError(_FAILED, "25P02")
+        if getattr(self.driver.info, "pipeline_status", False):
+            raise InvalidOption("the connection is in pipeline mode; call bgops outside the pipeline")
+        return bool(self.driver.autocommit and status == TransactionStatus.IDLE)
 
     @contextmanager
     def joined(self) -> Iterator[None]:
         """Joins the caller's transaction, or opens one if the caller is in autocommit and has none."""
-        status = self.driver.info.transaction_status
-        if status == TransactionStatus.INERROR:
-            raise DatabaseError(
-                "the connection's transaction has already failed; roll it back first", "25P02"
-            )
-        if getattr(self.driver.info, "pipeline_status", False):
-            raise InvalidOption("the connection is in pipeline mode; call bgops outside the pipeline")
-        if not self.driver.autocommit or status != TransactionStatus.IDLE:
+        if not self._is_in_autocommit():
             yield
             return
         self.run("BEGIN")
@@ -90,11 +96,30 @@ class _Psycopg(Caller):
             raise InvalidOption(_ENCODING) from None
 
 
+class _Psycopg2(Caller):
+    def __init__(self, connection: Any) -> None:
+        self.driver = connection
+
+    def run(self, text: str) -> Result:
+        import psycopg2  # type: ignore[import-untyped]
+        from psycopg2 import extras
+
+        try:
+            with self.driver.cursor(cursor_factory=extras.RealDictCursor) as cursor:
+                extras.register_default_jsonb(cursor, loads=json.loads)
+                cursor.execute(text)
+                return Result(list(map(dict, cursor)) if cursor.description else [], cursor.rowcount)
+        except psycopg2.Error as error:
+            raise translate(error) from None
+        except UnicodeEncodeError:
+            raise InvalidOption(_ENCODING) from None
+
+
 class _SQLAlchemy(Caller):
     def __init__(self, connection: "sa.Connection") -> None:
-        if connection.dialect.driver not in ("psycopg", "psycopg2"):
+        if connection.dialect.driver not in ("psycopg", "psycopg2", "asyncpg"):
             raise InvalidOption(
-                f"bgops needs PostgreSQL through psycopg or psycopg2, not {connection.dialect.driver}; "
+                f"bgops needs PostgreSQL through psycopg, psycopg2 or asyncpg, not {connection.dialect.driver}; "
                 "use a postgresql+psycopg:// URL"
             )
         if connection.closed:
@@ -108,17 +133,80 @@ class _SQLAlchemy(Caller):
         try:
             result = self._connection.exec_driver_sql(text, execution_options={"no_parameters": True})
         except DBAPIError as error:
-            raise translate(error.orig or error) from None
+            raise self._translate(error.orig or error) from None
         except UnicodeEncodeError:
             raise InvalidOption(_ENCODING) from None
         rows = [dict(zip(result.keys(), row, strict=True)) for row in result] if result.returns_rows else []
         return Result(rows, result.rowcount)
+
+    def _translate(self, error: BaseException) -> DatabaseError:
+        return translate(error)
+
+
+class _Asyncpg(_SQLAlchemy):
+    """Works only inside `run_sync`."""
+
+    def run(self, text: str) -> Result:
+        # asyncpg prepares whatever it sends, so it takes one statement at a time.
+        result = Result([], 0)
+        for statement in asyncpg_text.statements(text):
+            result = super().run(statement)
+        return result
+
+    def _translate(self, error: BaseException) -> DatabaseError:
+        cause: Any = error.__cause__
+        if getattr(cause, "sqlstate", None):
+            return DatabaseError(cause.message or str(cause), cause.sqlstate, cause.hint)
+        return translate(error)
+
+    def _is_in_autocommit(self) -> bool:
+        adapter: Any = self._connection.connection.dbapi_connection
+        return bool(adapter.autocommit and not self.driver.is_in_transaction())
+
+    def conninfo(self) -> str:
+        """asyncpg does not tell its parameters, so they come from the engine's URL."""
+        given = urls.parameters(self._connection.engine.url.render_as_string(hide_password=False))
+        if role := self.run("SELECT nullif(current_user, session_user)::text AS role").rows[0]["role"]:
+            given["options"] = urls.with_role(given.get("options", ""), role, is_pooled=True)
+        return psycopg.conninfo.make_conninfo(**given)
+
+
+def _of_django(connection: Any) -> Caller:
+    from django.db import Error
+
+    if connection.vendor != "postgresql":
+        raise InvalidOption(
+            f"bgops needs PostgreSQL, and the database {connection.alias!r} is {connection.display_name}; "
+            "use an alias whose ENGINE is django.db.backends.postgresql"
+        )
+    if connection.needs_rollback:
+        raise DatabaseError(_FAILED, "25P02")
+    try:
+        connection.validate_thread_sharing()
+        connection.close_if_health_check_failed()
+        connection.ensure_connection()
+    except Error as error:
+        raise translate(error) from None
+    driver = connection.connection
+    caller = _Psycopg(driver) if isinstance(driver, psycopg.Connection) else _Psycopg2(driver)
+    caller.database_name = connection.alias
+    return caller
 
 
 def _is(value: object, module: str, *names: str) -> bool:
     """`isinstance`, without importing a library that the caller has not."""
     return module in sys.modules and isinstance(
         value, tuple(getattr(sys.modules[module], name) for name in names)
+    )
+
+
+def is_engine(value: object) -> bool:
+    return _is(value, "sqlalchemy", "Engine")
+
+
+def is_django(connection: object) -> bool:
+    return _is(connection, "django.utils.connection", "ConnectionProxy") or _is(
+        connection, "django.db.backends.base.base", "BaseDatabaseWrapper"
     )
 
 
@@ -144,14 +232,16 @@ def adapt(connection: Any, statement: Any = None) -> Caller:
     if isinstance(connection, psycopg.Connection):
         return _Psycopg(connection)
     if _is(connection, "sqlalchemy", "Connection"):
-        return _SQLAlchemy(connection)
+        return (_Asyncpg if connection.dialect.driver == "asyncpg" else _SQLAlchemy)(connection)
+    if is_django(connection):
+        return _of_django(connection)
     if isinstance(connection, psycopg.AsyncConnection) or any(
         kind.__module__.startswith(("sqlalchemy.ext.asyncio", "asyncpg")) for kind in type(connection).__mro__
     ):
         raise InvalidOption(_ASYNC)
-    if _is(connection, "sqlalchemy", "Engine"):
+    if is_engine(connection):
         raise InvalidOption("that is an Engine; write `with engine.begin() as conn:` and pass conn")
     raise InvalidOption(
-        "the first argument must be a psycopg 3 connection, or a SQLAlchemy Connection or Session, "
+        "the first argument must be a psycopg 3 connection, a SQLAlchemy Connection or Session, or Django's, "
         f"not {type(connection).__module__}.{type(connection).__name__}"
     )

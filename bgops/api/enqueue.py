@@ -1,19 +1,19 @@
 """`bgops.enqueue`."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from datetime import datetime, timedelta
+from datetime import timedelta
 from typing import TYPE_CHECKING, Any, TypeAlias, TypedDict, Unpack
 
 from bgops.adapters import callers
 from bgops.adapters.callers import Connectable
-from bgops.config import DEFAULT_DATABASE, Database
+from bgops.api.steering import is_here
+from bgops.config import Database
 from bgops.db.session import Session
 from bgops.errors import Conflict, InvalidOption
 from bgops.log import logger
 from bgops.options import PACING, Options
 from bgops.planning import queueing
 from bgops.planning.requests import Call, Request, Statement
-from bgops.schema.version import require_schema
 from bgops.store.reports import Operation, report
 from bgops.work.handlers.definition import Handler
 
@@ -69,15 +69,13 @@ def enqueue(
     `work` is SQL text, a SQLAlchemy `update()` or `delete()`, or a handler with its `args`. With a `name`,
     repeating the call returns the same operation; without one, every call queues another.
     """
-    chosen = _read(options)
+    chosen = read_options(work, args, options)
     is_handler = isinstance(work, Handler)
-    if args is not None and not is_handler:
-        raise InvalidOption("args= is for a handler; write values into the SQL, or bind them in an update()")
     session = callers.adapt(conn, None if is_handler or isinstance(work, str) else work)
-    database = Database(getattr(work, "database", None) or DEFAULT_DATABASE)
+    database = Database(getattr(work, "database", None) or session.database_name)
     with session.joined(), session.atomic():
-        _require_here(session, _predecessors(options))
-        request = _request(conn, work, args or {})
+        require_predecessors_here(session, options)
+        request = request_for(conn, work, args or {})
         queued = queueing.enqueue(session, request, chosen, database, remember=chosen.name is not None)
         operation = report(session, queued.id, database.name)
     for warning in queued.warnings:
@@ -85,7 +83,9 @@ def enqueue(
     return operation
 
 
-def _read(options: Mapping[str, Any]) -> Options:
+def read_options(work: Enqueueable, args: Mapping[str, Any] | None, options: Mapping[str, Any]) -> Options:
+    if args is not None and not isinstance(work, Handler):
+        raise InvalidOption("args= is for a handler; write values into the SQL, or bind them in an update()")
     given = dict(options)
     for name, value in options.items():
         if name in PACING and PACING[name]["metavar"] == "TIME" and type(value) in (int, float):
@@ -99,22 +99,15 @@ def _predecessors(options: Mapping[str, Any]) -> Sequence[object]:
     return () if after is None else after if isinstance(after, list | tuple) else [after]
 
 
-def _require_here(session: Session, predecessors: Sequence[object]) -> None:
-    """Refuses a predecessor that belongs to another database.
-
-    Ids are unique only within a database, and a connection does not say which configured database it is for.
-    """
-    for given in predecessors:
-        if isinstance(given, Operation):
-            require_schema(session)
-            found = report(session, given.id, given.database)
-            if datetime.fromisoformat(found.created_at) != datetime.fromisoformat(given.created_at):
-                raise Conflict(
-                    f"after= names operation {given.id} of another database; wait for it to finish first instead"
-                )
+def require_predecessors_here(session: Session, options: Mapping[str, Any]) -> None:
+    for given in _predecessors(options):
+        if isinstance(given, Operation) and not is_here(session, given):
+            raise Conflict(
+                f"after= names operation {given.id} of another database; wait for it to finish first instead"
+            )
 
 
-def _request(conn: Connectable, work: Enqueueable, arguments: Mapping[str, Any]) -> Request:
+def request_for(conn: Connectable, work: Enqueueable, arguments: Mapping[str, Any]) -> Request:
     if isinstance(work, str):
         return Statement(work)
     if isinstance(work, Handler):
