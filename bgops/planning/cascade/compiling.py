@@ -75,6 +75,7 @@ def compile_cascade(analysis: Analysis) -> Compiled | None:
     every_row = roots.without_marker(listing.unordered())
     for text in filter(None, [listing.unordered(), listing.blockers(), found.matching]):
         analysis.require_runnable(roots.without_marker(text))
+    _require_unprotected(analysis, reach, graph, listing)
     walker = CascadeWalker(
         **analysis.target,
         columns=key.columns,
@@ -149,6 +150,19 @@ def _require_comparable(analysis: Analysis, graph: Graph) -> None:
                 raise InvalidOption(
                     f"--follow {link.name} needs columns that can be compared, but {error}"
                 ) from None
+
+
+def _require_unprotected(analysis: Analysis, reach: Reach, graph: Graph, listing: Listing) -> None:
+    """Django refuses before it deletes anything, so its caller must hear of these rows now."""
+    for link in graph.links:
+        if on_delete := reach.protections.get((link.child, link.name)):
+            query = listing.referring(link, only_staying=on_delete == "RESTRICT")
+            if analysis.session.run(roots.without_marker(query)).rows:
+                child, parent = graph.tables[link.child].label, graph.tables[link.parent].label
+                raise InvalidStatement(
+                    f"rows of {child} refer to rows of {parent} that would be deleted, and {link.columns[0]} has "
+                    f"on_delete={on_delete}; delete or change those rows first"
+                )
 
 
 def _split(text: str | None) -> tuple[str, str] | None:

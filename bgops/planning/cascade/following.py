@@ -1,5 +1,6 @@
 """Reads the links that `--follow` names."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -7,26 +8,51 @@ from bgops.db.catalog import Table, find_table
 from bgops.db.quoting import identifier, name_parts
 from bgops.db.session import Row, Session
 from bgops.errors import InvalidOption, InvalidStatement
+from bgops.walkers.graph import BLOCK, DELETE, SET_NULL
 
 ALL = "all"
 
+# What an application's models do to a child, which the catalog does not say. Only `bgops.django` gives these. A row
+# that RESTRICTs does not block if it is itself deleted, while one that PROTECTs always does.
+MODEL_ACTIONS = {"CASCADE": DELETE, "SET_NULL": SET_NULL, "RESTRICT": BLOCK, "PROTECT": BLOCK}
+_MODEL_LINK = re.compile(rf"(?s)(.*) \(on_delete ({'|'.join(MODEL_ACTIONS)})\)")
+
+
+def model_link(child_column: str, parent_column: str, on_delete: str) -> str:
+    """The text that `read` takes for a link with its own action, whether or not it has a foreign key."""
+    return f"{child_column}={parent_column} (on_delete {on_delete})"
+
 
 @dataclass(frozen=True)
-class Undeclared:
-    """A link with no foreign key."""
+class ColumnLink:
+    """A link that is given by its columns. Only a model's link can stand for a foreign key."""
 
     text: str
     child: Table
     column: str
     parent: Table
     referenced: str
+    on_delete: str | None = None  # one of MODEL_ACTIONS
+
+    @property
+    def action(self) -> str:
+        return MODEL_ACTIONS[self.on_delete] if self.on_delete else DELETE
+
+    def stands_for(self, key: Row, child: Table) -> bool:
+        ends = (child, key["columns"], key["parent"], key["referenced"])
+        return bool(self.on_delete) and ends == (
+            self.child,
+            [self.column],
+            self.parent.oid,
+            [self.referenced],
+        )
 
 
 @dataclass(frozen=True)
 class Following:
     takes_all: bool
     keys: dict[tuple[str, str], str]  # for a foreign key's table and name, the text that named it
-    undeclared: list[Undeclared]
+    by_columns: list[ColumnLink]
 
     def text_for(self, key: Row) -> str | None:
         has_no_action = key["on_delete"] in "ar"
@@ -35,17 +61,17 @@ class Following:
 
 def read(session: Session, texts: Sequence[str], schema: str) -> Following:
     """Where several foreign keys have a name, one in `schema` is preferred."""
-    keys, undeclared = {}, []
+    keys, by_columns = {}, []
     for text in texts:
-        left, equals, right = text.partition("=")
+        of_model = _MODEL_LINK.fullmatch(text)
+        left, equals, right = (of_model[1] if of_model else text).partition("=")
         if equals:
-            undeclared.append(
-                Undeclared(text, *_column(session, left.strip()), *_column(session, right.strip()))
-            )
+            child, parent = _column(session, left.strip()), _column(session, right.strip())
+            by_columns.append(ColumnLink(text, *child, *parent, of_model[2] if of_model else None))
         elif text != ALL:
             key = _foreign_key(session, text, schema)
             keys[key["child"], key["name"]] = text
-    return Following(ALL in texts, keys, undeclared)
+    return Following(ALL in texts, keys, by_columns)
 
 
 def _column(session: Session, text: str) -> tuple[Table, str]:

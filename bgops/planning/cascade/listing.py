@@ -118,6 +118,13 @@ class Listing:
         arms = [self._blocker(link) for link in self._graph.links if link.action == BLOCK]
         return self._with(self._found(), f"{' UNION ALL '.join(arms)} LIMIT 1") if arms else None
 
+    def referring(self, link: Link, *, only_staying: bool) -> str:
+        """A query that finds a row if any refers through the link to a row that goes."""
+        every = (
+            f"FROM {self._graph.tables[link.child].source} c JOIN bgops_found{link.parent} p ON {link.join}"
+        )
+        return self._with(self._found(), f"SELECT 1 {self._staying(link) if only_staying else every} LIMIT 1")
+
     def _blocker(self, link: Link) -> str:
         child, parent = self._graph.tables[link.child], self._graph.tables[link.parent]
         columns = child.key or link.columns

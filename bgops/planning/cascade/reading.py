@@ -26,6 +26,8 @@ class Reach:
     links: list[Link] = field(default_factory=list)
     deleted: list[int] = field(default_factory=lambda: [ROOT])
     followed: set[str] = field(default_factory=set)  # the texts of --follow that it has used
+    # By the child's place and the link's name, the PROTECT or RESTRICT of a model.
+    protections: dict[tuple[int, str], str] = field(default_factory=dict)
 
     @property
     def written(self) -> list[int]:
@@ -60,21 +62,33 @@ def reach(session: Session, root: Table, follow: Sequence[str]) -> Reach:
 
 
 def _links(session: Session, found: Reach, parent: int, wanted: following.Following) -> Iterator[Link]:
+    declared = set()
     for key in session.rows("cascade.links", tables=found.families[parent]):
         if text := wanted.text_for(key):
             found.followed.add(text)
+        table = find_table(session, key["child"])
+        child, action = found.place_of(session, table), DELETE if text else _action(key)
+        for each in wanted.by_columns:
+            if each.stands_for(key, table):
+                declared.add(each.text)
+                action = DELETE if text else _model_action(each, key)
+                if action == BLOCK and each.action == BLOCK and each.on_delete:
+                    found.protections[child, key["name"]] = each.on_delete
         is_whole = key["parent"] == found.tables[parent].oid
         yield Link(
             name=key["name"],
-            child=found.place_of(session, find_table(session, key["child"])),
+            child=child,
             parent=parent,
-            action=DELETE if text else _action(key),
+            action=action,
             partition=None if is_whole else session.value("catalog.label", table=key["parent"]),
             **{name: key[name] for name in ("columns", "referenced", "collations", "equals", "cleared")},
         )
-    for each in wanted.undeclared:
-        if each.parent == found.tables[parent]:
+    found.followed |= declared
+    for each in wanted.by_columns:
+        if each.parent == found.tables[parent] and each.text not in declared:
             found.followed.add(each.text)
+            if each.action == BLOCK:
+                raise _unenforced(each)
             require_walkable(each.child)
             if session.value("catalog.has_heirs", table=each.child.oid):
                 raise InvalidStatement(
@@ -83,8 +97,29 @@ def _links(session: Session, found: Reach, parent: int, wanted: following.Follow
                 )
             child = found.place_of(session, each.child)
             yield Link(
-                each.text, child, parent, [each.column], [each.referenced], DELETE, [None], is_declared=False
+                name=each.text,
+                child=child,
+                parent=parent,
+                columns=[each.column],
+                referenced=[each.referenced],
+                action=each.action,
+                collations=[None],
+                cleared=[each.column] if each.action == SET_NULL else (),
+                is_declared=False,
             )
+
+
+def _model_action(link: following.ColumnLink, key: Row) -> str:
+    if link.action == BLOCK and _ACTIONS[key["on_delete"]] != BLOCK:
+        raise _unenforced(link)
+    return BLOCK if link.action == SET_NULL and key["not_null"] else link.action
+
+
+def _unenforced(link: following.ColumnLink) -> InvalidStatement:
+    return InvalidStatement(
+        f"{link.child.label}.{link.column} has on_delete={link.on_delete}, but no foreign key that would protect a "
+        "row added meanwhile; add a foreign key with no action, or use QuerySet.delete()"
+    )
 
 
 def _action(key: Row) -> str:
