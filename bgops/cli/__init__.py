@@ -2,7 +2,7 @@
 
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import click
 
@@ -25,6 +25,7 @@ from bgops.cli import (
 )
 from bgops.cli.output import INTERRUPTED, complain, exit_code
 from bgops.cli.repeats import CheckingGroup
+from bgops.config import Config
 from bgops.errors import Error
 
 
@@ -41,7 +42,7 @@ for _module in (demo, install, check, plan, queue, schedule, look, show, steer, 
         bgops.add_command(_command)
 
 
-def main(argv: Sequence[str] | None = None) -> int:
+def main(argv: Sequence[str] | None = None, load_config: Callable[[str | None], Config] | None = None) -> int:
     if argv is None:
         startup.postpone_gc()
         streams.protect()
@@ -51,7 +52,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         for word in (sys.argv[1:] if argv is None else argv)
     ]
     try:
-        code = int(bgops.main(arguments, "bgops", standalone_mode=False) or 0)
+        code = int(bgops.main(arguments, "bgops", standalone_mode=False, obj=load_config) or 0)
         # Click prints the help and the version itself.
         streams.require_output()
         return code

@@ -159,7 +159,8 @@ def _target(
     imports: Any,
     all_databases: bool = False,
 ) -> Target:
-    loaded = config.load(path)
+    # `manage.py bgops` gives a loader of its own.
+    loaded: Config = (click.get_current_context().obj or config.load)(path)
     names = tuple(dict.fromkeys([database] if isinstance(database, str) else database or ()))
     if all_databases and names:
         raise click.UsageError("Give either --database or --all-databases.")
