@@ -14,9 +14,9 @@ from packaging.version import Version
 from tests.support import counters
 from tests.support.celery_apps import SETUPS, scheduled_tasks
 from tests.support.commands import environment
-from tests.support.pages import ROOT
+from tests.support.pages import EXAMPLES, ROOT
 
-EXTRAS = ("web", "celery", "demo")
+EXTRAS = ("web", "celery", "demo", "django")
 
 ENQUEUE = """
 import os, bgops, psycopg, sqlalchemy as sa
@@ -122,6 +122,19 @@ def test_an_alembic_migration_runs_and_autogenerate_leaves_bgops_alone(bare_db, 
     assert counters.counts(bare_db) == {1: 50}
     bare_db.execute("DROP TABLE t")
     assert "No new upgrade operations" in run(bare_db, "alembic", "check")
+
+
+def test_the_django_example_runs(bare_db, programs):
+    def manage(*arguments):
+        env = variables(bare_db) | {"DATABASE_URL": bare_db.url}
+        return call(programs / "python", "manage.py", *arguments, cwd=EXAMPLES / "django_shop", env=env)
+
+    manage("migrate", "shop", "0001")
+    manage("shell", "-c", "from shop import tour; tour.populate()")
+    manage("migrate")
+    manage("shell", "-c", "from shop import tour; tour.queue()")
+    manage("bgops", "schedule")
+    assert manage("bgops", "list").count("finished") == 4
 
 
 def test_the_metrics_and_the_dashboard_are_served(db, run, programs):

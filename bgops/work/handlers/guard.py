@@ -49,7 +49,7 @@ class Guard:
         driver = self._driver
         replaced = dict.fromkeys(("commit", "rollback", "close"), self._refuse)
         factories = driver.cursor_factory, driver.row_factory
-        vars(driver).update(replaced, cursor_factory=partial(_Cursor, guard=self))
+        vars(driver).update(replaced, cursor_factory=partial(GuardedCursor, guard=self))
         try:
             yield
         except BaseException as error:
@@ -164,7 +164,7 @@ def _ended() -> DatabaseError:
     )
 
 
-class _Cursor(psycopg.Cursor[Any]):
+class GuardedCursor(psycopg.Cursor[Any]):
     def __init__(self, connection: psycopg.Connection[Any], *, guard: Guard, **options: Any) -> None:
         super().__init__(connection, **options)
         self._guard = guard

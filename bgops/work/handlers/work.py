@@ -2,6 +2,7 @@
 
 import json
 import math
+import sys
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -67,6 +68,10 @@ class HandlerWork(Work):
         )
         guard, driver = Guard(transaction), transaction.connection.driver
         with guard.watching(), ExitStack() as stack:
+            if "django.db" in sys.modules:
+                from bgops.work.handlers import django_orm
+
+                stack.enter_context(django_orm.inside_batch(driver, guard))
             batch = Batch(
                 driver,
                 [f"({condition}) AND {self.filter}" for condition in conditions],

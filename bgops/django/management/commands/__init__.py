@@ -1,0 +1,1 @@
+"""The commands that bgops adds to `manage.py`."""

@@ -1,0 +1,212 @@
+"""Tests that need Django set up. tests/test_django.py runs them once for each driver."""
+
+import os
+from contextlib import suppress
+from datetime import UTC, datetime
+
+import django
+import pytest
+from django.apps import apps
+from django.core.management import call_command
+from django.db import IntegrityError, connection, connections, transaction
+from django.db.models import Count, F, Q, QuerySet, Sum, signals
+from hypothesis import HealthCheck, Phase, given, settings
+from hypothesis import strategies as st
+
+import bgops
+from bgops.django import Enqueue, EnsureFinished, delete, update
+
+django.setup()
+
+from club.models import Bank, Coach, Contract, Log, Member, Note, Plan, Team  # noqa: E402
+from club.operations import bump  # noqa: E402
+
+MODELS = [each for each in apps.get_models(include_auto_created=True) if each is not Log]
+MOMENT = datetime(2024, 3, 4, 5, 6, 7, 8, tzinfo=UTC)
+EXAMPLES = int(os.environ.get("EXAMPLES", "3"))
+QUERYSETS = [
+    lambda: Team.objects.filter(n__gte=2),
+    lambda: Team.objects.filter(member__mentor__isnull=False).order_by("captain__team"),
+    lambda: Team.objects.annotate(size=Count("member")).filter(size__gt=1),
+    lambda: Team.objects.filter(Q(captain=None) | Q(text__contains="%")).exclude(pk=1),
+    lambda: Team.objects.filter(pk__in=[]),
+]
+
+
+def empty():
+    with transaction.atomic():
+        for model in MODELS:
+            QuerySet(model)._raw_delete("default")
+
+
+@pytest.fixture(autouse=True)
+def _empty_tables():
+    assert connection.Database.__name__ == os.environ["DRIVER"]
+    empty()
+
+
+def contents():
+    return {model.__name__: list(model.objects.order_by("pk").values()) for model in MODELS}
+
+
+def work(operation):
+    call_command("bgops", "finalize", f"{operation.database}:{operation.id}")
+
+
+@transaction.atomic
+def populate(random):
+    teams, members = range(1, 6), range(1, 13)
+
+    def member(chance):
+        return random.choice(members) if random.random() < chance else None
+
+    Team.objects.bulk_create(Team(pk=n, n=random.randrange(4), captain_id=member(0.6)) for n in teams)
+    for n in members:
+        kind = random.choice([Member, Member, Coach])
+        kind.objects.create(id=n, team_id=random.choice(teams), boss_id=member(0.2), mentor_id=member(0.4))
+    Member.likes.through.objects.bulk_create(
+        Member.likes.through(member_id=n, team_id=random.choice(teams)) for n in members
+    )
+    Note.objects.bulk_create(Note(team_id=random.choice(teams), author_id=member(0.8)) for _ in members)
+    Contract.objects.create(team_id=random.choice(teams), member_id=member(0.4), witness_id=member(0.2))
+
+
+@pytest.mark.parametrize("queryset", QUERYSETS)
+def test_update_and_delete_equal_djangos_own(queryset):
+    @settings(
+        max_examples=EXAMPLES,
+        derandomize=True,
+        database=None,
+        deadline=None,
+        suppress_health_check=list(HealthCheck),
+        phases=[Phase.generate],
+    )
+    @given(st.randoms(use_true_random=True), st.text("%s'\\:;$1é{}", max_size=6), st.integers(1, 4))
+    def check(random, text, size):
+        empty()
+        populate(random)
+        values = {"n": F("n") - 1, "text": text, "data": {text: [None]}, "at": MOMENT}
+        for own, batched in [
+            (lambda: queryset().update(**values), lambda: update(queryset(), values, batch_size=size)),
+            (lambda: queryset().delete(), lambda: delete(queryset(), batch_size=size)),
+        ]:
+            expected = None
+            with suppress(IntegrityError), transaction.atomic():
+                own()
+                expected = contents()
+                transaction.set_rollback(True)
+            if expected is None:
+                with pytest.raises(bgops.InvalidStatement, match=r"PROTECT|RESTRICT"):
+                    batched()
+            else:
+                work(batched())
+                assert contents() == expected
+
+    check()
+
+
+@pytest.mark.parametrize(
+    ("call", "words"),
+    [
+        (lambda: delete(Team.objects.filter(n=0)[:5]), "slice"),
+        (lambda: update(Team.objects.all()[:5], {"n": 1}), "slice"),
+        (lambda: update(Team.objects.filter(n=0).union(Team.objects.all()), {"n": 1}), "union"),
+        (lambda: delete(Team.objects.filter(n=0).distinct("n")), "distinct"),
+        (lambda: delete(Team.objects.filter(n=0).values("n")), "values"),
+        (lambda: update(Team.objects, {"n": 1}), "needs a QuerySet"),
+        (lambda: update(Team.objects.all(), {"nope": 1}), "nope"),
+        (lambda: update(Team.objects.all(), {"n": Sum("n")}), "Aggregate"),
+        (lambda: update(Coach.objects.all(), {"boss": None}), "inherits"),
+        (lambda: delete(Coach.objects.filter(pk=1)), "part of each row"),
+        (lambda: delete(Plan.objects.filter(pk=2)), "Seat.plan"),
+        (lambda: delete(Bank.objects.filter(pk=1)), "no foreign key"),
+        (lambda: delete(Team.objects.filter(pk=1)), "PROTECT"),
+        (lambda: delete(Member.objects.filter(pk=2)), "RESTRICT"),
+        (
+            lambda: delete(type("Soft", (QuerySet,), {"delete": lambda _: 0})(Note).filter(pk=1)),
+            "its own delete",
+        ),
+        (lambda: update(Team.objects.using("lite"), {"n": 1}), "needs PostgreSQL"),
+    ],
+)
+def test_a_refusal_names_its_cause_and_leaves_the_transaction_usable(call, words):
+    with transaction.atomic():
+        team = Team.objects.create(pk=1)
+        first, second = (Member.objects.create(pk=n, team=team) for n in (1, 2))
+        Contract.objects.create(team=team, witness=first, member=second)
+        with pytest.raises(bgops.Refused, match=words):
+            call()
+        assert Team.objects.count() == 1
+
+
+def test_delete_signals_must_be_waived_and_a_rollback_queues_nothing():
+    def receiver(**_):
+        pass
+
+    signals.post_delete.connect(receiver, sender=Note)
+    with transaction.atomic():
+        with pytest.raises(bgops.InvalidStatement, match="signals=False"):
+            delete(Team.objects.filter(pk=1))
+        queued = delete(Team.objects.filter(pk=1), signals=False)
+        transaction.set_rollback(True)
+    signals.post_delete.disconnect(receiver, sender=Note)
+    with pytest.raises(bgops.UnknownOperation):
+        bgops.get(connection, queued.id)
+
+
+def test_the_router_chooses_the_database():
+    log = Log.objects.create()
+    work(queued := update(Log.objects.filter(pk=log.pk), {"n": F("n") + 1}))
+    assert (queued.database, Log.objects.get(pk=log.pk).n) == ("logs", 1)
+
+
+def test_a_handler_reads_and_writes_values_unchanged_in_any_time_zone():
+    Team.objects.create(at=MOMENT, data={"a": "1"}, text="é\\%s")
+    assert bgops.run(connection, bump, again=True, set={"TimeZone": "Asia/Kolkata"}).rows_changed == 1
+    assert list(Team.objects.values_list("n", "at", "data", "text")) == [(1, MOMENT, {"a": "1"}, "é\\%s")]
+
+
+@pytest.mark.parametrize(
+    ("mistake", "words"),
+    [
+        (lambda: transaction.on_commit(print), "on_commit"),
+        (lambda: transaction.set_rollback(True), "rollback"),
+    ],
+)
+def test_a_handler_that_misuses_the_transaction_writes_nothing(mistake, words):
+    @bgops.handler(table="club_team")
+    def careless(batch):
+        Team.objects.update(n=1)
+        mistake()
+
+    Team.objects.create()
+    with pytest.raises(bgops.NotFinished, match=words):
+        bgops.run(connection, careless, name=words, again=True)
+    bgops.cancel(connection, words)
+    assert Team.objects.get().n == 0
+
+
+def test_an_alias_with_another_search_path_cannot_write_outside_the_batch(monkeypatch):
+    Team.objects.create()
+    monkeypatch.setitem(connections.settings["default"]["OPTIONS"], "options", "-c search_path=a,public")
+    with pytest.raises(bgops.NotFinished, match="outside the batch"):
+        bgops.run(os.environ["DATABASE_URL"], bump, name="outside", again=True)
+    bgops.cancel(connection, "outside")
+    assert Team.objects.get().n == 0
+
+
+def test_the_migration_operations_heed_the_router_and_reverse():
+    Team.objects.create()
+    queue, gate = (
+        Enqueue("UPDATE club_team SET n = 1 WHERE n = 0", name="m"),
+        EnsureFinished("m", verify=True),
+    )
+    for alias in ("logs", "default"):
+        with connections[alias].schema_editor() as editor:
+            queue.database_forwards("club", editor, None, None)
+            gate.database_forwards("club", editor, None, None)
+    assert Team.objects.get().n == 1
+    with connection.schema_editor() as editor:
+        queue.database_backwards("club", editor, None, None)
+    with pytest.raises(bgops.UnknownOperation):
+        bgops.get(connection, "m")
