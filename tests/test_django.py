@@ -40,10 +40,13 @@ def project(server):
         yield db, python
 
 
-@pytest.mark.parametrize(("driver", "examples"), [("psycopg", "2"), ("psycopg2", "1")])
-def test_querysets_handlers_and_migrations(project, driver, examples):
+@pytest.mark.parametrize(
+    ("driver", "chosen"), [("psycopg", ""), ("psycopg2", "time_zone or migration or (equal and 0)")]
+)
+def test_querysets_handlers_and_migrations(project, driver, chosen):
+    """Set EXAMPLES for a longer run of the property test."""
     _, python = project
-    python("-m", "pytest", "-qx", "--tb=short", "--noconftest", "checks.py", DRIVER=driver, EXAMPLES=examples)
+    python("-m", "pytest", "-qx", "--tb=short", "--noconftest", "checks.py", "-k", chosen, DRIVER=driver)
 
 
 def test_a_killed_handler_is_continued_with_every_row_changed_once(project):

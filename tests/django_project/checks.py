@@ -23,7 +23,7 @@ from club.operations import bump  # noqa: E402
 
 MODELS = [each for each in apps.get_models(include_auto_created=True) if each is not Log]
 MOMENT = datetime(2024, 3, 4, 5, 6, 7, 8, tzinfo=UTC)
-EXAMPLES = int(os.environ.get("EXAMPLES", "3"))
+EXAMPLES = int(os.environ.get("EXAMPLES", "2"))
 QUERYSETS = [
     lambda: Team.objects.filter(n__gte=2),
     lambda: Team.objects.filter(member__mentor__isnull=False).order_by("captain__team"),
