@@ -95,6 +95,10 @@ CREATE TABLE bgops.background_operation_workers (
     step integer DEFAULT 1 NOT NULL,
     step_count integer DEFAULT 1 NOT NULL,
     other_rows bigint DEFAULT 0 NOT NULL,
+    duty_cycle double precision,
+    application_load double precision,
+    lagging_slots text[] DEFAULT '{}'::text[] NOT NULL,
+    vacuum_since text,
     planned_wait_ended_at timestamp with time zone,
     full_name text,
     CONSTRAINT operation_ended_has_a_time CHECK (((status = ANY (ARRAY[3, 6])) = (finished_at IS NOT NULL))),
@@ -137,6 +141,12 @@ COMMENT ON COLUMN bgops.background_operation_workers.request IS 'Options such as
 
 COMMENT ON COLUMN bgops.background_operation_workers.other_rows IS 'The part of estimated_rows that is not this step''s: what earlier steps examined, and the estimates of later ones.';
 
+COMMENT ON COLUMN bgops.background_operation_workers.application_load IS 'How many other sessions had a statement or transaction under way, on average.';
+
+COMMENT ON COLUMN bgops.background_operation_workers.lagging_slots IS 'Those of the standbys that it was held for.';
+
+COMMENT ON COLUMN bgops.background_operation_workers.vacuum_since IS 'The transaction id from which the next vacuum should be able to reclaim rows.';
+
 COMMENT ON COLUMN bgops.background_operation_workers.planned_wait_ended_at IS 'When it last waited for its window or for a predecessor.';
 
 COMMENT ON COLUMN bgops.background_operation_workers.full_name IS 'Its first table, with the schema, as it was when queued.';
@@ -163,6 +173,10 @@ END $$;
 CREATE FUNCTION bgops.cancel(id bigint) RETURNS text
     LANGUAGE sql
     AS $$ SELECT bgops.steer(id, 'cancel') $$;
+
+CREATE FUNCTION bgops.cancel(name text) RETURNS text
+    LANGUAGE sql
+    AS $$ SELECT bgops.cancel(bgops.operation_id(name)) $$;
 
 CREATE FUNCTION bgops.children_first(row_count bigint, starts integer[], parents integer[], children integer[]) RETURNS TABLE(node integer, start integer, place integer, before integer, after integer)
     LANGUAGE plpgsql IMMUTABLE
@@ -702,9 +716,31 @@ BEGIN
     RETURN opened;
 END $_$;
 
+CREATE FUNCTION bgops.operation_id(reference text) RETURNS bigint
+    LANGUAGE plpgsql STABLE
+    AS $_$
+DECLARE
+    operation bigint;
+BEGIN
+    IF btrim(reference) ~ '^[0-9]{1,18}$' THEN
+        RETURN btrim(reference)::bigint;
+    END IF;
+    operation := coalesce(
+        (SELECT i.operation_id FROM bgops.identities i WHERE identity = 'name:' || reference),
+        (SELECT r.operation_id FROM bgops.recurring r WHERE name = reference));
+    IF operation IS NULL THEN
+        RAISE 'there is no operation %', reference USING HINT = 'bgops.operations lists them.';
+    END IF;
+    RETURN operation;
+END $_$;
+
 CREATE FUNCTION bgops.pause(id bigint) RETURNS text
     LANGUAGE sql
     AS $$ SELECT bgops.steer(id, 'pause') $$;
+
+CREATE FUNCTION bgops.pause(name text) RETURNS text
+    LANGUAGE sql
+    AS $$ SELECT bgops.pause(bgops.operation_id(name)) $$;
 
 CREATE FUNCTION bgops.record_full_name() RETURNS trigger
     LANGUAGE plpgsql
@@ -823,6 +859,18 @@ CREATE FUNCTION bgops.resume(id bigint) RETURNS text
     LANGUAGE sql
     AS $$ SELECT bgops.steer(id, 'resume') $$;
 
+CREATE FUNCTION bgops.resume(name text) RETURNS text
+    LANGUAGE sql
+    AS $$ SELECT bgops.resume(bgops.operation_id(name)) $$;
+
+CREATE FUNCTION bgops.retry(id bigint) RETURNS text
+    LANGUAGE sql
+    AS $$ SELECT bgops.steer(id, 'retry') $$;
+
+CREATE FUNCTION bgops.retry(name text) RETURNS text
+    LANGUAGE sql
+    AS $$ SELECT bgops.retry(bgops.operation_id(name)) $$;
+
 CREATE FUNCTION bgops.sample(operation bigint, part integer) RETURNS void
     LANGUAGE plpgsql
     AS $$
@@ -902,6 +950,32 @@ BEGIN
         WHERE id = operation AND partition = was.partition;
     END IF;
     RETURN true;
+END $$;
+
+CREATE FUNCTION bgops.slot_state(part integer, operation bigint, slot uuid) RETURNS jsonb
+    LANGUAGE plpgsql
+    SET plan_cache_mode TO 'force_generic_plan'
+    SET jit TO 'off'
+    AS $$
+DECLARE
+    activity jsonb;
+BEGIN
+    BEGIN
+        SELECT jsonb_build_object(
+            'busy_sessions', coalesce(jsonb_agg(concat_ws(' ', pid, backend_xid, backend_xmin))
+                                      FILTER (WHERE application_name NOT LIKE 'bgops%'), '[]'),
+            'other_batches', count(*) FILTER (WHERE application_name LIKE 'bgops operation%'))
+        INTO activity FROM pg_stat_activity
+        WHERE (backend_xid IS NOT NULL OR backend_xmin IS NOT NULL) AND usesysid IS NOT NULL AND datid IS NOT NULL
+          AND pid <> pg_backend_pid();
+    EXCEPTION WHEN OTHERS THEN
+        activity := jsonb_build_object('activity_error', SQLERRM);
+    END;
+    RETURN bgops.glance(part, operation, slot) || activity || jsonb_build_object(
+        'decodes_wal', current_setting('wal_level') = 'logical',
+        'all_slots', (SELECT count(*) FROM bgops.slots WHERE operation_id IS NOT NULL),
+        'duty', (SELECT state || jsonb_build_object('age', extract(epoch FROM clock_timestamp() - decided_at))
+                 FROM bgops.duty ORDER BY is_only_row DESC LIMIT 1));
 END $$;
 
 CREATE FUNCTION bgops.stage(operation bigint, first bigint, last bigint, place integer, items text[], sources text[], staged_by name) RETURNS bigint
@@ -1076,6 +1150,14 @@ CREATE TABLE bgops.dropped_totals (
 );
 
 COMMENT ON TABLE bgops.dropped_totals IS 'One row, with what the jobs of dropped partitions had done, so that the counters in the metrics never go down.';
+
+CREATE UNLOGGED TABLE bgops.duty (
+    is_only_row boolean DEFAULT true NOT NULL,
+    state jsonb NOT NULL,
+    decided_at timestamp with time zone NOT NULL,
+    next_turn_at timestamp with time zone NOT NULL,
+    CONSTRAINT duty_has_one_row CHECK (is_only_row)
+);
 
 CREATE TABLE bgops.events (
     id bigint NOT NULL,
@@ -1377,7 +1459,11 @@ CREATE VIEW bgops.operations AS
          LIMIT 1) AS queued_by,
     undo.undo_until,
     undo.undo_bytes,
-    undo.undone_by
+    undo.undone_by,
+        CASE
+            WHEN (w.status = 1) THEN COALESCE(w.duty_cycle, (1)::double precision)
+            ELSE NULL::double precision
+        END AS duty_cycle
    FROM ((((((((((bgops.background_operation_workers w
      CROSS JOIN LATERAL ( SELECT statuses.name
            FROM bgops.statuses
@@ -1428,6 +1514,7 @@ CREATE VIEW bgops.operations AS
      CROSS JOIN LATERAL ( SELECT
                 CASE
                     WHEN (w.finished_at IS NOT NULL) THEN NULL::text[]
+                    WHEN ((w.status = 4) AND (w.request ? 'undoes'::text)) THEN ARRAY['failed'::text, format('It failed. Fix the cause, then run: bgops undo %s'::text, (w.request -> 'undoes'::text))]
                     WHEN (w.status = 4) THEN ARRAY['failed'::text, format('It failed. Fix the cause, then run: bgops retry %s'::text, w.id)]
                     WHEN (w.paused_by = 'interrupt'::text) THEN ARRAY['paused'::text, format('It was paused by Ctrl-C. Repeat the same bgops run, or run: bgops resume %s'::text, w.id)]
                     WHEN (w.status = 5) THEN ARRAY['paused'::text, format('It is paused%s. To continue, run: bgops resume %s'::text, (' because '::text || w.waiting_for), w.id)]
@@ -1444,6 +1531,7 @@ CREATE VIEW bgops.operations AS
                         WHEN (w.vacuum_slot_id IN ( SELECT slots.id
                            FROM bgops.slots)) THEN ARRAY['vacuum'::text, 'It is waiting for its vacuum to finish (--vacuum-every).'::text]
                         WHEN (w.paced_until > (now() + '00:00:01'::interval)) THEN ARRAY['pacing'::text, 'It is pausing before its next batch (--sleep or --rate).'::text]
+                        WHEN ((done.waiting_key IS NULL) AND (w.duty_cycle < (1)::double precision)) THEN ARRAY['pacing'::text, format('It is yielding to the application, and works %s%% of the time (--yielding).'::text, round(((100)::double precision * w.duty_cycle)))]
                         ELSE done.waiting_key
                     END
                     WHEN (COALESCE(runner.lack, w.waiting_for) IS NOT NULL) THEN ARRAY['no_runner'::text, concat_ws(' '::text, runner.lack, w.waiting_for)]
@@ -1492,7 +1580,8 @@ CREATE TABLE bgops.samples (
     batches bigint NOT NULL,
     rows_examined bigint NOT NULL,
     rows_changed bigint NOT NULL,
-    taken_at timestamp with time zone DEFAULT clock_timestamp() NOT NULL
+    taken_at timestamp with time zone DEFAULT clock_timestamp() NOT NULL,
+    application_load double precision
 )
 PARTITION BY LIST (partition);
 
@@ -1566,6 +1655,9 @@ ALTER TABLE ONLY bgops.control
 
 ALTER TABLE ONLY bgops.dropped_totals
     ADD CONSTRAINT dropped_totals_pkey PRIMARY KEY (is_only_row);
+
+ALTER TABLE ONLY bgops.duty
+    ADD CONSTRAINT duty_pkey PRIMARY KEY (is_only_row);
 
 ALTER TABLE ONLY bgops.events
     ADD CONSTRAINT events_pkey PRIMARY KEY (operation_id, id, partition);

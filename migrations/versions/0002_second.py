@@ -19,6 +19,7 @@ _PARTS = (
     "cascades",
     "steps",
     "undo",
+    "yielding",
     "key_order",
     "functions",
     "batches",
@@ -26,6 +27,7 @@ _PARTS = (
     "retention",
     "notifications",
     "overview",
+    "names",
     "grants",
 )
 
