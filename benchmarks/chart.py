@@ -7,14 +7,14 @@ WIDTH, HEIGHT = 760, 330
 LEFT, RIGHT, TOP, BOTTOM = 64, 20, 64, 44
 COLOURS = ("#c2410c", "#1d4ed8")
 STEP = 0.1
-TITLE = "The application's slowest update in each tenth of a second"
+TITLE = "The application's slowest transaction in each tenth of a second"
 STYLE = 'font-family="sans-serif" font-size="12" fill="#374151"'
 DECADES = ("1 ms", "10 ms", "100 ms", "1 s", "10 s")
 
 
-def latency(series: Mapping[str, tuple[Sequence[tuple[float, float]], float]]) -> str:
-    """Each series is (seconds since the work began, milliseconds) for every update, and the work's length."""
-    first, last = -1, math.ceil(max(length for _, length in series.values())) + 1
+def latency(series: Mapping[str, Sequence[tuple[float, float]]], seconds: int) -> str:
+    """Each series is (seconds since the work began, milliseconds) for every transaction."""
+    first, last = -3, seconds
 
     def x(at: float) -> float:
         return round(LEFT + (at - first) / (last - first) * (WIDTH - LEFT - RIGHT), 1)
@@ -35,14 +35,14 @@ def latency(series: Mapping[str, tuple[Sequence[tuple[float, float]], float]]) -
         f'<text x="{x(at)}" y="{HEIGHT - BOTTOM + 16}" text-anchor="middle">{at}</text>'
         for at in range(last + 1)
     ]
-    for place, (name, (updates, length)) in enumerate(series.items()):
+    for place, (name, updates) in enumerate(series.items()):
         worst: dict[int, float] = {}
         for at, milliseconds in updates:
             if first <= at < last:
                 step = math.floor(at / STEP)
                 worst[step] = max(worst.get(step, 0), milliseconds)
         points = " ".join(f"{x((step + 0.5) * STEP)},{y(worst[step])}" for step in sorted(worst))
-        colour, label = COLOURS[place], f"{name}, done in {length:.1f} s"
+        colour, label = COLOURS[place], name
         parts.append(f'<polyline points="{points}" fill="none" stroke="{colour}" stroke-width="2"/>')
         parts.append(
             f'<text x="{LEFT + 230 * place}" y="46" fill="{colour}" font-weight="600">{label}</text>'

@@ -88,6 +88,12 @@ def _per_second(read: Callable[[str], float]) -> Callable[[str], float]:
     return above_zero(lambda text: read(re.sub(r"\s*/\s*s(ec)?\s*$", "", text)))
 
 
+def _on(text: str) -> bool:
+    if text.strip().lower() not in ("on", "true"):
+        raise ValueError("give on or off")
+    return True
+
+
 def _query(text: str) -> str:
     if not text.strip():
         raise ValueError("give a query that returns true while the operation should hold")
@@ -126,6 +132,9 @@ class Pacing:
         SIZE,
         "Wait at most this long for a lock, then come back to the row later. [100ms]",
     )
+    yielding: bool = _pacing(
+        True, _on, "on|off", SPEED, "Slow down by itself while that helps the application. [on]", off=False
+    )
     parallel: float = _pacing(1, _count, "N", SPEED, "Run up to this many batches at once. [1]")
     sleep: float = _pacing(
         0.0, units.parse_duration, "TIME", SPEED, "Wait this long between batches.", off=0.0
@@ -149,6 +158,13 @@ class Pacing:
         "SIZE",
         HOLDS,
         "Hold while more WAL than this is waiting to be archived. [512MB]",
+    )
+    max_slot_lag: float | None = _pacing(
+        None,
+        above_zero(units.parse_size),
+        "SIZE",
+        HOLDS,
+        "Hold while a logical slot has more than this left to decode. [only before a slot would be invalidated]",
     )
     hold_while: str | None = _pacing(
         None, _query, "SQL", HOLDS, "Hold while this query returns true.", off=None

@@ -93,6 +93,6 @@ def format_duration(seconds: float) -> str:
 def format_size(size: float) -> str:
     for unit in ("B", "kB", "MB", "GB"):
         if size < 1024:
-            return f"{size:.1f}".removesuffix(".0") + unit
+            return f"{size:.{int(unit != 'B')}f}".removesuffix(".0") + unit
         size /= 1024
     return f"{size:.1f}TB"

@@ -29,6 +29,16 @@ class WaitKind(Enum):
         "It is held until WAL archiving catches up",
         "Fix the archiver, or raise --max-archive-backlog with bgops tune {id}.",
     )
+    LOGICAL_SLOT = (
+        "logical_slot",
+        "It is held for a logical replication slot",
+        "Let its consumer catch up, or drop the slot. To go on regardless, use bgops tune {id} --max-slot-lag off.",
+    )
+    VACUUM = (
+        "vacuum",
+        "Vacuum cannot reclaim the table's space",
+        "It goes on when that has ended. To let the table grow instead, use bgops tune {id} --vacuum-every off.",
+    )
     HOLD_WHILE = (
         "hold_while",
         "It is held by the --hold-while query",

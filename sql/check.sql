@@ -14,7 +14,8 @@ WHERE c.relnamespace = 'bgops'::regnamespace AND c.relkind IN ('r', 'p', 'v') AN
 GROUP BY c.relname
 UNION ALL
 SELECT format('USAGE on bgops.%I', relname) FROM pg_class
-WHERE relnamespace = 'bgops'::regnamespace
+-- An identity column draws from its sequence with no grant.
+WHERE relnamespace = 'bgops'::regnamespace AND relname <> 'saved_chunks_id_seq'
   AND CASE WHEN relkind = 'S' THEN NOT has_sequence_privilege(oid, 'USAGE, UPDATE') END
 UNION ALL
 SELECT format('EXECUTE on bgops.%I', proname) FROM pg_proc

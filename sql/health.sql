@@ -116,14 +116,32 @@ SELECT holder FROM (
            greatest(age(backend_xmin), age(backend_xid)) AS horizon, age(backend_xid) AS own
     FROM pg_stat_activity
     WHERE pid <> pg_backend_pid() AND usesysid IS NOT NULL AND coalesce(datname = current_database(), true)
-      AND application_name NOT LIKE 'bgops operation %'
+      AND application_name NOT LIKE 'bgops%'
     UNION ALL
     SELECT format('the replication slot %s', slot_name), age(xmin), NULL FROM pg_replication_slots
     UNION ALL
     SELECT format('the prepared transaction %s', gid), age(transaction), age(transaction) FROM pg_prepared_xacts
     WHERE database = current_database()
 ) AS holders
-WHERE horizon >= age(%(xid)s::xid) ORDER BY horizon DESC, own DESC NULLS LAST LIMIT 1;
+WHERE horizon >= age(%(xid)s::xid) AND age(%(xid)s::xid) >= 0 ORDER BY horizon DESC, own DESC NULLS LAST LIMIT 1;
 
 -- name: wal_inserted
 SELECT (pg_current_wal_insert_lsn() - '0/0')::float8 AS bytes;
+
+-- name: physical_slots
+SELECT slot_name::text AS name, active_pid AS pid FROM pg_replication_slots WHERE slot_type = 'physical';
+
+-- name: logical_slots
+-- A consumer may confirm nothing while its own tables are quiet, so its sender's position counts, where the role may
+-- see that. A lost slot is past helping.
+SELECT slot_name::text AS name, safe_wal_size AS room, pg_size_bytes(current_setting('max_slot_wal_keep_size')) AS keeps,
+       coalesce(pg_current_wal_flush_lsn() - greatest(confirmed_flush_lsn, (
+           SELECT sent_lsn FROM pg_stat_replication WHERE pid = active_pid)), 0)::bigint AS lag
+FROM pg_replication_slots
+WHERE slot_type = 'logical' AND wal_status IS DISTINCT FROM 'lost' AND NOT pg_is_in_recovery() ORDER BY slot_name;
+
+-- name: crowding
+-- Reads the clock without pause for a few milliseconds. A gap means that the backend had to wait for a CPU.
+SELECT (coalesce(sum(gap) FILTER (WHERE gap > 0.0002), 0) / nullif(sum(gap), 0))::float8
+FROM (SELECT date_part('epoch', moment - lag(moment) OVER ()) AS gap
+      FROM (SELECT clock_timestamp() AS moment FROM generate_series(1, 6000) OFFSET 0) AS moments) AS gaps;

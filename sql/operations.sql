@@ -25,6 +25,7 @@ SELECT w.id, w.partition, w.status, w.name, coalesce(s.table_name, w.table_name)
        coalesce(s.method, w.method, 'range') AS method, w.key_bounds, w.staging_rounds, w.staged_rows,
        w.ordered, w.after_ids, coalesce(s.number, 1) AS step, coalesce(w.step_count, 1) AS step_count,
        w.other_rows, coalesce(s.later_rows, 0) AS later_rows, coalesce(w.request, '{}') AS request,
+       coalesce(w.lagging_slots, '{}') AS lagging_slots,
        (SELECT undone_by FROM bgops.undo_records WHERE operation_id = w.id)
 FROM (
     SELECT * FROM bgops.background_operation_workers WHERE id = %(id)s
@@ -139,16 +140,20 @@ SELECT id, status, coalesce(due_at <= now(), false) AS is_due
 FROM line JOIN bgops.background_operation_workers USING (id) ORDER BY id;
 
 -- name: slot_state
-SELECT bgops.glance(%(partition)s, %(id)s, %(slot)s);
+SELECT bgops.slot_state(%(partition)s, %(id)s, %(slot)s);
 
 -- name: save_pace
 -- Saves the batch size for the next slot, and the rate that `show` reports. It skips the row if that is
 -- locked.
-UPDATE bgops.background_operation_workers SET batch_size = %(batch_size)s, rows_per_second = %(rate)s::float8
+UPDATE bgops.background_operation_workers
+SET batch_size = %(batch_size)s, rows_per_second = %(rate)s::float8, duty_cycle = %(duty)s::float8,
+    application_load = %(load)s::float8
 WHERE (id, partition) = (
     SELECT id, partition FROM bgops.background_operation_workers
     WHERE id = %(id)s AND partition = %(partition)s FOR UPDATE SKIP LOCKED) AND partition = %(partition)s
 RETURNING bgops.sample(id, partition);
+UPDATE bgops.samples SET application_load = %(load)s::float8
+WHERE partition = %(partition)s AND operation_id = %(id)s AND taken_at >= now();
 
 -- name: sample
 SELECT bgops.sample(%(id)s, %(partition)s);
@@ -175,8 +180,29 @@ WHERE id = %(id)s AND partition = %(partition)s AND vacuumed_at_rows = %(vacuume
   AND NOT EXISTS (SELECT FROM bgops.slots WHERE slots.id = vacuum_slot_id)
 RETURNING true;
 
+-- name: vacuum_since
+UPDATE bgops.background_operation_workers SET vacuum_since = %(xid)s
+WHERE id = %(id)s AND partition = %(partition)s AND vacuum_since IS NULL;
+SELECT vacuum_since FROM bgops.background_operation_workers WHERE id = %(id)s AND partition = %(partition)s;
+
+-- name: set_lagging_slots
+UPDATE bgops.background_operation_workers SET lagging_slots = %(slots)s::text[] WHERE id = %(id)s AND partition = %(partition)s;
+
+-- name: set_duty
+-- Another process may have decided meanwhile, and that one then stands.
+INSERT INTO bgops.duty AS d (state, decided_at, next_turn_at) VALUES (%(state)s::jsonb, clock_timestamp(), clock_timestamp())
+ON CONFLICT (is_only_row) DO UPDATE SET state = excluded.state, decided_at = excluded.decided_at
+WHERE d.decided_at NOT BETWEEN clock_timestamp() - make_interval(secs => %(fresh)s::float8) AND clock_timestamp();
+
+-- name: take_turn
+-- Returns the seconds until the turn. A clock that was set back, or slots that are gone, cannot put it off for long.
+UPDATE bgops.duty
+SET next_turn_at = least(greatest(next_turn_at, clock_timestamp()), clock_timestamp() + interval '30 seconds')
+                   + make_interval(secs => %(length)s::float8)
+RETURNING extract(epoch FROM next_turn_at - clock_timestamp())::float8 - %(length)s::float8;
+
 -- name: end_vacuum
-UPDATE bgops.background_operation_workers SET vacuum_slot_id = NULL, vacuumed_at_rows = %(rows)s
+UPDATE bgops.background_operation_workers SET vacuum_slot_id = NULL, vacuumed_at_rows = %(rows)s, vacuum_since = %(xid)s
 WHERE id = %(id)s AND partition = %(partition)s AND vacuum_slot_id = %(slot)s;
 
 -- name: identities

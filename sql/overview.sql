@@ -104,12 +104,13 @@ WHERE w.id = ANY (%(ids)s::bigint[]);
 
 -- name: samples
 -- Each operation's totals over time, starting from zero.
-SELECT id, extract(epoch FROM taken_at)::float8 AS at, rows_examined, rows_changed
+SELECT id, extract(epoch FROM taken_at)::float8 AS at, rows_examined, rows_changed, application_load
 FROM (
-    SELECT id, started_at AS taken_at, 0 AS batches, 0 AS rows_examined, 0 AS rows_changed
+    SELECT id, started_at AS taken_at, 0 AS batches, 0 AS rows_examined, 0 AS rows_changed,
+           NULL::float8 AS application_load
     FROM bgops.background_operation_workers WHERE id = ANY (%(ids)s::bigint[]) AND started_at IS NOT NULL
     UNION ALL
-    SELECT operation_id, taken_at, batches, rows_examined, rows_changed
+    SELECT operation_id, taken_at, batches, rows_examined, rows_changed, application_load
     FROM bgops.samples WHERE operation_id = ANY (%(ids)s::bigint[])
 ) AS samples
 ORDER BY id, batches;
@@ -178,7 +179,8 @@ SELECT (dropped.batches + live.batches)::bigint AS batches,
              WHERE partition = w.partition AND operation_id = w.id AND NOT routine)))), 0)::float8
         FROM bgops.background_operation_workers w
         WHERE status <= 2 AND started_at IS NOT NULL
-          AND waiting_kind IS DISTINCT FROM 'window') AS progress_age
+          AND waiting_kind IS DISTINCT FROM 'window') AS progress_age,
+       (SELECT coalesce(min(duty_cycle), 1) FROM bgops.background_operation_workers WHERE status = 1) AS duty_cycle
 FROM bgops.dropped_totals AS dropped, (
     SELECT coalesce(sum(batches), 0) AS batches, coalesce(sum(rows_examined), 0) AS rows_examined,
            coalesce(sum(rows_changed), 0) AS rows_changed

@@ -124,10 +124,10 @@ SELECT bgops.release_followers(blocked_by, %(client)s)
 FROM (SELECT DISTINCT blocked_by FROM bgops.background_operation_workers WHERE blocked_by IS NOT NULL) AS behind
 WHERE NOT EXISTS (SELECT FROM bgops.background_operation_workers WHERE id = behind.blocked_by AND finished_at IS NULL);
 
--- name: request_yield
+-- name: request_slot
 UPDATE bgops.pools SET wanted_at = now()
 WHERE name = %(pool)s AND coalesce(wanted_at < now() - interval '0.5 seconds', true);
 
--- name: take_yield_request
--- Each request makes only one slot yield.
+-- name: take_slot_request
+-- Each request makes only one slot make way.
 UPDATE bgops.pools SET wanted_at = NULL WHERE name = %(pool)s AND wanted_at IS NOT NULL RETURNING true;

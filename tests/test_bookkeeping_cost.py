@@ -3,6 +3,7 @@
 import pytest
 
 from bgops.db.queries import query
+from bgops.store import overview
 from tests.support import counters
 from tests.support.counters import enqueue
 
@@ -50,10 +51,16 @@ def test_under_an_old_snapshot_the_pages_that_a_batch_reads_stay_about_flat(db):
     assert late <= early + 20
 
 
-@pytest.mark.parametrize(("name", "values"), [("report", {"id": 1}), ("reports", {"ended": 20})])
+@pytest.mark.parametrize(
+    ("name", "values"),
+    [
+        ("operations.report", {"id": 1}),
+        ("overview.reports", {"ended": 20, "statuses": list(range(8)), "matches": overview.matches(None)}),
+    ],
+)
 def test_list_and_show_are_too_cheap_for_the_jit_before_the_tables_are_analyzed(db, name, values):
     enqueue(db, counters.create(db, rows=1))
-    (plan,) = db.value(f"EXPLAIN (FORMAT JSON) {query(f'operations.{name}', **values)}")
+    (plan,) = db.value(f"EXPLAIN (FORMAT JSON) {query(name, **values)}")
     assert plan["Plan"]["Total Cost"] < float(db.value("SHOW jit_above_cost"))
 
 

@@ -32,9 +32,8 @@ def test_awkward_keys_and_names_survive_a_change_of_settings(db, kind):
         INSERT INTO c SELECT p.* FROM p, generate_series(1, 2)"""
     )
     settings = [
-        "datestyle=SQL,DMY",
+        "datestyle=ISO,DMY",
         "timezone=Asia/Kolkata",
-        "extra_float_digits=0",
         "intervalstyle=sql_standard",
     ]
     options = [f"--set={each}" for each in settings]
@@ -42,6 +41,15 @@ def test_awkward_keys_and_names_survive_a_change_of_settings(db, kind):
     ok(db, "resume", 1)
     db.ok("finalize", 1, env={"PGOPTIONS": "-c bytea_output=escape -c timezone=Asia/Tokyo"})
     assert (db.rows('SELECT n FROM "R.%s"'), sorted(deleted(db).values())) == ([(2,)], [2, 4, 8])
+
+
+@pytest.mark.parametrize("setting", ["datestyle=SQL,DMY", "extra_float_digits=0"])
+def test_keys_that_would_not_be_printed_exactly_are_refused(db, setting):
+    db.execute(
+        "CREATE TABLE r (c float8 PRIMARY KEY); CREATE TABLE c (r float8 PRIMARY KEY REFERENCES r ON DELETE CASCADE)"
+    )
+    result = db.cli("run", "DELETE FROM r WHERE c > 0", "--cascade", "--set", setting)
+    assert (result.returncode, "would not print them exactly" in result.stderr) == (2, True), result.stderr
 
 
 def test_a_filter_sees_dates_in_the_style_that_was_asked_for(db):

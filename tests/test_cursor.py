@@ -20,7 +20,7 @@ def execute_and_freeze(cursor, text, *args, **options):
     global has_run_a_batch, has_frozen
     result = execute(cursor, text, *args, **options)
     has_run_a_batch |= b"bgops.advance(" in text
-    if has_run_a_batch and not has_frozen and b"bgops.glance(" in text:
+    if has_run_a_batch and not has_frozen and b"bgops.slot_state(" in text:
         has_frozen = True
         signal.raise_signal(signal.SIGSTOP)
     return result

@@ -183,6 +183,57 @@ def test_unreadable_lag_warns_by_default_and_holds_if_a_limit_was_given(replicat
         db.cluster.execute("GRANT pg_monitor TO app")
 
 
+def test_a_lagging_standby_that_disconnects_holds_until_its_slot_is_dropped(own_server):
+    primary = own_server({})
+    primary.execute("GRANT pg_monitor TO app")
+    primary.execute("SELECT pg_create_physical_replication_slot('reports', true)")
+    standby = primary.standby({"primary_slot_name": "reports"}, name="reports")
+    with primary.database() as db:
+        wait_until(lambda: db.value("SELECT active FROM pg_replication_slots"), "the standby to use its slot")
+        pause_replay(fill(db), standby)
+        with held(db, "--max-lag", "200ms", kind="replica_lag", reason="the standby reports"):
+            standby.stop()
+            wait_until(
+                lambda: "disconnected" in (db.show(1)["waiting_for"] or ""), "the hold to outlast the standby"
+            )
+            assert counts(db) == {0: 300}
+            primary.execute("SELECT pg_drop_replication_slot('reports')")
+
+
+@contextmanager
+def logical_slot(own_server, settings):
+    """A database with a slot that nobody reads, and a function that reads all of it."""
+    cluster = own_server({"wal_level": "logical", **settings})
+    with cluster.database() as db:
+        fill(db).execute("SELECT pg_create_logical_replication_slot('cdc', 'pgoutput')", role="postgres")
+
+        def consume():
+            # The second checkpoint lets the slot give up the WAL before the first.
+            for _ in range(2):
+                db.execute("CHECKPOINT", role="postgres")
+                db.execute("SELECT pg_replication_slot_advance('cdc', pg_current_wal_lsn())", role="postgres")
+
+        yield db, consume
+        db.execute("SELECT pg_drop_replication_slot('cdc')", role="postgres")
+
+
+def test_a_logical_slot_holds_only_while_it_lags_by_more_than_the_limit_that_was_given(own_server):
+    with logical_slot(own_server, {}) as (db, consume):
+        finish_segments(db.cluster, 2)
+        assert db.cli("run", "DELETE FROM t WHERE id = 1").returncode == 0
+        with held(db, "--max-slot-lag", "8MB", kind="logical_slot", reason="the slot cdc has more than 8"):
+            consume()
+
+
+def test_a_logical_slot_that_is_about_to_be_invalidated_holds_unless_that_is_turned_off(own_server):
+    with logical_slot(own_server, {"max_slot_wal_keep_size": "96MB", "wal_keep_size": "0"}) as (db, consume):
+        finish_segments(db.cluster, 5)
+        assert db.cli("run", "DELETE FROM t WHERE id = 1", "--max-slot-lag", "off").returncode == 0
+        with held(db, kind="logical_slot", reason="would soon invalidate the slot cdc"):
+            consume()
+        assert db.value("SELECT wal_status FROM pg_replication_slots") == "reserved"
+
+
 def test_a_plan_can_be_made_on_a_standby(replicated, standby):
     result = replicated.via(standby.port).cli("plan", WORK, "--json")
     assert result.returncode == 0, result.stderr

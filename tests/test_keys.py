@@ -210,7 +210,10 @@ def pages_of_a_batch(db: Database, after: list[int], *arguments: str) -> int:
 
     def explain_and_send(connection: Connection, text: str) -> Result:
         query = text.rpartition("; ")[2]
-        if re.match(r'UPDATE big |SELECT .* FROM "big" ', query):
+        # Only a canary looks up its rows' places, and only the first batch takes a sample.
+        if re.match(r'UPDATE big |SELECT .* FROM "big" ', query) and not re.search(
+            "AS place|TABLESAMPLE", query
+        ):
             with connection.rolled_back():
                 plans.extend(
                     send(connection, f"EXPLAIN (ANALYZE, BUFFERS, FORMAT JSON) {query}").rows[0].values()

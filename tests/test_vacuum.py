@@ -43,15 +43,22 @@ def test_a_rewrite_that_vacuums_reuses_its_own_space(db):
         assert "warning" not in [event["event"] for event in database.show(1)["history"]]
 
 
-def test_the_backend_whose_snapshot_stops_vacuum_is_named_once(db):
+def test_an_old_snapshot_that_stops_vacuum_holds_the_operation_and_is_named(db):
     fill(db, 2000)
     reader = db.connect("other")
     reader.execute("SET application_name = nightly_report")
     reader.execute("BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT 1")
-    result = db.cli("run", WORK, "--vacuum-every", "25%")
-    holder = f"while backend {reader.info.backend_pid} (other, nightly_report) holds an old snapshot"
-    assert (result.returncode, result.stderr.count(holder)) == (0, 1)
-    assert holder in db.cli("show", 1).stdout
+    runner = db.start("run", WORK, "--vacuum-every", "25%")
+    wait_until(lambda: db.value("SELECT waiting_kind FROM bgops.operations WHERE status = 'held'"), "a hold")
+    shown = db.show(1)
+    assert (
+        f"backend {reader.info.backend_pid} (other, nightly_report) holds an old snapshot"
+        in shown["waiting_for"]
+    )
+    assert (shown["waiting_kind"], shown["rows_changed"] < 1000) == ("vacuum", True)
+    reader.execute("COMMIT")
+    assert runner.wait(30) == 0, runner.stderr_text
+    assert db.rows("SELECT DISTINCT n FROM t") == [(1,)]
 
 
 def test_a_role_that_cannot_vacuum_is_refused_at_enqueue_and_warned_as_a_runner(db):

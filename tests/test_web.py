@@ -72,7 +72,13 @@ def test_an_operations_page_has_its_sql_chart_bad_keys_and_history(db):
 def test_the_chart_draws_rates_and_falls_to_nothing_while_the_operation_stands_still():
     samples = [Sample(0, 0, 0), Sample(10, 1000, 500), Sample(10.01, 1100, 550), Sample(20, 5000, 500)]
     assert charts.throughput(samples, until=40) == charts.Chart(
-        0, 40, 400, "M0 75.0V75.0H25.00V0.0H50.00V100.0H100.00", "M0 87.5V87.5H25.00V100.0H50.00V100.0H100.00"
+        0,
+        40,
+        400,
+        "M0 75.0V75.0H25.00V0.0H50.00V100.0H100.00",
+        "M0 87.5V87.5H25.00V100.0H50.00V100.0H100.00",
+        None,
+        1,
     )
 
 

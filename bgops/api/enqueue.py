@@ -44,6 +44,8 @@ class EnqueueOptions(TypedDict, total=False):
     batch_time: Duration
     batch_timeout: Duration
     lock_timeout: Duration
+    yielding: bool | str
+    max_slot_lag: str
     parallel: int | str
     sleep: Duration
     rate: float | str

@@ -115,8 +115,10 @@ def _lines(*, qualified: bool) -> Show:
 
     def show(operation: Operation, pace: str, wait: str) -> None:
         nonlocal said_at, said_wait
-        if time.monotonic() - said_at > _LINE_EVERY or wait not in ("", said_wait):
-            said_at, said_wait = time.monotonic(), wait
+        # The figures of its pacing change all the time, and are no news.
+        news = operation.waiting_kind if wait and operation.waiting_kind == "pacing" else wait
+        if time.monotonic() - said_at > _LINE_EVERY or news not in ("", said_wait):
+            said_at, said_wait = time.monotonic(), news
             title = output.title(operation, qualified=qualified)
             progress = ", ".join(filter(None, [title, output.percent(operation), pace]))
             output.remark(f"{progress}. {wait}" if wait else progress)

@@ -75,6 +75,7 @@ def _sections(
             ("Status", operation.status),
             ("Why", operation.waiting_for),
             ("Progress", ", ".join(filter(None, [output.percent(operation), rate or None]))),
+            ("Duty cycle", operation.duty_cycle and f"{operation.duty_cycle:.0%}"),
             ("Time left", output.time_left(operation)),
             ("Rows", output.counts(operation)),
             ("Options", ", ".join(f"{name} = {text}" for name, text in operation.options.items())),

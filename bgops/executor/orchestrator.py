@@ -31,7 +31,7 @@ from bgops.walkers.staged import StagedWalker
 from bgops.work.protocol import WorkContext
 from bgops.work.saving import Again
 
-# After this long, an operation's second and later slots yield to an operation that has none.
+# After this long, an operation's second and later slots make way for an operation that has none.
 _EXTRA_SLOT_SLICE = 0.5
 # While a slot is delayed, it checks this often for a pause or new options.
 _CHECK_EVERY = 0.2
@@ -53,7 +53,7 @@ class Orchestrator:
         self.batches = 0
         self.made_progress = False
         self.is_staging = False
-        self.has_yielded = False
+        self.has_made_way = False
 
     def work(self) -> StopReason:
         """Returns why it stopped. A transient error is raised instead, so that the runner backs off."""
@@ -143,7 +143,7 @@ class Orchestrator:
             return False
         self._reload()
         if is_needed := staging.is_needed(connection, self._record):
-            state, _ = self._wait_for_allowance()
+            state, _ = self._wait_for_allowance(is_long=True)
             self._end_hold(state)
             self.is_staging = True
             self._context.wake_scheduler()
@@ -166,10 +166,12 @@ class Orchestrator:
         self._open_work()
         return is_needed
 
-    def _wait_for_allowance(self) -> tuple[SlotState, Allowance]:
+    def _wait_for_allowance(self, *, is_long: bool = False) -> tuple[SlotState, Allowance]:
         while True:
             state = self._read_state()
             answer = self._pacer.decide(state)
+            if is_long and isinstance(answer, Allowance):
+                answer = self._pacer.before_long_statement(state) or answer
             if isinstance(answer, Allowance):
                 return state, answer
             if not isinstance(answer, Delay):
@@ -199,15 +201,15 @@ class Orchestrator:
             raise Stop
         if state.bad_rows > self._pacer.pacing.skip_errors:
             raise Stop(TooManyBadRows())
-        if state.slot_is_wanted and self._should_yield(state):
+        if state.slot_is_wanted and self._should_make_way(state):
             with self._connection.transaction(FAST_BOOKKEEPING):
-                self.has_yielded = slots.take_yield_request(self._connection)
-            if self.has_yielded:
+                self.has_made_way = slots.take_slot_request(self._connection)
+            if self.has_made_way:
                 raise Stop
         return state
 
-    def _should_yield(self, state: SlotState) -> bool:
-        """An operation's extra slots yield first, so its first slot yields only when it has no others."""
+    def _should_make_way(self, state: SlotState) -> bool:
+        """An operation's extra slots make way first, so its first slot does so only when it has no others."""
         elapsed = time.monotonic() - self._began
         if state.older_slots:
             return elapsed > min(_EXTRA_SLOT_SLICE, state.time_slice)
@@ -298,7 +300,9 @@ class Orchestrator:
             self._isolator.note_progress()
         self._end_hold(state)
         delay = self._pacer.record(stats)
-        self._throughput.add(stats.examined, sizing=self._pacer.sizing, delay=delay)
+        self._throughput.add(
+            stats.examined, sizing=self._pacer.sizing, delay=delay, duty=self._pacer.duty_cycle()
+        )
 
     def _reason_for(self, error: DatabaseError) -> StopReason:
         """For an error that no single row has caused."""

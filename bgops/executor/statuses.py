@@ -190,6 +190,7 @@ def _for_canary(session: Session, record: Record, reached: CanaryReached) -> Tra
 def _for_conflicts(session: Session, record: Record, count: int) -> Transition:
     summary = f"the rest is undone, but {plural(count, 'conflict')} had to be left alone"
     first = saved.first_conflict(session, record)
+    force = "" if record.work["force"] else ", with --force to overwrite values that have been edited"
     row = (
         f"{format_key(first['key'])} in {first['table_name']}"
         if first["key"]
@@ -198,7 +199,7 @@ def _for_conflicts(session: Session, record: Record, count: int) -> Transition:
     return Transition(
         Status.FAILED,
         f"{summary}, such as {row}: {first['reason']}. bgops show {record.id} lists them. To try them again, run: "
-        f"bgops undo {record.request['undoes']}, with --force to overwrite later edits. To leave them as they are, "
+        f"bgops undo {record.request['undoes']}{force}. To leave them as they are, "
         f"run: bgops cancel {record.id}",
         logged=summary,
     )

@@ -10,7 +10,7 @@ from bgops.store import operations, pace
 from bgops.store.operations import Record
 from bgops.units import format_duration
 
-_SAVE_EVERY = 2.0
+_SAVE_EVERY, _SAVE_SWINGS_EVERY = 2.0, 0.3
 _HIGH_FIXED_COST = 0.15
 
 
@@ -18,15 +18,17 @@ class Throughput:
     def __init__(self, connection: Connection, record: Record, log: Log) -> None:
         self._connection, self._record, self._log = connection, record, log
         self._since, self._examined = time.monotonic(), 0
-        self._has_warned = False
+        self._has_warned, self._saved_duty = False, 1.0
 
-    def add(self, examined: int, *, sizing: Sizing, delay: float) -> None:
+    def add(self, examined: int, *, sizing: Sizing, delay: float, duty: tuple[float, float | None]) -> None:
         """`delay` is the time until the next batch, which counts as part of this one's cost."""
         self._examined += examined
-        if (elapsed := time.monotonic() - self._since) > _SAVE_EVERY:
+        has_swung = not self._saved_duty / 2 < duty[0] < self._saved_duty * 2
+        if (elapsed := time.monotonic() - self._since) > (_SAVE_SWINGS_EVERY if has_swung else _SAVE_EVERY):
+            self._saved_duty = duty[0]
             rate = self._examined / (elapsed + delay)
             with self._connection.transaction(FAST_BOOKKEEPING):
-                pace.save(self._connection, self._record, min(sizing.size, 2**31 - 1), rate)
+                pace.save(self._connection, self._record, min(sizing.size, 2**31 - 1), rate, *duty)
                 if sizing.fixed_cost > _HIGH_FIXED_COST and not self._has_warned:
                     self._warn(sizing)
             self._since, self._examined = time.monotonic() + delay, 0

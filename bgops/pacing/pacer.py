@@ -6,8 +6,19 @@ from dataclasses import dataclass
 from typing import Any
 
 from bgops.options import Pacing
-from bgops.pacing.checks import canary, hold_while, rate, replica_lag, vacuum, wal_archive, wal_rate, window
-from bgops.pacing.protocol import Check, Limit, Objection, PacingContext, Review
+from bgops.pacing.checks import (
+    canary,
+    hold_while,
+    rate,
+    replica_lag,
+    slot_lag,
+    vacuum,
+    wal_archive,
+    wal_rate,
+    window,
+    yielding,
+)
+from bgops.pacing.protocol import Check, Delay, Limit, Objection, PacingContext, Review
 from bgops.pacing.sizing import BatchStats, Sizing
 from bgops.store.pace import SlotState
 from bgops.units import format_duration
@@ -19,8 +30,10 @@ CHECKS: list[type[Check]] = [
     rate.Rate,
     hold_while.HoldWhile,
     replica_lag.ReplicaLag,
+    slot_lag.SlotLag,
     wal_archive.WalArchive,
     wal_rate.WalRate,
+    yielding.Yielding,
     vacuum.Vacuum,
 ]
 
@@ -85,7 +98,7 @@ class Pacer:
         self._options: Mapping[str, str] | None = None
         self._checks: list[Check] = []
         self.pacing = Pacing()
-        self.deadline = 0.0
+        self.deadline = self._batch_time = 0.0
 
     def follow(self, state: SlotState) -> None:
         """Takes up any options that were tuned since the last batch."""
@@ -100,13 +113,20 @@ class Pacer:
         for check in self._checks:
             if objection := check.objection(state):
                 return objection
-        return allowance(
-            self.pacing, self.sizing, [check.limit(state) for check in self._checks], self.deadline
-        )
+        limits = [check.limit(state) for check in self._checks]
+        self._batch_time = min(self.pacing.batch_time, *(limit.seconds for limit in limits))
+        return allowance(self.pacing, self.sizing, limits, self.deadline)
+
+    def before_long_statement(self, state: SlotState) -> Delay | None:
+        return yielding.before_long_statement(self._context, self.pacing, state)
+
+    def duty_cycle(self) -> tuple[float, float | None]:
+        """The share of the time for which a slot may work, and the application's load if that is known."""
+        return yielding.shown(self._context, self.pacing)
 
     def record(self, batch: BatchStats) -> float:
         """Called after a batch has committed. Returns the seconds until the next one may run."""
-        self.sizing = self.sizing.after(batch, batch_time=self.pacing.batch_time, deadline=self.deadline)
+        self.sizing = self.sizing.after(batch, batch_time=self._batch_time, deadline=self.deadline)
         return max(check.record(batch) for check in self._checks)
 
     def record_rollback(self, rows: int, seconds: float) -> None:

@@ -45,6 +45,7 @@ class Limit:
     overrides_batch_size: bool = False
     roll_back_above: float = math.inf
     names_keys: bool = False
+    seconds: float = math.inf  # how long it should take, if less than --batch-time
 
 
 @dataclass(frozen=True)
@@ -121,9 +122,10 @@ class ServerCheck(Check):
 
     _EVERY = 0.25
     _checked_at = -math.inf
+    is_urgent = False  # whether it must be made before every batch all the same
 
     def objection(self, state: SlotState) -> Objection | None:
-        if time.monotonic() - self._checked_at < self._EVERY:
+        if time.monotonic() - self._checked_at < self._EVERY and not self.is_urgent:
             return None
         objection = self.probe(state)
         if objection is None:

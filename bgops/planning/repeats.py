@@ -62,7 +62,7 @@ def judge(
             how = f"with --name {other.name}" if other.name else "without a name"
             raise Conflict(
                 f"the same work is already operation {other.id}, which is {other.status}, and this would do it twice; "
-                f"repeat the command {how} to continue that operation, or let it finish or cancel it first"
+                f"repeat the command {how} to continue that operation as it is, or cancel it first"
             )
     if options.again or not others:
         return Verdict()

@@ -51,7 +51,7 @@ class Picker:
                 continue
             if free <= 0:
                 with skip_if_locked(), connection.transaction(FAST_BOOKKEEPING):
-                    slots.request_yield(connection)
+                    slots.request_slot(connection)
                 return False
             if self._claim(connection, operation, 1):
                 free -= 1

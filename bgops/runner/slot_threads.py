@@ -128,7 +128,7 @@ class SlotThreads:
             operation, orchestrator = thread.slot.operation, thread.orchestrator
             if thread.error is None or (orchestrator and orchestrator.batches):
                 self._errors.pop(operation, None)
-            if orchestrator and orchestrator.has_yielded:
+            if orchestrator and orchestrator.has_made_way:
                 self._resting_until[operation] = time.monotonic() + _REST_AFTER_YIELD
             if thread.error:
                 self._release_after_error(connection, thread, thread.error)

@@ -74,6 +74,7 @@ class Record:
     later_rows: int
     request: Mapping[str, Any]  # options such as --cascade, with which a repeat is compared
     undone_by: int | None
+    lagging_slots: Sequence[str]  # of the standbys that it was held for
 
     @property
     def key_names(self) -> list[str]:

@@ -39,6 +39,7 @@ class Sample:
     at: float
     rows_examined: int
     rows_changed: int
+    application_load: float | None = None
 
 
 def vitals(session: Session) -> Vitals:

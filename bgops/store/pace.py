@@ -1,6 +1,6 @@
 """The pacing state that all of an operation's slots share."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from bgops.db.session import Session
@@ -28,6 +28,13 @@ class SlotState:
     slots: int = 1
     older_slots: int = 0
     over_capacity: bool = False
+    decodes_wal: bool = False
+    all_slots: int = 1  # of every operation in the database
+    # The other sessions that have a statement or transaction under way, each as its process and transaction ids.
+    busy_sessions: Sequence[str] = ()
+    other_batches: int = 0
+    activity_error: str | None = None  # why those two cannot be read, if they cannot
+    duty: Mapping[str, float] | None = None  # the stored duty cycle, with its `age` in seconds
 
 
 def slot_state(session: Session, record: Record, slot: str) -> SlotState | None:
@@ -36,8 +43,12 @@ def slot_state(session: Session, record: Record, slot: str) -> SlotState | None:
     return from_fields(SlotState, seen | {"is_probing": seen["on_trial"]}) if seen else None
 
 
-def save(session: Session, record: Record, batch_size: int, rate: float) -> None:
-    session.rows("operations.save_pace", batch_size=batch_size, rate=rate, **record.where)
+def save(
+    session: Session, record: Record, batch_size: int, rate: float, duty: float, load: float | None
+) -> None:
+    session.rows(
+        "operations.save_pace", batch_size=batch_size, rate=rate, duty=duty, load=load, **record.where
+    )
 
 
 def sample(session: Session, record: Record) -> None:
@@ -68,5 +79,24 @@ def begin_vacuum(session: Session, record: Record, slot: str, vacuumed_at_rows: 
     )
 
 
-def end_vacuum(session: Session, record: Record, slot: str, rows: int) -> None:
-    session.rows("operations.end_vacuum", slot=slot, rows=rows, **record.where)
+def end_vacuum(session: Session, record: Record, slot: str, rows: int, xid: str | None) -> None:
+    session.rows("operations.end_vacuum", slot=slot, rows=rows, xid=xid, **record.where)
+
+
+def vacuum_since(session: Session, record: Record, xid: str | None) -> str | None:
+    """Returns the stored transaction id, which is this one if there was none."""
+    found: str | None = session.value("operations.vacuum_since", xid=xid, **record.where)
+    return found
+
+
+def set_lagging_slots(session: Session, record: Record, slots: Sequence[str]) -> None:
+    session.rows("operations.set_lagging_slots", slots=list(slots), **record.where)
+
+
+def set_duty(session: Session, state: Mapping[str, float], *, unless_within: float) -> None:
+    session.rows("operations.set_duty", state=state, fresh=unless_within)
+
+
+def take_turn(session: Session, length: float) -> float:
+    """Takes the next `length` seconds that no other slot has, and returns how long it is until they begin."""
+    return float(session.value("operations.take_turn", length=length) or 0)

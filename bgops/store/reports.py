@@ -43,6 +43,7 @@ class Operation:
     undo_until: str | None = None
     undo_bytes: int | None = None
     undone_by: int | None = None
+    duty_cycle: float | None = None
 
 
 def _operation(report: Mapping[str, Any], database: str) -> Operation:

@@ -170,9 +170,7 @@ def take_due(session: Session, undo: Record, numbers: Sequence[int]) -> list[int
     return list(session.value("saved.take_due", id=undo.id, numbers=list(numbers)))
 
 
-def add_conflicts(
-    session: Session, undo: Record, table: str, found: str, sqlstate: str = "40001"
-) -> list[int]:
+def add_conflicts(session: Session, undo: Record, table: str, found: str, sqlstate: str) -> list[int]:
     """`found` is a query for each row's number, key, hashes and reason. Returns the numbers that have a reason."""
     return list(
         session.value("saved.add_conflicts", id=undo.id, table=table, sqlstate=sqlstate, found=Sql(found))

@@ -166,13 +166,13 @@ def release_late_followers(session: Session) -> None:
     session.rows("scheduling.release_late_followers", client=operations.client())
 
 
-def request_yield(session: Session) -> None:
+def request_slot(session: Session) -> None:
     """Asks an operation that has used a full time slice to give up a slot."""
-    session.rows("scheduling.request_yield", pool=OPERATIONS)
+    session.rows("scheduling.request_slot", pool=OPERATIONS)
 
 
-def take_yield_request(session: Session) -> bool:
-    return bool(session.value("scheduling.take_yield_request", pool=OPERATIONS))
+def take_slot_request(session: Session) -> bool:
+    return bool(session.value("scheduling.take_slot_request", pool=OPERATIONS))
 
 
 def exists(session: Session, slot: Slot) -> bool:

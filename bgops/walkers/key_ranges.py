@@ -19,6 +19,8 @@ from bgops.walkers.protocol import Walker
 # Equal values of these types always have equal text. Not so 1.0 and 1.00, or 'a' and 'A' in citext.
 _ONE_SPELLING = ("int8", "uuid", "date", "timestamp")
 _MANY_PARTITIONS = 16
+_SAMPLED_PAGES, _MOST_ROWS_IN_A_PAGE = 50, 291
+_LONG_TERMS = 5000
 
 
 @dataclass(kw_only=True)
@@ -142,8 +144,25 @@ class KeyWalker(Walker):
         counted = session.value("catalog.size", tables=family)
         if rows / 4 <= counted <= rows:
             rows = counted
+        rows = max(rows, self._sampled_rows(session, family, [*self.bounding, *either], above=2 * rows))
         is_serial = self.unique and [column.type for column in self.columns] == ["int8"]
         return min(rows, int(span.high[0]) - int(span.low[0]) + 1) if is_serial else rows
+
+    def _sampled_rows(self, session: Session, family: Sequence[int], terms: Sequence[str], above: int) -> int:
+        """Stale statistics can put the rows far too low, and progress would then stand at 99% for most of the time."""
+        pages = session.one("catalog.family_extent", tables=family)["bytes"] // 8192
+        if (
+            above > pages * _MOST_ROWS_IN_A_PAGE
+            or pages < _SAMPLED_PAGES
+            or len(" ".join(terms)) > _LONG_TERMS
+        ):
+            return 0
+        (found,) = session.run(
+            f"SELECT count(*), count(DISTINCT ({self.qualifier}.ctid::text::point)[0]) AS pages FROM {self.source} "
+            f"TABLESAMPLE SYSTEM ({100 * _SAMPLED_PAGES / pages:.10f}) REPEATABLE (0) WHERE {self._where(terms)}"
+        ).rows
+        rows: int = found["count"] * pages // _SAMPLED_PAGES
+        return rows if rows > above and found["pages"] >= 5 else 0
 
     def unreachable(self) -> str:
         nulls = [f"{column.reference(self.qualifier)} IS NULL" for column in self.columns if column.nullable]

@@ -18,6 +18,8 @@ class Chart:
     top: float  # rows a second
     examined: str
     changed: str
+    load: str | None  # the application's, on a scale of its own
+    top_load: float
 
 
 def throughput(samples: Sequence[Sample], *, until: float | None = None) -> Chart | None:
@@ -37,11 +39,17 @@ def throughput(samples: Sequence[Sample], *, until: float | None = None) -> Char
     changed = [(b.rows_changed - a.rows_changed) / (b.at - a.at) for a, b in pairwise(kept)]
     top = _round_up(max(*examined, *changed, 1))
 
-    def path(rates: Sequence[float]) -> str:
+    def path(rates: Sequence[float], top: float = top) -> str:
         steps = (f"V{100 - 100 * rate / top:.1f}H{end:.2f}" for rate, end in zip(rates, ends, strict=True))
         return f"M0 {100 - 100 * rates[0] / top:.1f}" + "".join(steps)
 
-    return Chart(first.at, kept[-1].at, top, path(examined), path(changed))
+    # The sample that is taken when a slot is given up has no load.
+    loads = [0.0]
+    for sample in kept[1:]:
+        loads.append(loads[-1] if sample.application_load is None else sample.application_load)
+    top_load = _round_up(max(1, *loads))
+    load = path(loads[1:], top_load) if any(loads) else None
+    return Chart(first.at, kept[-1].at, top, path(examined), path(changed), load, top_load)
 
 
 def _round_up(value: float) -> float:

@@ -31,6 +31,7 @@ _HELP = {
     "runner_seen_age_seconds": "Time since a runner was last seen; +Inf if none ever was.",
     "oldest_due_age_seconds": "How long the longest-due operation has waited for a slot.",
     "progress_age_seconds": "The longest that a started operation has gone without a batch, windows aside.",
+    "duty_cycle": "The share of the time for which active operations work; below 1 while they yield.",
     "recurring_refused": "Whether the entry's last tick was refused.",
     "registry_readable": "Whether the registry's table could be read.",
     "registry_items": "Items by sync state. Large counts are estimates.",
@@ -58,6 +59,7 @@ def _of_operations(session: Session, database: Database) -> Iterator[Series]:
     )
     yield "oldest_due_age_seconds", {}, totals["due_age"]
     yield "progress_age_seconds", {}, totals["progress_age"]
+    yield "duty_cycle", {}, totals["duty_cycle"]
     for name in ("rows_examined", "rows_changed", "batches"):
         yield f"{name}_total", {}, totals[name]
     for status, count in overview.counts(session).items():

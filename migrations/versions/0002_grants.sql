@@ -11,8 +11,8 @@ BEGIN
         WHERE oid = 'bgops.alembic_version'::regclass
         UNION ALL
         SELECT 'TABLE', name, relowner, relacl
-        FROM pg_class, unnest(ARRAY['bgops.notifications',
-                                    'bgops.changed_rows', 'bgops.steps', 'bgops.partly_deleted', 'bgops.undo_records']) AS name
+        FROM pg_class, unnest(ARRAY['bgops.changed_rows', 'bgops.steps', 'bgops.partly_deleted', 'bgops.undo_records',
+                                    'bgops.duty', 'bgops.notifications']) AS name
         WHERE oid = 'bgops.slots'::regclass
         UNION ALL
         SELECT 'ROUTINE', new.oid::regprocedure::text, model.proowner, model.proacl
@@ -23,8 +23,7 @@ BEGIN
             'key_order_change', 'lock_job', 'standby_wait', 'is_published', 'delete_expired', 'erase_statement',
             'concatenated', 'stage', 'free_staged_rows', 'children_first', 'add_written', 'sum_written', 'reopen',
             'next_step', 'free_steps', 'count_written', 'keep_replaced', 'next_saved_statement', 'save', 'exact_text',
-            'free_saved_rows',
-            'operation_id', 'pause', 'resume', 'cancel', 'retry')
+            'free_saved_rows', 'slot_state', 'operation_id', 'pause', 'resume', 'cancel', 'retry')
     LOOP
         EXECUTE format('ALTER %s %s OWNER TO %s', object.type, object.name, object.owner::regrole);
         EXECUTE format('REVOKE ALL ON %s %s FROM PUBLIC', object.type, object.name);
@@ -35,3 +34,6 @@ BEGIN
         END LOOP;
     END LOOP;
 END $$;
+
+-- Only bgops.save draws from it, whatever the default privileges say.
+REVOKE ALL ON SEQUENCE bgops.saved_chunks_id_seq FROM PUBLIC;

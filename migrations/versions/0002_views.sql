@@ -53,7 +53,8 @@ SELECT w.id, w.name, w.table_name AS "table", s.name AS status,
             GROUP BY key) AS totals) AS tables,
        (SELECT actor FROM bgops.events WHERE partition = w.partition AND operation_id = w.id AND event = 'enqueued'
         ORDER BY id LIMIT 1) AS queued_by,
-       undo.undo_until, undo.undo_bytes, undo.undone_by
+       undo.undo_until, undo.undo_bytes, undo.undone_by,
+       CASE WHEN w.status = 1 THEN coalesce(w.duty_cycle, 1) END AS duty_cycle
 FROM bgops.background_operation_workers w
 -- Until these tables are analyzed, the planner takes each for a thousand rows, and would compile the query with JIT.
 CROSS JOIN LATERAL (SELECT name FROM bgops.statuses WHERE status = w.status LIMIT 1) AS s
@@ -94,6 +95,8 @@ CROSS JOIN LATERAL (
 CROSS JOIN LATERAL (
     SELECT CASE
         WHEN w.finished_at IS NOT NULL THEN NULL
+        WHEN w.status = 4 AND w.request ? 'undoes' THEN ARRAY['failed',
+            format('It failed. Fix the cause, then run: bgops undo %s', w.request -> 'undoes')]
         WHEN w.status = 4 THEN ARRAY['failed', format('It failed. Fix the cause, then run: bgops retry %s', w.id)]
         WHEN w.paused_by = 'interrupt' THEN ARRAY['paused',
             format('It was paused by Ctrl-C. Repeat the same bgops run, or run: bgops resume %s', w.id)]
@@ -117,6 +120,8 @@ CROSS JOIN LATERAL (
                 'It is waiting for its vacuum to finish (--vacuum-every).']
             WHEN w.paced_until > now() + interval '1 second' THEN ARRAY['pacing',
                 'It is pausing before its next batch (--sleep or --rate).']
+            WHEN done.waiting_key IS NULL AND w.duty_cycle < 1 THEN ARRAY['pacing', format(
+                'It is yielding to the application, and works %s%% of the time (--yielding).', round(100 * w.duty_cycle))]
             ELSE done.waiting_key END
         -- A queued operation has a text of its own only when a runner has picked it and found that it cannot do it.
         WHEN coalesce(runner.lack, w.waiting_for) IS NOT NULL THEN ARRAY['no_runner',

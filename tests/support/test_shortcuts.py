@@ -58,7 +58,7 @@ def test_a_recycled_database_has_its_first_rows_and_no_sessions(recycling):
         "CREATE SCHEMA extra",
         "ALTER TABLE bgops.slots ADD extra int",
         "ALTER TABLE bgops.slots SET (fillfactor = 50)",
-        "ALTER FUNCTION bgops.pause STRICT",
+        "ALTER FUNCTION bgops.pause(bigint) STRICT",
         "DROP VIEW bgops.operations CASCADE",
         "GRANT SELECT ON bgops.control TO other",
         "GRANT CREATE ON SCHEMA public TO other",

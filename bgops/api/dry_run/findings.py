@@ -37,7 +37,7 @@ class Findings:
         return sorted(mixed, key=lambda change: change.before == change.after)[:size]
 
 
-def combined(steps: Sequence[Findings], scale: float) -> Findings:
+def combined(steps: Sequence[Findings], scale: float, *, is_script: bool) -> Findings:
     """`scale` is how many times as many steps there are as were tried."""
 
     def total(values: Iterable[float | None]) -> float | None:
@@ -50,7 +50,8 @@ def combined(steps: Sequence[Findings], scale: float) -> Findings:
         unknown=list(dict.fromkeys(note for step in steps for note in step.unknown)),
         tables=steps[0].tables if len(steps) == 1 else (),
         batches=sum(step.batches for step in steps),
-        table_rows=scale * sum(step.table_rows for step in steps),
+        # A share of the table means something only if each table has one statement.
+        table_rows=0 if is_script else scale * sum(step.table_rows for step in steps),
         rows_changed=total(step.rows_changed for step in steps),
         seconds=total(step.seconds for step in steps),
         wal_bytes=total(step.wal_bytes for step in steps),

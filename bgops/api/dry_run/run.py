@@ -74,12 +74,13 @@ def run(connection: Connection, prepared: Prepared, database: Database, code: Co
             if not is_permanent(error):
                 raise
             found.append(Findings(errors=[Problem(plan.table.label, (), error.sqlstate, with_hint(error))]))
-    whole = combined(found, prepared.scale)
+    is_script = len(prepared.steps) > len({plan.schema for plan, _ in prepared.steps})
+    whole = combined(found, prepared.scale, is_script=is_script)
     if prepared.scale > 1:
         whole.unknown.append(
             f"only {_MOST_SCHEMAS} schemas were tried, and the others are taken to be like them"
         )
-    if len({plan.step.work.text for plan, _ in prepared.steps}) > 1:
+    if is_script:
         whole.unknown.append(
             "each statement was tried on the rows as they are now, without what earlier ones would write"
         )

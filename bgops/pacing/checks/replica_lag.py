@@ -7,9 +7,10 @@ from collections import deque
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, replace
 
-from bgops.db.session import Row, Session
+from bgops.db.session import FAST_BOOKKEEPING, Row, Session
 from bgops.pacing import health
 from bgops.pacing.protocol import Delay, Review, ServerCheck
+from bgops.store import pace
 from bgops.store.pace import SlotState
 from bgops.stored import from_fields
 from bgops.units import format_duration
@@ -60,6 +61,7 @@ class Lag:
     name: str
     least: float | None
     most: float | None
+    pid: int = 0  # of its sender
 
 
 class LagProbes:
@@ -92,7 +94,7 @@ class LagProbes:
                 lag(replace(standby, lag=(standby.lag or 0.0) + now - replied_at), probes, now)
                 for replied_at in (reply.before, reply.after)
             )
-            lags.append(Lag(standby.name, least, most))
+            lags.append(Lag(standby.name, least, most, seen["pid"]))
         return [each for each in lags if each.name not in ignored]
 
     def _reply(self, seen: Row, position: int, now: float) -> Reply:
@@ -107,6 +109,7 @@ class LagProbes:
 
 class ReplicaLag(ServerCheck):
     _in_doubt_since: float | None = None
+    _lagging_slots: set[str] | None = None
 
     @staticmethod
     def review(given: Review) -> Iterator[str]:
@@ -127,11 +130,43 @@ class ReplicaLag(ServerCheck):
             if is_given:
                 return Hold(WaitKind.REPLICA_LAG, problem)
             self.repeat_warning(health.warning(problem, "lag", is_given=False))
+        if is_given and (gone := self._gone_while_lagging(lags, limit)):
+            return Hold(
+                WaitKind.REPLICA_LAG,
+                f"the standby on the slot {gone} was behind, and has disconnected; bring it back, or drop the slot",
+            )
         if behind := [each.name for each in lags if (each.least or 0) > limit]:
             return Hold(
                 WaitKind.REPLICA_LAG, f"the standby {behind[0]} is more than {format_duration(limit)} behind"
             )
         return self._await_reply([each.name for each in lags if (each.most or 0) > limit])
+
+    def _gone_while_lagging(self, lags: list[Lag], limit: float) -> str | None:
+        """Remembers the slots of standbys that lag, until each is dropped or its standby is seen to have caught up."""
+        known = set(self.context.record.lagging_slots) if self._lagging_slots is None else self._lagging_slots
+        # A standby that has stopped replying is lagging too.
+        behind = {
+            each.pid
+            for each in lags
+            if (each.least or 0) > limit or (self._in_doubt_since and (each.most or 0) > limit)
+        }
+        if not (known or behind) or self.context.slot is None:
+            return None
+        try:
+            senders = {
+                row["name"]: row["pid"] for row in health.rows(self.connection, "health.physical_slots")
+            }
+        except health.Unreadable as cause:
+            self.warn_once(
+                f"the replication slots cannot be read ({cause}), so a standby that disconnects holds nothing"
+            )
+            return None
+        gone = {name for name in known & senders.keys() if senders[name] not in {each.pid for each in lags}}
+        self._lagging_slots = gone | {name for name, pid in senders.items() if pid in behind}
+        if self._lagging_slots != known:
+            with self.connection.transaction(FAST_BOOKKEEPING):
+                pace.set_lagging_slots(self.connection, self.context.record, sorted(self._lagging_slots))
+        return min(gone, default=None)
 
     def _await_reply(self, in_doubt: list[str]) -> Delay | Hold | None:
         """A standby that has WAL left to receive and has not been heard from may have been frozen for hours."""

@@ -1,6 +1,7 @@
 """`--vacuum-every`: vacuum between batches, so that a rewrite reuses its own space."""
 
 import math
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 
@@ -8,13 +9,17 @@ from bgops.db.errors import ErrorKind, classify
 from bgops.db.session import FAST_BOOKKEEPING, Connection, Row
 from bgops.errors import DatabaseError, InvalidOption
 from bgops.pacing import health
+from bgops.pacing.checks import yielding
 from bgops.pacing.protocol import Check, Delay, Limit, Review
 from bgops.pacing.sizing import FIRST_SIZE
 from bgops.store import jobs, operations, pace
 from bgops.store.pace import SlotState
 from bgops.units import format_duration
+from bgops.waits import Hold, WaitKind
 
 _NAMES_SHOWN = 3
+# An ordinary transaction that is in the way ends within this many seconds, and deserves no hold.
+_BRIEF = 1.0
 
 
 def _is_direct(connection: Connection) -> bool:
@@ -65,7 +70,7 @@ def _skipped(tables: Sequence[Row]) -> str | None:
 
 
 class Vacuum(Check):
-    _since_xid: str | None = None  # the next vacuum should be able to reclaim what was deleted from then on
+    _blocked_since: float | None = None
     _table_rows = 0
 
     @staticmethod
@@ -88,18 +93,22 @@ class Vacuum(Check):
         if isinstance(given.session, Connection):
             yield from _pooled_timeouts(given.session).values()
 
-    def objection(self, state: SlotState) -> Delay | None:
+    def objection(self, state: SlotState) -> Delay | Hold | None:
         connection, record, slot = self.connection, self.context.record, self.context.slot
         if self.pacing.vacuum_every == math.inf or slot is None:
             return None
         if not self._table_rows:
-            self._since_xid = health.value_or_none(connection, "health.next_xid")
+            self._since_xid()
             counted = health.value_or_none(connection, "catalog.size", tables=record.family)
             self._table_rows = max(counted or 0, (record.estimated_rows or 0) - record.other_rows, 1)
         _, changed = jobs.totals(connection, record)
         if changed - state.vacuumed_at_rows < self.pacing.vacuum_every * self._table_rows:
             return None
-        timeouts = _pooled_timeouts(connection)
+        if objection := self._old_snapshot() or yielding.before_long_statement(
+            self.context, self.pacing, state
+        ):
+            return objection
+        timeouts, xid = _pooled_timeouts(connection), health.value_or_none(connection, "health.next_xid")
         with connection.transaction(FAST_BOOKKEEPING):
             # A statement that waited for the row would not see the claim of the slot that it waited for.
             operations.lock(connection, record)
@@ -108,14 +117,13 @@ class Vacuum(Check):
             if "transaction_timeout" in timeouts:
                 # That timeout ends the connection. Unless the vacuum counts as done by then, every later
                 # slot would begin with the same vacuum, and no batch would run again.
-                pace.end_vacuum(connection, record, slot, changed)
+                pace.end_vacuum(connection, record, slot, changed, xid)
         for warning in timeouts.values():
             self.repeat_warning(warning)
         with connection.without_transaction_role():
             problems = self._vacuum()
-        self._since_xid = health.value_or_none(connection, "health.next_xid")
         with connection.transaction(FAST_BOOKKEEPING):
-            pace.end_vacuum(connection, record, slot, changed)
+            pace.end_vacuum(connection, record, slot, changed, xid)
         for problem in filter(None, problems):
             self.warn_once(problem)
         return Delay(0)
@@ -143,11 +151,25 @@ class Vacuum(Check):
             if classify(error) is ErrorKind.TRANSIENT:
                 raise
             return [f"vacuum did not finish: {error}"]
-        return [_skipped(tables), self._old_snapshot()]
+        return [_skipped(tables)]
 
-    def _old_snapshot(self) -> str | None:
+    def _since_xid(self) -> str | None:
+        xid = health.value_or_none(self.connection, "health.next_xid")
+        with self.connection.transaction(FAST_BOOKKEEPING):
+            return pace.vacuum_since(self.connection, self.context.record, xid)
+
+    def _old_snapshot(self) -> Delay | Hold | None:
+        """A snapshot from before the last vacuum would keep this one from reclaiming anything."""
         try:
-            found = health.row(self.connection, "health.oldest_snapshot", xid=self._since_xid)
+            found = health.row(self.connection, "health.oldest_snapshot", xid=self._since_xid())
         except health.Unreadable as cause:
-            return f"whether an old snapshot keeps vacuum from reclaiming space cannot be read ({cause})"
-        return f"vacuum cannot reclaim space while {found['holder']} holds an old snapshot" if found else None
+            self.warn_once(
+                f"whether an old snapshot keeps vacuum from reclaiming space cannot be read ({cause})"
+            )
+            return None
+        self._blocked_since = (self._blocked_since or time.monotonic()) if found else None
+        if found is None or self._blocked_since is None:
+            return None
+        if time.monotonic() - self._blocked_since < _BRIEF:
+            return Delay(0.05)
+        return Hold(WaitKind.VACUUM, f"{found['holder']} holds an old snapshot")

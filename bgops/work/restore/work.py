@@ -20,6 +20,7 @@ from bgops.work.protocol import Work, WorkContext
 from bgops.work.restore import target
 from bgops.work.restore.segment import Segment
 
+_CONFLICT = "55000"  # the row is not in the state that is needed
 _KEPT_BY_TRIGGER = "a trigger kept it from being written"
 
 
@@ -158,7 +159,9 @@ class RestoreWork(Work):
             )
         return int(row["count"])
 
-    def _add_conflicts(self, session: Session, segment: Segment, found: str, sqlstate: str = "40001") -> int:
+    def _add_conflicts(
+        self, session: Session, segment: Segment, found: str, sqlstate: str = _CONFLICT
+    ) -> int:
         numbers = saved.add_conflicts(session, self._context.record, segment.saved.label, found, sqlstate)
         segment.left_out.update(numbers)
         return len(numbers)
