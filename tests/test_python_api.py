@@ -59,6 +59,22 @@ def test_run_continues_after_a_failure(db):
     assert counters.counts(db) == {1: 20}
 
 
+def test_run_uses_the_search_path_that_an_engine_sets_on_connecting(db):
+    statement = counters.create(db, rows=5)
+    db.execute(
+        "CREATE SCHEMA tenant; CREATE TABLE tenant.t (LIKE t INCLUDING ALL); INSERT INTO tenant.t TABLE t"
+    )
+    engine = sa.create_engine(db.url.replace("://", "+psycopg://"), poolclass=sa.NullPool)
+
+    @sa.event.listens_for(engine, "connect")
+    def choose_tenant(connection, _):
+        connection.execute("SET search_path = tenant")
+        connection.commit()
+
+    bgops.run(engine, statement)
+    assert db.rows("SELECT (SELECT sum(n) FROM tenant.t), (SELECT sum(n) FROM public.t)") == [(5, 0)]
+
+
 def test_an_undone_operation_is_not_finished(db):
     engine = sa.create_engine(db.url.replace("://", "+psycopg://"), poolclass=sa.NullPool)
     bgops.run(engine, counters.create(db, rows=5), name="op", keep_undo="1h")

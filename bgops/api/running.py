@@ -11,6 +11,7 @@ from bgops.adapters import callers
 from bgops.api import control, enqueue, steering
 from bgops.api.enqueue import Duration, Enqueueable, EnqueueOptions
 from bgops.config import DEFAULT_DATABASE, Database
+from bgops.db import settings
 from bgops.db.errors import translate
 from bgops.db.session import Connection
 from bgops.errors import InvalidOption, NotFinished
@@ -45,7 +46,8 @@ def run(
     with Connection(database.url or "") as connection:
         with _engine_connection(url) as own:
             request = enqueue.request_for(own or connection.driver, work, args or {})
-        with connection.transaction(_QUEUEING):
+            inherited = _callers_settings(own or url)
+        with connection.transaction(inherited | _QUEUEING):
             enqueue.require_predecessors_here(connection, options)
             queued = queueing.enqueue(connection, request, chosen, database)
             control.resume_for_run(connection, queued.id)
@@ -66,6 +68,15 @@ def wait(url: Address, operation: steering.Reference, *, timeout: Duration | Non
         found = steering.resolve(connection, operation)
     control.wait(database, found, seconds, lambda _: None)
     return _finished(database, found)
+
+
+def _callers_settings(conn: Any) -> dict[str, object]:
+    """A `search_path` or time zone that was set after connecting is not in the connection string."""
+    if isinstance(conn, str):
+        return {}
+    caller = callers.adapt(conn)
+    with caller.joined(), caller.rolled_back():
+        return dict(settings.record(caller, ()))
 
 
 def _seconds(timeout: Duration | None) -> float:

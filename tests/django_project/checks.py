@@ -160,6 +160,17 @@ def test_the_router_chooses_the_database():
     assert (queued.database, Log.objects.get(pk=log.pk).n) == ("logs", 1)
 
 
+def test_run_uses_the_time_zone_of_djangos_connection():
+    Team.objects.create(at=MOMENT)
+    with connection.cursor() as cursor:
+        cursor.execute("SET TIME ZONE 'Asia/Tokyo'")
+    try:
+        bgops.run(connection, "UPDATE club_team SET n = extract(hour FROM at) WHERE n = 0", again=True)
+    finally:
+        connection.close()
+    assert Team.objects.get().n == 14
+
+
 def test_a_handler_reads_and_writes_values_unchanged_in_any_time_zone():
     Team.objects.create(at=MOMENT, data={"a": "1"}, text="é\\%s")
     assert bgops.run(connection, bump, again=True, set={"TimeZone": "Asia/Kolkata"}).rows_changed == 1
