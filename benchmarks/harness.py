@@ -1,6 +1,7 @@
 """What the benchmarks share: a server with durable settings, interleaved timing, and figures with goals."""
 
 import operator
+import os
 import statistics
 import subprocess
 import time
@@ -13,7 +14,7 @@ from tests.support import Cluster, chosen_cluster
 
 # Checkpoints are taken between runs, so that none falls into one way's time and not another's.
 DURABLE = {"fsync": "on", "shared_buffers": "1GB", "max_wal_size": "16GB", "checkpoint_timeout": "1h"}
-ROUNDS = 3
+ROUNDS = int(os.environ.get("ROUNDS", "3"))
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,5 @@
 """What a busy application feels beside bgops at its defaults, and how fast bgops is meanwhile."""
 
-import os
 import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -124,8 +123,7 @@ def _figures(name: str, trials: Sequence[Trial], idle_rate: float) -> Iterator[F
 
 
 def measure() -> Iterator[Figure]:
-    """The environment variable ROUNDS changes how many runs each median is of."""
-    rounds = range(int(os.environ.get("ROUNDS", ROUNDS)))
+    rounds = range(ROUNDS)
     with seasoned_cluster() as cluster, items(cluster, ROWS) as template:
         ways = {"on": bgops_run(REVERIFY), "off": bgops_run(REVERIFY, "--yielding", "off")}
         took = interleaved(

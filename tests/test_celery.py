@@ -89,6 +89,7 @@ def test_a_worker_killed_in_mid_batch_and_a_lost_queue_leave_every_row_at_one(db
     (db.folder / "bgops.toml").write_text('imports = ["fleet"]')
     (db.folder / "trap").touch()
     db.ok("enqueue", "--handler", "count", "--batch-size", 10, env=fleet.env)
+    db.execute("UPDATE bgops.control SET lease = '3s'")
     for name in ("one", "two"):
         fleet.worker(name, "--concurrency", "1")
     fleet.celery("beat")

@@ -142,6 +142,7 @@ def test_a_handler_is_held_like_a_statement(db):
 
 def test_killed_and_frozen_handlers_are_taken_over_with_every_row_at_one(db):
     """Both at once, so that they share the wait for a lease to run out."""
+    db.execute("UPDATE bgops.control SET lease = '3s'")
     frozen_db = db.clone()
     (frozen_db.folder / "work.py").write_text(HANDLERS)
     run = command("run", "bump", "--batch-size", 10)
