@@ -110,13 +110,13 @@ SELECT pg_snapshot_xmax(pg_current_snapshot())::xid::text;
 
 -- name: oldest_snapshot
 -- Finds what has kept vacuum from removing row versions since `xid`. Among holders with the same horizon, the
--- writer is the cause.
+-- writer is the cause. Another VACUUM has a snapshot too, which does not count.
 SELECT holder FROM (
     SELECT format('backend %s (%s)', pid, concat_ws(', ', usename, nullif(application_name, ''))) AS holder,
            greatest(age(backend_xmin), age(backend_xid)) AS horizon, age(backend_xid) AS own
     FROM pg_stat_activity
     WHERE pid <> pg_backend_pid() AND usesysid IS NOT NULL AND coalesce(datname = current_database(), true)
-      AND application_name NOT LIKE 'bgops%'
+      AND application_name NOT LIKE 'bgops%' AND pid NOT IN (SELECT pid FROM pg_stat_progress_vacuum)
     UNION ALL
     SELECT format('the replication slot %s', slot_name), age(xmin), NULL FROM pg_replication_slots
     UNION ALL

@@ -158,6 +158,12 @@ WHERE partition = %(partition)s AND operation_id = %(id)s AND taken_at >= now();
 -- name: sample
 SELECT bgops.sample(%(id)s, %(partition)s);
 
+-- name: seconds_without_progress
+SELECT extract(epoch FROM clock_timestamp() - greatest(started_at, (
+    SELECT taken_at FROM bgops.samples WHERE partition = %(partition)s AND operation_id = %(id)s
+    ORDER BY batches DESC LIMIT 1)))::float8
+FROM bgops.background_operation_workers WHERE id = %(id)s AND partition = %(partition)s;
+
 -- name: charge
 -- Delays the next batch by this batch's cost. The time is stored in the row, so that --rate and --sleep apply
 -- across slots. Unused time older than `credit` is discarded, so an idle period does not allow a burst.

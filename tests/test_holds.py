@@ -200,6 +200,29 @@ def test_a_lagging_standby_that_disconnects_holds_until_its_slot_is_dropped(own_
             primary.execute("SELECT pg_drop_replication_slot('reports')")
 
 
+def test_a_lagging_standby_holds_nothing_once_it_is_ignored(own_server):
+    primary = own_server({})
+    primary.execute("GRANT pg_monitor TO app")
+    primary.execute("SELECT pg_create_physical_replication_slot('reports', true)")
+    standby = primary.standby({"primary_slot_name": "reports"}, name="reports")
+    with primary.database() as db:
+        wait_until(lambda: db.value("SELECT active FROM pg_replication_slots"), "the standby to use its slot")
+        pause_replay(fill(db), standby)
+        db.ok("enqueue", WORK, "--max-lag", "200ms")
+        wait_until(
+            lambda: (
+                db.ok("schedule") is not None
+                and db.value("SELECT lagging_slots FROM bgops.background_operation_workers")
+            ),
+            "the slot to be remembered",
+        )
+        (db.folder / "bgops.toml").write_text(
+            f'[databases.main]\nurl = "{db.url}"\nignore_replicas = ["reports"]\n'
+        )
+        db.start("schedule", "--loop")
+        wait_until(lambda: counts(db) == {1: 300}, "the work")
+
+
 @contextmanager
 def logical_slot(own_server, settings):
     """A database with a slot that nobody reads, and a function that reads all of it."""

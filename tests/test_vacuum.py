@@ -61,6 +61,20 @@ def test_an_old_snapshot_that_stops_vacuum_holds_the_operation_and_is_named(db):
     assert db.rows("SELECT DISTINCT n FROM t") == [(1,)]
 
 
+def test_a_long_vacuum_of_another_table_is_no_old_snapshot(db):
+    fill(db, 2000)
+    db.execute("CREATE TABLE big AS SELECT generate_series(1, 200000)")
+    slow = db.connect()
+    slow.execute("SET vacuum_cost_delay = 100; SET vacuum_cost_limit = 1")
+    slow.pgconn.send_query(b"VACUUM big")
+    try:
+        wait_until(lambda: db.rows("SELECT FROM pg_stat_progress_vacuum"), "the vacuum to begin")
+        assert db.start("run", WORK, "--vacuum-every", "25%").wait(20) == 0
+        assert db.rows("SELECT FROM pg_stat_progress_vacuum")
+    finally:
+        db.execute("SELECT pg_terminate_backend(%s)", [slow.info.backend_pid])
+
+
 def test_a_role_that_cannot_vacuum_is_refused_at_enqueue_and_warned_as_a_runner(db):
     fill(db, 2000)
     db.execute("GRANT SELECT, UPDATE ON t TO other")

@@ -82,5 +82,62 @@ def test_an_unreadable_load_is_reported_once_and_all_runners_share_a_quarter_of_
         assert runner.wait(60) == 0, runner.stderr_text
         assert runner.stderr_text.count("the application's load cannot be read") == 1
         assert counters.counts(db, table) == {1: 100}
-    # A slow machine can only make this lower. With a duty cycle for each runner, it is about 0.7.
+    # A slow machine can only make this lower. With a duty cycle for each runner, it is over 0.4.
     assert db.value(BUSY_SHARE) < 0.35
+
+
+def test_batches_that_outlast_a_turn_keep_to_the_duty_cycle(db):
+    counters.create(db, rows=20)
+    counters.record_batches(db, "t", seconds=1)
+    db.execute("REVOKE SELECT ON pg_stat_activity FROM PUBLIC", role="postgres")
+    db.ok("run", WORK, "--batch-size", 10, "--batch-timeout", "5s")
+    assert db.value("SELECT extract(epoch FROM max(began) - min(ended)) FROM batches") > 2.9
+
+
+@contextmanager
+def saturated(db):
+    """Keeps the stored duty cycle where a saturated server would put it."""
+    connection, stopped = db.connect(), threading.Event()
+    state = '{"share": 0.1, "load": 6, "normal": 6, "crowding": 0.25, "rest": 0}'
+
+    def store():
+        connection.execute(
+            "INSERT INTO bgops.duty VALUES (true, %s, now(), now()) "
+            "ON CONFLICT (is_only_row) DO UPDATE SET state = excluded.state, decided_at = now()",
+            [state],
+        )
+
+    def keep():
+        while not stopped.wait(0.05):
+            store()
+
+    store()
+    thread = threading.Thread(target=keep)
+    thread.start()
+    try:
+        yield
+    finally:
+        stopped.set()
+        thread.join()
+
+
+def test_staging_waits_for_a_saturated_server_but_not_anew_in_every_slot(db):
+    counters.create(db, rows=10)
+    db.ok("enqueue", WORK, "--method", "list")
+    with saturated(db):
+        db.ok("schedule", "--for", "1s")
+        assert counters.counts(db) == {0: 10}
+        db.execute("""
+            UPDATE bgops.background_operation_workers SET started_at = started_at - interval '15s';
+            UPDATE bgops.samples SET taken_at = taken_at - interval '15s'""")
+        db.ok("schedule", "--for", "5s")
+    assert counters.counts(db) == {1: 10}
+
+
+def test_a_parallel_operation_shows_the_duty_cycle_of_all_its_slots(db):
+    counters.create(db, rows=20_000)
+    db.execute("REVOKE SELECT ON pg_stat_activity FROM PUBLIC", role="postgres")
+    db.start("run", WORK, "--batch-size", 10, "--parallel", 3)
+    wait_until(lambda: db.value("SELECT count(*) FROM bgops.slots") == 3, "three slots")
+    db.execute("UPDATE bgops.background_operation_workers SET duty_cycle = 1")
+    assert wait_until(lambda: db.value(f"SELECT nullif(({DUTY}), 1)"), "a new figure") == 0.25

@@ -301,7 +301,7 @@ class Orchestrator:
         self._end_hold(state)
         delay = self._pacer.record(stats)
         self._throughput.add(
-            stats.examined, sizing=self._pacer.sizing, delay=delay, duty=self._pacer.duty_cycle()
+            stats.examined, sizing=self._pacer.sizing, delay=delay, duty=self._pacer.duty_cycle(self._slots)
         )
 
     def _reason_for(self, error: DatabaseError) -> StopReason:

@@ -120,9 +120,9 @@ class Pacer:
     def before_long_statement(self, state: SlotState) -> Delay | None:
         return yielding.before_long_statement(self._context, self.pacing, state)
 
-    def duty_cycle(self) -> tuple[float, float | None]:
-        """The share of the time for which a slot may work, and the application's load if that is known."""
-        return yielding.shown(self._context, self.pacing)
+    def duty_cycle(self, slots: int) -> tuple[float, float | None]:
+        """The share of the time for which the operation may work, and the application's load if that is known."""
+        return yielding.shown(self._context, self.pacing, slots)
 
     def record(self, batch: BatchStats) -> float:
         """Called after a batch has committed. Returns the seconds until the next one may run."""

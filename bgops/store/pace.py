@@ -56,6 +56,10 @@ def sample(session: Session, record: Record) -> None:
     session.rows("operations.sample", **record.where)
 
 
+def seconds_without_progress(session: Session, record: Record) -> float:
+    return float(session.value("operations.seconds_without_progress", **record.where) or 0)
+
+
 def charge(session: Session, record: Record, *, cost: float, credit: float, sleep: float) -> float:
     """Returns the seconds until this slot's next batch."""
     return float(

@@ -76,7 +76,7 @@ class LagProbes:
         self._replies: dict[int, Reply] = {}  # by the process id of the standby's sender
         self._lock = threading.Lock()
 
-    def lags(self, session: Session, ignored: Collection[str]) -> list[Lag]:
+    def lags(self, session: Session) -> list[Lag]:
         row = health.row(session, "health.standbys")
         if row is None:
             return []
@@ -95,7 +95,7 @@ class LagProbes:
                 for replied_at in (reply.before, reply.after)
             )
             lags.append(Lag(standby.name, least, most, seen["pid"]))
-        return [each for each in lags if each.name not in ignored]
+        return lags
 
     def _reply(self, seen: Row, position: int, now: float) -> Reply:
         stamp, last = seen["reply"], self._replies.get(seen["pid"])
@@ -180,9 +180,11 @@ class ReplicaLag(ServerCheck):
 
 
 def _read(probes: LagProbes, session: Session, ignored: Collection[str]) -> tuple[list[Lag], list[str]]:
-    """Returns each standby's lag, and a sentence for whatever could not be read."""
+    """Returns each standby's lag, and a sentence for whatever could not be read. An ignored standby has no lag."""
     try:
-        lags = probes.lags(session, ignored)
+        lags = [
+            replace(each, least=0, most=0) if each.name in ignored else each for each in probes.lags(session)
+        ]
     except health.Unreadable as cause:
         return [], [_UNREADABLE.format(cause)]
     return lags, [_HIDDEN.format(each.name) for each in lags if each.least is None]

@@ -104,7 +104,7 @@ class Vacuum(Check):
         _, changed = jobs.totals(connection, record)
         if changed - state.vacuumed_at_rows < self.pacing.vacuum_every * self._table_rows:
             return None
-        if objection := self._old_snapshot() or yielding.before_long_statement(
+        if objection := self._old_snapshot(state) or yielding.before_long_statement(
             self.context, self.pacing, state
         ):
             return objection
@@ -158,7 +158,7 @@ class Vacuum(Check):
         with self.connection.transaction(FAST_BOOKKEEPING):
             return pace.vacuum_since(self.connection, self.context.record, xid)
 
-    def _old_snapshot(self) -> Delay | Hold | None:
+    def _old_snapshot(self, state: SlotState) -> Delay | Hold | None:
         """A snapshot from before the last vacuum would keep this one from reclaiming anything."""
         try:
             found = health.row(self.connection, "health.oldest_snapshot", xid=self._since_xid())
@@ -170,6 +170,6 @@ class Vacuum(Check):
         self._blocked_since = (self._blocked_since or time.monotonic()) if found else None
         if found is None or self._blocked_since is None:
             return None
-        if time.monotonic() - self._blocked_since < _BRIEF:
+        if time.monotonic() - self._blocked_since < _BRIEF and not state.is_probing:
             return Delay(0.05)
         return Hold(WaitKind.VACUUM, f"{found['holder']} holds an old snapshot")

@@ -21,7 +21,7 @@ _SAMPLE_EVERY = 0.05
 # A handler may spend its time elsewhere, and must not keep everyone else waiting for that.
 _LONGEST_TURN = 0.5
 # Staging or a vacuum cannot pause, so on a busy server it waits this long for a better moment.
-_FIRST_LOOK, _PATIENCE = 1.0, 15.0
+_FIRST_LOOK, _LONGEST_WAIT = 1.0, 15.0
 _SATURATED = 3 * duty.FLOOR
 
 
@@ -35,9 +35,8 @@ class _Observer:
         self.working: list[int] = []
         self.pausing: list[int] = []
         self._first_seen: dict[str, float] | None = None
-        self.waiting_since: dict[
-            str | None, tuple[float, float]
-        ] = {}  # by slot, its first and latest request
+        # For each slot that wants to run a long statement, the times of its first and latest request.
+        self.waiting_since: dict[str | None, tuple[float, float]] = {}
 
     def load(self, sessions: Sequence[str]) -> int:
         """Those that were under way at the very first look may be long-running, so they do not count."""
@@ -65,11 +64,12 @@ def _observer(context: PacingContext) -> _Observer:
     return found
 
 
-def shown(context: PacingContext, pacing: Pacing) -> tuple[float, float | None]:
+def shown(context: PacingContext, pacing: Pacing, own_slots: int) -> tuple[float, float | None]:
     observer = _observer(context)
     if not pacing.yielding:
         return 1.0, None
-    return min(observer.share / observer.slots, 1.0), None if observer.is_blind else observer.duty.load
+    share = observer.share * own_slots / observer.slots
+    return min(share, 1.0), None if observer.is_blind else observer.duty.load
 
 
 def before_long_statement(context: PacingContext, pacing: Pacing, state: SlotState) -> Delay | None:
@@ -81,7 +81,10 @@ def before_long_statement(context: PacingContext, pacing: Pacing, state: SlotSta
         and observer.share == math.inf
         and observer.duty.load + sum(observer.working + observer.pausing) > 1
     )
-    if not pacing.yielding or not (is_unsure or (observer.share < _SATURATED and waited < _PATIENCE)):
+    if not pacing.yielding or not (is_unsure or observer.share < _SATURATED):
+        return None
+    # The database keeps this time, because a slot may be shorter than the wait.
+    if pace.seconds_without_progress(context.connection, context.record) > _LONGEST_WAIT:
         return None
     observer.waiting_since[context.slot] = now - waited, now
     return Delay(_SAMPLE_EVERY)
@@ -98,8 +101,7 @@ class Yielding(Check):
             return None
         share = self._observe(state)
         if self._turn_at is None:
-            wait = 0.0 if share == math.inf else pace.take_turn(self.connection, self._length / share)
-            self._turn_at = time.monotonic() + wait
+            self._turn_at = time.monotonic() + (0.0 if share == math.inf else self._take_turn(share))
         if (seconds := self._turn_at - time.monotonic()) > 0 and share < math.inf:
             return Delay(min(seconds, _SAMPLE_EVERY * state.all_slots))
         self._began = time.monotonic()
@@ -113,9 +115,14 @@ class Yielding(Check):
         )
 
     def record(self, batch: BatchStats) -> float:
-        self._length = min(time.monotonic() - self._began, _LONGEST_TURN)
+        self._length = time.monotonic() - self._began
         self._turn_at, self._has_just_worked = None, True
         return 0.0
+
+    def _take_turn(self, share: float) -> float:
+        """Returns the seconds until this slot's turn. After a batch that outlasted its turn, it rests by itself."""
+        wait = pace.take_turn(self.connection, min(self._length, _LONGEST_TURN) / share)
+        return max(wait, self._length * (1 / share - 1)) if self._length > _LONGEST_TURN else wait
 
     def _observe(self, state: SlotState) -> float:
         observer, stored = _observer(self.context), state.duty
@@ -124,7 +131,9 @@ class Yielding(Check):
             observer.slots, observer.is_blind = max(state.all_slots, 1), state.activity_error is not None
             if stored and 0 <= stored["age"] < _FORGOTTEN_AFTER:
                 observer.duty = from_fields(Duty, {**stored, "share": stored["share"] or math.inf})
-            (observer.working if is_working else observer.pausing).append(observer.load(state.busy_sessions))
+            if not observer.is_blind:
+                load = observer.load(state.busy_sessions)
+                (observer.working if is_working else observer.pausing).append(load)
             samples = observer.take_samples()
         if state.activity_error:
             self.warn_once(
