@@ -17,7 +17,7 @@ from tests.support import counters
 from tests.torture.site import Site
 
 _ROWS = 200
-_PACE = {"batch_size": 10, "sleep": "80ms"}
+_PACE = {"batch_size": 10, "sleep": "80ms", "yielding": "off"}
 # The application writes only negative numbers. Once it has, the work leaves the row alone.
 _WORK = (
     "UPDATE {0} SET n = n + 1000 WHERE n >= 0",
@@ -56,7 +56,14 @@ class Undoing:
             f"ALTER TABLE {table} ADD PRIMARY KEY (id); CREATE TABLE twin_{table} AS TABLE {table}"
         )
         options = ["--keep-undo", "1h", "--method", self._chance.choice(["range", "list"])]
-        options += ["--batch-size", str(_PACE["batch_size"]), "--sleep", str(_PACE["sleep"])]
+        options += [
+            "--batch-size",
+            str(_PACE["batch_size"]),
+            "--sleep",
+            str(_PACE["sleep"]),
+            "--yielding",
+            "off",
+        ]
         self.arc = Arc(table, counters.enqueue(db, self._chance.choice(_WORK).format(table), *options))
         return self.arc
 

@@ -20,6 +20,9 @@ _STAGING_SECONDS = 0.5
 _OPEN = CAPACITY + 2
 # Batches are long and light, so that a slot is nearly always inside one.
 _BATCH_SECONDS = 0.1
+# The machine is saturated, so an operation that yields is seldom in a batch for a fault to strike. Only a few short
+# ones do.
+_YIELDING = 0.1
 
 
 @dataclass
@@ -51,7 +54,8 @@ class Workload:
         db, chance = self._site.db, self._chance
         self.queued += 1
         table, size = f"t{self.queued}", chance.choice([7, 20, 50])
-        rows = chance.randint(1, size * 80)
+        is_yielding = chance.random() < _YIELDING
+        rows = chance.randint(1, size * (6 if is_yielding else 80))
         statement = counters.create(db, table, rows, chance.choice(list(counters.KEYS)))
         if method == "snapshot":
             statement = _NEEDS_SNAPSHOT.format(table)
@@ -62,6 +66,8 @@ class Workload:
         options = ["--batch-size", size, "--parallel", chance.choice([1, 1, 2, 4]), "--name", table]
         if method:
             options += ["--method", method]
+        if self._site.is_upgraded and not is_yielding:
+            options += ["--yielding", "off"]
         self.open.append(Target(table, int(self._site.command("enqueue", statement, *options)), rows))
 
     def under_way(self) -> list[Target]:
