@@ -94,6 +94,27 @@ def test_an_update_that_was_moved_to_a_snapshot_evaluates_changed_rows_again(db)
     assert counts(db) == {1: 4997, 2: 1, 0: 1, 11: 1}
 
 
+def test_retry_sees_a_correction_to_the_table_that_a_moved_update_reads(db):
+    db.execute("""
+        CREATE TABLE t (id int PRIMARY KEY, code int, n int DEFAULT 0 CHECK (n >= 0));
+        INSERT INTO t SELECT i, i FROM generate_series(1, 5000) i;
+        CREATE TABLE src AS SELECT i AS code, CASE i WHEN 40 THEN -1 ELSE 1 END AS n FROM generate_series(1, 30000) i;
+        ANALYZE t, src""")
+    db.cli(
+        "run",
+        "UPDATE t SET n = t.n + s.n FROM src s WHERE s.code = t.code",
+        "--skip-errors",
+        1,
+        "--batch-size",
+        100,
+    )
+    assert (field(db, 1, "method"), db.show(1)["bad_keys"]) == ("snapshot", [["40"]])
+    db.execute("UPDATE src SET n = 2 WHERE code = 40")
+    ok(db, "retry", 1)
+    ok(db, "finalize", 1)
+    assert counts(db) == {1: 4999, 2: 1}
+
+
 def test_a_list_keeps_the_key_bounds_of_its_enqueue(db):
     enqueue(db, counters.create(db, rows=300, key="sparse"), "--method", "list")
     db.execute("INSERT INTO t VALUES (1, 0), (-1e15, 0), (1e15, 0)")

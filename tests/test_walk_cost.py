@@ -81,6 +81,15 @@ def test_rows_that_tie_on_the_given_key_are_split_into_batches(db):
     assert db.value("SELECT count(*) FROM t GROUP BY xmin::text ORDER BY 1 DESC") <= 500
 
 
+def test_a_snapshots_batch_of_one_row_does_not_read_the_joined_table_again(db):
+    db.execute(f"""
+        {TABLE.format("id int PRIMARY KEY, code int")}; INSERT INTO t SELECT i, i FROM generate_series(1, 5001) i;
+        CREATE TABLE src AS SELECT i AS code FROM generate_series(1, 30000) i; ANALYZE t, src""")
+    statement = f"{BUMP} FROM src WHERE src.code = t.code"
+    assert reads_of_running(db, statement, "--batch-size", 500, tables="^src$") == 30_000
+    assert (field(db, 1, "method"), counts(db)) == ("snapshot", {1: 5001})
+
+
 def test_a_long_list_of_ids_is_not_sent_in_each_batch(db):
     counters.create(db, rows=12_000)
     db.execute(_PROBE)
