@@ -86,6 +86,22 @@ def test_every_id_of_a_long_list_counts(shared):
     assert ran == ["list", "range", "snapshot"]
 
 
+@pytest.mark.parametrize(
+    ("values", "released"),
+    [
+        ([str(n) for n in range(-700, 1500)], "ea9dc1e7f151"),
+        ([f"{n}000000000000" for n in range(1, 1500)], "916b40a11922"),
+        ([f"'é \"{n}'" for n in range(1500)], "73b66a84c72c"),
+        ([f"'{{{n}}}'" for n in range(1500)], "c0a6bd6ca7b9"),
+        ([f"{n}::int8" for n in range(300)], "6478b23cdc6c"),
+    ],
+)
+def test_a_long_list_has_the_fingerprint_that_the_first_release_stored(values, released):
+    listed = ", ".join(values)
+    found = shape.read(f"DELETE FROM t WHERE id IN ({listed}) OR x = ANY (ARRAY[{listed}])")
+    assert found.fingerprint(found.scope.relation).startswith(released)
+
+
 def test_an_id_in_the_middle_of_a_long_list_is_part_of_the_fingerprint():
     def fingerprint(ids):
         text = f"DELETE FROM t WHERE id IN ({ids})"

@@ -165,7 +165,7 @@ def checked(text: str) -> Source:
 def _only_statement(text: str) -> Node:
     statements = tree.parse(text)
     if not statements:
-        raise InvalidStatement("the statement is empty; give one UPDATE or DELETE")
+        raise InvalidStatement("the statement is empty; give an UPDATE, DELETE, INSERT ... SELECT or MERGE")
     if len(statements) > 1:
         raise InvalidStatement(f"that is {len(statements)} statements, and only one can be given here")
     return statements[0]

@@ -35,6 +35,11 @@ _LIST_OF_IDS = re.compile(
     rf"(?:\bIN\s*\(|\bARRAY\s*\[)(?:{_ID},){{2}}((?:{_ID},){{1000,}}+)(?={_ID}[])])", re.IGNORECASE | re.ASCII
 )
 
+# In the parser's JSON: a list of numbers or strings that is longer than _LONG_LIST, and a part of such a list.
+_CONSTANT = r'\{"A_Const":\{"[ifs]val":\{[^{}]*+\},"location":\d++\}\},?'
+_LIST_OF_CONSTANTS = re.compile(rf'"(\w+)":\[((?:{_CONSTANT}){{2}})(?:{_CONSTANT}){{{_LONG_LIST},}}+\]')
+_SOME_CONSTANTS = re.compile(rf"(?:{_CONSTANT}){{1,1000}}+")
+
 
 class Node:
     """A node whose attributes are the parser's fields. An absent, false or empty field is None."""
@@ -52,8 +57,7 @@ class Node:
             if isinstance(value, list) and len(value) > _LONG_LIST and all(map(_is_constant, value)):
                 # A pasted list of ids has nothing to analyze, and would add seconds to every search of the
                 # tree.
-                text = re.sub(r'"location": -?\d+', "", json.dumps(value, sort_keys=True))
-                self.values[f"{name}_digest"] = hashlib.sha256(text.encode()).hexdigest()
+                self.values[f"{name}_digest"] = _digest([value])
                 self.values[name] = [Node(item, self, name) for item in value[:2]]
             elif isinstance(value, list):
                 self.values[name] = [Node(item, self, name) for item in value]
@@ -117,6 +121,18 @@ def _is_constant(raw: dict[str, Any]) -> bool:
     return "A_Const" in raw or "A_Const" in raw.get("TypeCast", {}).get("arg", ())
 
 
+def _digest(parts: Iterable[list[Any]]) -> str:
+    """Of the list that the parts make up. Stored identities depend on its exact value."""
+    texts = (re.sub(r'"location": -?\d+', "", json.dumps(part, sort_keys=True))[1:-1] for part in parts)
+    return hashlib.sha256(f"[{', '.join(texts)}]".encode()).hexdigest()
+
+
+def _digested(found: re.Match[str]) -> str:
+    """Does to a long list what `Node` would, one part at a time. As objects, 100,000 ids take 60 MB."""
+    parts = (json.loads(f"[{part.rstrip(',')}]") for part in _SOME_CONSTANTS.findall(found[0]))
+    return f'"{found[1]}":[{found[2].rstrip(",")}],"{found[1]}_digest":"{_digest(parts)}"'
+
+
 @lru_cache(maxsize=8)
 def abridged(text: str) -> str:
     """Blanks out most of each long list of constants, keeping positions. Reading them would take seconds."""
@@ -134,7 +150,8 @@ def parse(text: str, *, in_full: bool = False) -> list[Node]:
     result = lib.pg_query_parse(text.encode())
     try:
         check_error(result)
-        return [Node(raw["stmt"]) for raw in json.loads(result.parse_tree)["stmts"]]
+        tree = json.loads(_LIST_OF_CONSTANTS.sub(_digested, result.parse_tree.decode()))
+        return [Node(raw["stmt"]) for raw in tree["stmts"]]
     except postgast.PgQueryError as error:
         raise _syntax_error(error, text) from None
     except RecursionError:
