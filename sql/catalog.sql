@@ -266,6 +266,14 @@ SELECT sum(pg_stat_get_xact_tuples_fetched(oid))::bigint AS rows
 FROM (SELECT unnest(%(tables)s::oid[])
       UNION ALL SELECT indexrelid FROM pg_index WHERE indrelid = ANY (%(tables)s::oid[])) AS relations (oid);
 
+-- name: page_reads
+-- This backend's running count of the pages that it did not find in shared_buffers, and the most such reads that
+-- the same relations can need. There is no limit if they do not fit.
+SELECT coalesce(sum(pg_stat_get_xact_blocks_fetched(oid) - pg_stat_get_xact_blocks_hit(oid)), 0)::float8 AS pages,
+       CASE WHEN sum(relpages) * 8192 < pg_size_bytes(current_setting('shared_buffers')) THEN sum(relpages)::float8
+            ELSE 'Infinity' END AS most
+FROM pg_class WHERE oid >= 16384 AND pg_stat_get_xact_blocks_fetched(oid) > 0;
+
 -- name: rows_written
 -- This backend's running counts of the rows that it has written to each table, with its partitions and children.
 WITH RECURSIVE family (label, oid) AS (

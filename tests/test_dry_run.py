@@ -4,6 +4,8 @@ import json
 
 import pytest
 
+from bgops.api.dry_run import estimates
+from bgops.api.dry_run.bench import Trial
 from tests.support import counters
 from tests.support.methods import METHODS
 from tests.support.oracle import contents
@@ -95,3 +97,10 @@ def test_it_counts_a_merge_and_says_that_it_cannot_show_its_rows(shop):
     found = dry_run(shop, "MERGE INTO t USING child c ON t.id = c.id WHEN MATCHED THEN UPDATE SET n = 0")
     assert found["estimated_rows_changed"] == 6
     assert "cannot be shown" in str(found["not_estimated"])
+
+
+@pytest.mark.parametrize(("most_page_reads", "seconds"), [(20_000, 10.9), (float("inf"), 100)])
+def test_the_time_for_reading_pages_counts_only_until_all_are_in_the_cache(most_page_reads, seconds):
+    cold = Trial(1000, 1000, {}, 0.1, None, page_reads=2000, most_page_reads=most_page_reads)
+    warm = Trial(1000, 1000, {}, 0.01, None)
+    assert estimates.working_seconds([cold], warm, 1e6, 1e6) == pytest.approx(seconds)

@@ -1,5 +1,6 @@
 """Runs things in transactions that are rolled back, under a batch's own timeouts, and measures them."""
 
+import math
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -26,6 +27,8 @@ class Trial:
     written: Written
     seconds: float
     wal_bytes: float | None
+    page_reads: float = 0.0
+    most_page_reads: float = math.inf  # for the whole operation, after which every page is in the cache
 
     @property
     def rows_written(self) -> int:
@@ -73,8 +76,15 @@ class Bench:
                 raise
             return None
 
+    def cost(self, select: str, *settings: Mapping[str, object]) -> float:
+        """The planner's estimate, in its own unit."""
+        with self.rolled_back(*settings):
+            (plans,) = self.connection.run(f"EXPLAIN (FORMAT JSON) {select}").rows[0].values()
+        return float(plans[0]["Plan"]["Total Cost"])
+
     def measure(self, timed: DeadlineSession, work: Work, examined: int, action: Callable[[], int]) -> Trial:
         """In the open transaction. `action` writes, and returns the rows changed."""
+        reads_before = self.connection.value("catalog.page_reads")
         counting, wal, began = tally.Tally(self.connection, work), self._wal(), time.monotonic()
         changed = action()
         timed.run("SET CONSTRAINTS ALL IMMEDIATE")
@@ -82,7 +92,16 @@ class Bench:
         own_wal = (
             None if wal is None or after is None else max(after - wal - self._others_wal_rate * seconds, 0)
         )
-        return Trial(examined, changed, counting.written(changed), seconds, own_wal)
+        reads = self.connection.one("catalog.page_reads")
+        return Trial(
+            examined,
+            changed,
+            counting.written(changed),
+            seconds,
+            own_wal,
+            reads["pages"] - reads_before,
+            reads["most"],
+        )
 
     def _wal(self) -> float | None:
         with suppress(health.Unreadable):

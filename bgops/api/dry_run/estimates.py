@@ -16,7 +16,19 @@ _STAGING_FACTOR = 1.5
 _KEPT_SHARE_OF_WAL = 0.6
 
 
-def working_seconds(trials: Sequence[Trial], examined: float, changed: float) -> float:
+def working_seconds(trials: Sequence[Trial], repeat: Trial | None, examined: float, changed: float) -> float:
+    """The trials had to read their pages, while their repeat found them in the cache, as later batches may."""
+    cold = _scaled_seconds(trials, examined, changed)
+    reads = (
+        sum(trial.page_reads for trial in trials) * examined / max(sum(each.examined for each in trials), 1)
+    )
+    if repeat is None or not reads:
+        return cold
+    warm = min(_scaled_seconds([repeat], examined, changed), cold)
+    return warm + (cold - warm) * min(max(trial.most_page_reads for trial in trials) / reads, 1)
+
+
+def _scaled_seconds(trials: Sequence[Trial], examined: float, changed: float) -> float:
     """The sample may have had more matches than the table has, or fewer."""
     seconds, seen = sum(trial.seconds for trial in trials), sum(trial.examined for trial in trials)
     scale = examined / max(seen, 1)

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, fields, replace
 from itertools import pairwise
 
 from bgops.api.dry_run.bench import Bench
+from bgops.db import queries
 from bgops.db.keys import Key, Range
 from bgops.db.quoting import literal, set_local
 from bgops.db.session import Session
@@ -18,6 +19,7 @@ from bgops.work.protocol import Recheck
 
 PLACES = 6
 _SAMPLED_PAGES = 200
+_LISTING_SHARE = 0.55
 _STAGED_IN_EACH = 3000
 
 
@@ -99,8 +101,9 @@ def among_staged(bench: Bench, plan: Plan, pages: int) -> Places | None:
     walker = plan.step.walker
     assert isinstance(walker, StagedWalker)
     staged = [column for place, column in enumerate(walker.staged) if place != walker.cycle_place]
-    listed = _list(bench, walker, staged, str(plan.listing), 0.55) or _list_in_part(
-        bench, walker, staged, plan, pages
+    time_limit = bench.share_of_time(_LISTING_SHARE)
+    listed = _list(bench, walker, staged, str(plan.listing), _LISTING_SHARE) or _list_in_part(
+        bench, walker, staged, plan, pages, time_limit
     )
     if listed is None:
         return None
@@ -112,8 +115,14 @@ def among_staged(bench: Bench, plan: Plan, pages: int) -> Places | None:
 
 
 def _list_in_part(
-    bench: Bench, walker: StagedWalker, staged: Sequence[StagedColumn], plan: Plan, pages: int
+    bench: Bench,
+    walker: StagedWalker,
+    staged: Sequence[StagedColumn],
+    plan: Plan,
+    pages: int,
+    time_limit: float,
 ) -> _Listed | None:
+    """`time_limit` is how long the whole listing ran without ending."""
     if walker.inserts or walker.cycle_place is not None:
         first = f"SELECT * FROM ({plan.listing}) AS whole LIMIT {PLACES * _STAGED_IN_EACH}"
         found = _list(bench, walker, staged, first, 0.25)
@@ -126,11 +135,13 @@ def _list_in_part(
         f"({ctid} >= '({start},0)' AND {ctid} < '({start + width},0)')".join(walker.listing)
         for start in starts
     )
-    found, scale = (
-        _list(bench, walker, staged, f"({') UNION ALL ('.join(parts)})", 0.25),
-        pages / (PLACES * width),
-    )
-    return _Listed(found.rows * scale, found.sample, found.seconds * scale) if found and found.rows else None
+    query = f"({') UNION ALL ('.join(parts)})"
+    if not (found := _list(bench, walker, staged, query, 0.25)) or not found.rows:
+        return None
+    # Each part may have read all of a joined table, so the time does not grow with the number of pages.
+    whole, part = (bench.cost(each, walker.planner_settings) for each in (str(plan.listing), query))
+    seconds = max(found.seconds * whole / max(part, 1), time_limit)
+    return _Listed(found.rows * pages / (PLACES * width), found.sample, seconds)
 
 
 def _list(
@@ -139,9 +150,11 @@ def _list(
     texts = ", ".join(
         f'CASE num_nulls({c.name}) WHEN 0 THEN concat({c.name}) END COLLATE "C"' for c in staged
     )
+    raising = "" if "work_mem" in bench.settings else f"{queries.query('staged.raise_work_mem')}; "
     began = time.monotonic()
     found = bench.ask(
-        f"WITH listed AS MATERIALIZED (SELECT *, row_number() OVER () AS bgops_place FROM ({query}) AS found), "
+        f"{raising}WITH listed AS MATERIALIZED (SELECT *, row_number() OVER () AS bgops_place FROM "
+        f"({query}) AS found), "
         f"counted AS MATERIALIZED (SELECT count(*) AS rows, greatest(count(*) / {PLACES}, 1) AS stride FROM listed), "
         f"exact AS MATERIALIZED ({set_local(EXACT_TEXT)} FROM counted) "
         f"SELECT rows, ARRAY(SELECT ARRAY[{texts}] FROM listed WHERE (bgops_place - 1) % stride < "

@@ -62,7 +62,7 @@ def try_step(bench: Bench, plan: Plan, showing: Work, context: WorkContext, samp
         else None
     )
     findings.rows_changed = changed
-    working = estimates.working_seconds(spread, rows, changed)
+    working = estimates.working_seconds(spread, repeat, rows, changed)
     findings.seconds = estimates.seconds(working, where.listing_seconds, rows, changed, bench.pacing)
     scale = changed / max(sum(trial.changed for trial in trials), 1)
     new_rows: Counter[str] = Counter()
