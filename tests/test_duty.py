@@ -94,4 +94,10 @@ def test_no_sample_is_no_sign_of_an_idle_server():
 
 
 def test_batches_get_shorter_as_the_share_falls():
-    assert duty.batch_seconds(math.inf) > duty.batch_seconds(1) > duty.batch_seconds(duty.FLOOR) >= 0.01
+    assert (
+        duty.batch_seconds(math.inf, 0) > duty.batch_seconds(1, 0) > duty.batch_seconds(duty.FLOOR, 0) >= 0.01
+    )
+
+
+def test_batches_stay_longer_than_a_slow_commit():
+    assert duty.batch_seconds(duty.FLOOR, 0.02) == 0.04

@@ -112,6 +112,9 @@ def wants_crowding(duty: Duty) -> bool:
     return duty.load >= _QUIET
 
 
-def batch_seconds(share: float) -> float:
-    """The application queues for as long as a batch lasts, so they get shorter too."""
-    return math.inf if share == math.inf else max(0.03 * min(share, 1), 0.01)
+def batch_seconds(share: float, fixed_cost: float) -> float:
+    """The application queues for as long as a batch lasts, so they get shorter too.
+
+    Where a COMMIT or a round trip is slow, very short batches would spend the whole duty cycle on that.
+    """
+    return math.inf if share == math.inf else max(0.03 * min(share, 1), 0.01, 2 * fixed_cost)

@@ -95,6 +95,7 @@ class Yielding(Check):
     _turn_at: float | None = None
     _began = 0.0
     _length = 0.01  # how long its last batch took, with all that goes with it
+    _fixed_cost = 0.0  # it falls at once and rises slowly, so that one stall does not count
 
     def objection(self, state: SlotState) -> Delay | None:
         if not self.pacing.yielding or self.context.slot is None:
@@ -108,14 +109,13 @@ class Yielding(Check):
         return None
 
     def limit(self, state: SlotState) -> Limit:
-        return (
-            Limit(seconds=duty.batch_seconds(_observer(self.context).share))
-            if self.pacing.yielding
-            else Limit()
-        )
+        if not self.pacing.yielding:
+            return Limit()
+        return Limit(seconds=duty.batch_seconds(_observer(self.context).share, self._fixed_cost))
 
     def record(self, batch: BatchStats) -> float:
         self._length = time.monotonic() - self._began
+        self._fixed_cost = min(batch.committing + batch.network, 1.5 * self._fixed_cost + 0.002)
         self._turn_at, self._has_just_worked = None, True
         return 0.0
 
