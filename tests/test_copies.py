@@ -37,10 +37,12 @@ def test_a_copy_that_is_not_row_by_row_is_staged(shared, statement):
 
 
 def test_a_merge_on_its_sources_key_runs_but_not_by_snapshot(shared):
+    shared.cluster.skip_before(15, "MERGE")
     assert run_by_every_method(shared, TABLES, MERGE, "--batch-size", 5) == ["range", "list"]
 
 
 def test_a_merge_of_groups_is_refused(shared):
+    shared.cluster.skip_before(15, "MERGE")
     statement = MERGE.replace("USING t", "USING (SELECT g AS id FROM t GROUP BY g) t")
     assert "split it into an UPDATE and an INSERT" in refusal(start_over(shared, TABLES), "run", statement)
 

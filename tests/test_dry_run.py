@@ -94,6 +94,7 @@ def test_it_queues_and_saves_nothing_and_says_what_a_rollback_leaves(db):
 
 
 def test_it_counts_a_merge_and_says_that_it_cannot_show_its_rows(shop):
+    shop.cluster.skip_before(15, "MERGE")
     found = dry_run(shop, "MERGE INTO t USING child c ON t.id = c.id WHEN MATCHED THEN UPDATE SET n = 0")
     assert found["estimated_rows_changed"] == 6
     assert "cannot be shown" in str(found["not_estimated"])

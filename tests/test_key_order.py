@@ -66,8 +66,7 @@ def test_a_changed_order_fails_the_operation_and_show_gives_the_rest(db, setup, 
 
 
 def test_a_restore_under_another_collation_fails_the_operation_and_show_gives_the_rest(icu_server):
-    if icu_server.version < 15:
-        pytest.skip("a database can have an ICU collation only from PostgreSQL 15")
+    icu_server.skip_before(15, "an ICU collation for a whole database")
     with icu_server.database(installed=False) as before, icu_server.database(installed=False) as after:
         ok(dumps.recreate(before, "LOCALE 'C'"), "install")
         do_some(before, WORDS)

@@ -25,6 +25,7 @@ def db(server, request):
     with server.database(installed=False) as database:
         dumps.recreate(database, f"ENCODING {request.param} LOCALE 'C'")
         server.execute(f"ALTER DATABASE {database.name} RESET client_encoding")
+        database.execute("ALTER SCHEMA public OWNER TO app", role="postgres")
         ok(database, "install")
         yield database
 

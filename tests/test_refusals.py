@@ -47,8 +47,8 @@ RANGE = ("--method", "range")
 
 # The statement and its options, then the cause and the way out that the message must have.
 CASES = [
-    ([""], "empty", "give one UPDATE"),
-    (["/* nothing */ ;"], "empty", "give one UPDATE"),
+    ([""], "empty", "give an UPDATE"),
+    (["/* nothing */ ;"], "empty", "give an UPDATE"),
     (["UPDATE t\nSET n = 1 LIMIT 5"], '"LIMIT" (line 2)', "correct the statement"),
     (["UPDATE t SET tag = 'open"], "unterminated", "correct the statement"),
     (["UPDATE t SET tag = \u2018a b\u2019"], "typographic quote", "retype"),

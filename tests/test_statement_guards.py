@@ -21,11 +21,6 @@ def db(shared):
     return start_over(shared, TABLES)
 
 
-def needs_18(db):
-    if db.cluster.version < 18:
-        pytest.skip("this syntax is new in PostgreSQL 18")
-
-
 def assert_same_result_or_refusal(db, setup, statement, *options):
     """A rollback would not undo a sequence, so the tables are made anew for bgops."""
     start_over(db, setup).execute(statement.replace(":batch", "true"))
@@ -75,7 +70,7 @@ def test_an_order_that_batches_keep_or_that_decides_nothing_runs(db, statement):
 
 @pytest.mark.parametrize("returned", ["to_jsonb(old)", "WITH (OLD AS was) to_jsonb(was)", "to_jsonb(old.*)"])
 def test_returning_the_old_row_under_set_null_gives_the_same_result_or_is_refused(db, returned):
-    needs_18(db)
+    db.cluster.skip_before(18, "this syntax")
     setup = """
         CREATE TABLE tree (id int PRIMARY KEY, parent int REFERENCES tree ON DELETE SET NULL);
         CREATE TABLE archive (old_row jsonb);
@@ -180,7 +175,7 @@ def test_the_advice_for_a_nullable_key_keeps_the_rows_that_the_filter_wants(db):
 
 
 def test_a_constraint_that_is_not_enforced_gets_no_warning(db):
-    needs_18(db)
+    db.cluster.skip_before(18, "this syntax")
     db.execute("""
         ALTER TABLE a ADD CONSTRAINT positive CHECK (n > 0) NOT ENFORCED;
         ALTER TABLE b ADD CONSTRAINT kind_of_a FOREIGN KEY (kind) REFERENCES a ON DELETE CASCADE NOT ENFORCED""")
@@ -199,7 +194,7 @@ def test_a_constraint_that_is_not_enforced_gets_no_warning(db):
 
 
 def test_a_table_with_a_without_overlaps_key_is_not_told_that_it_has_no_primary_key(db):
-    needs_18(db)
+    db.cluster.skip_before(18, "this syntax")
     db.execute("""
         CREATE TABLE stays (room int4range, during daterange, n int, PRIMARY KEY (room, during WITHOUT OVERLAPS));
         INSERT INTO stays VALUES ('[1,2)', '[2020-01-01,2020-02-01)', 0)""")

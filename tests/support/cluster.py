@@ -10,6 +10,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 import psycopg
+import pytest
 from psycopg import sql
 
 from bgops.embedded import SUPERUSER, Server
@@ -66,6 +67,10 @@ class Cluster:
     def version(self) -> int:
         """The major version."""
         return int(self.value("SHOW server_version_num")) // 10_000
+
+    def skip_before(self, version: int, feature: str) -> None:
+        if self.version < version:
+            pytest.skip(f"{feature} is new in PostgreSQL {version}")
 
     @cached_property
     def has_icu_and_contrib(self) -> bool:

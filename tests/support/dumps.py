@@ -2,13 +2,14 @@
 
 import subprocess
 
+from tests.support.cluster import LocalCluster
 from tests.support.database import Database
 from tests.support.servers import local_binaries
 
 
 def restore(source: Database, target: Database, *options: str) -> None:
     """Any error in the restore fails the test."""
-    programs = local_binaries()
+    programs = source.cluster.server.bin if isinstance(source.cluster, LocalCluster) else local_binaries()
     dump = [programs / "pg_dump", "--no-comments", *options, source.url]
     script = subprocess.run(dump, capture_output=True, check=True).stdout
     # A container's server may be older than these programs, and lack this setting.
