@@ -43,7 +43,7 @@ class SavedWalker(Walker):
         return self.rows
 
     def next_chunk(self, session: Session, span: Range, rows: int) -> Chunk:
-        found, taken = self.slices(session, span, limit=_MOST_CHUNKS), list[Slice]()
+        found, taken = self._next_slices(session, span, rows), list[Slice]()
         for each in found:
             wanted = rows - sum(len(one.numbers) for one in taken)
             is_inside = bool(taken) and each.table.is_atomic and taken[-1].statement == each.statement
@@ -71,6 +71,12 @@ class SavedWalker(Walker):
             sum(len(each.numbers) for each in taken),
             end == span.high,
         )
+
+    def _next_slices(self, session: Session, span: Range, rows: int) -> list[Slice]:
+        """Most chunks are at least half full, so it first reads only as many as a batch would then need."""
+        found = self.slices(session, span, limit=2 * rows // saved.ROWS_IN_A_CHUNK + 2)
+        is_enough = sum(len(each.numbers) for each in found) >= rows
+        return found if is_enough else self.slices(session, span, limit=_MOST_CHUNKS)
 
     def slices(self, session: Session, span: Range, limit: int | None = None) -> list[Slice]:
         start, end = _numbers(span.low), _numbers(span.high)

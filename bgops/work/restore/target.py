@@ -17,7 +17,7 @@ class Target:
     source: str  # as a FROM item
     generated: frozenset[str]
     added: Sequence[str]  # the columns that were not saved, and are NULL until something fills them
-    unique: Sequence[Index]
+    unique: Sequence[Index]  # only for deleted rows, whose keys another row can have taken
     links: Sequence[Row]  # from it and to it
 
 
@@ -63,15 +63,14 @@ def look_up(session: Session, saved: SavedTable, *, lock: bool = False) -> Targe
                 "cannot read "
                 f"all of {link['child']} to check; use a role that can"
             )
+    all_indexes = indexes(session, table, only=True) if saved.verb == DELETE else []
     return Target(
         oid=table.oid,
         family=family,
         source=saved.name if table.kind == "p" else f"ONLY {saved.name}",
         generated=frozenset(name for name, row in columns.items() if row["is_generated"]),
         added=[name for name, row in columns.items() if name not in names and row["starts_null"]],
-        unique=[
-            each for each in indexes(session, table, only=True) if each.unique and names >= set(each.names)
-        ],
+        unique=[each for each in all_indexes if each.unique and names >= set(each.names)],
         links=[*links, *map(dict, saved.links)],
     )
 
