@@ -4,6 +4,7 @@ The baseline is as lean as that design allows. A job is one round trip and one c
 starts from the user's own memberships and writes only the difference, and its worker never waits to poll.
 """
 
+import json
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -168,7 +169,9 @@ def _sweeping(db: Database, primary: LocalCluster) -> Iterator[Figure]:
     def by_sweep() -> None:
         operation = db.ok("reconcile", "project_access", env=env)
         db.ok("finalize", operation, env=env, timeout=300)
-        require(db.show(operation)["rows_changed"] == USERS // 1000, "the sweep to report the drift")
+        # db.show would leave a pooled connection open, and the statistics wait for every connection to end.
+        report = json.loads(db.ok("show", operation, "--json", env=env))
+        require(report["rows_changed"] == USERS // 1000, "the sweep to report the drift")
 
     def by_recalculating() -> None:
         db.execute(f"SELECT count(baseline.recalculate(n)) FROM generate_series(1, {USERS}) n")
