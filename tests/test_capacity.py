@@ -39,7 +39,7 @@ def test_capacity_holds_across_processes(db):
     configure(db, capacity=2)
     tables = [f"t{number}" for number in range(6)]
     for table in tables:
-        enqueue(db, counters.create(db, table, 100), "--batch-size", 10, "--parallel", 2)
+        enqueue(db, counters.create(db, table, 100), "--batch-size", 10, "--parallel", 2, "--yielding", "off")
     record_batches(db, *tables, seconds=0.05)
 
     runners = [db.start("finalize", 6), db.start("finalize", 5), db.start("schedule"), db.start("schedule")]
@@ -98,9 +98,11 @@ def test_parallel_jobs_tile_the_range_on_any_key(db, key):
     statement = counters.create(db, rows=600, key=key)
     record_batches(db, "t", seconds=0.03)
 
-    ok(db, "run", statement, "--parallel", 3, "--batch-size", 20)
+    runner = db.start("run", statement, "--parallel", 3, "--batch-size", 1, "--yielding", "off")
+    wait_until(lambda: most_batches_at_once(db) >= 3, "three batches at once")
+    ok(db, "tune", 1, "--batch-size", 20)
 
-    assert counts(db) == {1: 600}
+    assert (runner.wait(30), counts(db)) == (0, {1: 600})
     assert most_batches_at_once(db) == 3
     assert len(tiling(db)) >= 3
     assert db.show(1)["rows_examined"] == 600

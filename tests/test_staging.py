@@ -112,10 +112,13 @@ def test_a_canary_progress_parallel_slots_and_verify_work_through_pgbouncer(db, 
     pooled.cli("run", work, "--method", method, "--canary", 500, "--parallel", 3, "--batch-size", 125)
     assert (db.show(1)["progress"], counts(db)) == (0.25, {5: 400, 1: 500, 0: 1500})
     assert pooled.cli("verify", 1).returncode == 1
+    # The work must last until a second slot has connected, and yielding would make the slots take turns.
+    ok(db, "tune", 1, "--batch-size", 1, "--yielding", "off")
     ok(db, "resume", 1)
-    ok(pooled, "finalize", 1)
-    assert counts(db) == {5: 400, 1: 2000}
-    assert counters.most_batches_at_once(db) > 1
+    runner = pooled.start("finalize", 1)
+    wait_until(lambda: counters.most_batches_at_once(db) > 1, "two batches at once")
+    counters.hurry(db, 1)
+    assert (runner.wait(30), counts(db)) == (0, {5: 400, 1: 2000})
     assert "no rows still matching" in ok(pooled, "verify", 1)
 
 
