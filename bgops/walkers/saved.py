@@ -74,7 +74,7 @@ class SavedWalker(Walker):
 
     def _next_slices(self, session: Session, span: Range, rows: int) -> list[Slice]:
         """Most chunks are at least half full, so it first reads only as many as a batch would then need."""
-        found = self.slices(session, span, limit=2 * rows // saved.ROWS_IN_A_CHUNK + 2)
+        found = self.slices(session, span, limit=min(2 * rows // saved.ROWS_IN_A_CHUNK + 2, _MOST_CHUNKS))
         is_enough = sum(len(each.numbers) for each in found) >= rows
         return found if is_enough else self.slices(session, span, limit=_MOST_CHUNKS)
 
