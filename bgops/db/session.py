@@ -26,6 +26,7 @@ from bgops.errors import DatabaseError, InvalidOption
 Row = dict[str, Any]
 
 BEGIN = "BEGIN ISOLATION LEVEL READ COMMITTED"
+_UNDO_SAVEPOINT = "ROLLBACK TO SAVEPOINT bgops; RELEASE SAVEPOINT bgops"
 
 # The settings for transactions on bgops's own tables. The idle timeout releases their locks if a runner
 # freezes.
@@ -82,14 +83,11 @@ class Session(ABC):
         self.run("SAVEPOINT bgops")
         try:
             yield
-            if not keep:
-                self.run("ROLLBACK TO SAVEPOINT bgops")
         except BaseException:
             with suppress(DatabaseError):
-                self.run("ROLLBACK TO SAVEPOINT bgops")
-                self.run("RELEASE SAVEPOINT bgops")
+                self.run(_UNDO_SAVEPOINT)
             raise
-        self.run("RELEASE SAVEPOINT bgops")
+        self.run("RELEASE SAVEPOINT bgops" if keep else _UNDO_SAVEPOINT)
 
 
 class Connection(Session):
@@ -132,14 +130,14 @@ class Connection(Session):
         with self._reply(text) as cursor:
             while cursor.nextset():
                 pass
-            return Result(cursor.fetchall() if cursor.description else [], cursor.rowcount)
+            return Result(cursor.fetchall() if _has_columns(cursor) else [], cursor.rowcount)
 
     def commit_after(self, text: str) -> Row:
         """Sends statements and COMMIT in one message, and returns the one row of the last statement."""
         with self._reply(f"{text}; COMMIT") as cursor:
             rows: list[Row] = []
             while True:
-                rows = cursor.fetchall() if cursor.description else rows
+                rows = cursor.fetchall() if _has_columns(cursor) else rows
                 if not cursor.nextset():
                     return rows[0]
 
@@ -236,3 +234,8 @@ class Connection(Session):
         """Asks the server to cancel the running statement. Call it from another thread."""
         with suppress(psycopg.Error):
             self.driver.cancel_safe(timeout=2)
+
+
+def _has_columns(cursor: psycopg.Cursor[Row]) -> bool:
+    """`cursor.description` also tells, but builds an object for each column."""
+    return bool(cursor.pgresult and cursor.pgresult.nfields)

@@ -44,7 +44,7 @@ def compile_table_walk(
     guards.require_local(session, analysis.family, options)
     key = keys.choose_key(analysis, whole_only=True)
     work = make_work(condition, None if where is None else analysis.matching)
-    cautions = [*warnings.surprises(session, table.label, analysis.family, "ANY")]
+    cautions = [*warnings.surprises(session, analysis.facts, table.label, analysis.family, "ANY")]
     cautions += warnings.about_reading(facts, analysis.flow, key)
     step = analysis.step(keys.key_walker(analysis, key), work, "range")
     return Compiled(

@@ -1,8 +1,9 @@
 """What the catalog knows about the names in a statement."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from bgops.db.catalog import Index, Table, find_table, indexes
+from bgops.db.queries import query
 from bgops.db.session import Row, Session
 from bgops.statement import tree
 from bgops.statement.shape import Shape
@@ -18,10 +19,18 @@ class Facts:
     functions: dict[str, Row]
     indexes: list[Index]
     has_heirs: bool
+    _answers: dict[str, list[Row]] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     @property
     def table(self) -> Table:
         return self.tables[self.walked]
+
+    def look_up(self, session: Session, name: str, /, **values: object) -> list[Row]:
+        """The rows of a catalog query. It is sent once, however many checks of this statement ask for it."""
+        text = query(name, **values)
+        if text not in self._answers:
+            self._answers[text] = session.run(text).rows
+        return self._answers[text]
 
     def calls(self, node: Node, quality: str, *, nested: bool = True) -> list[str]:
         """The functions and operators below the node that are `aggregate`, say, or `volatile`."""

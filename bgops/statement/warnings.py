@@ -26,8 +26,8 @@ _LARGE = 5000
 def about_writing(session: Session, facts: Facts) -> Iterator[str]:
     for write in facts.shape.writes:
         table, reach = facts.tables[write.relation].label, sorted(facts.reach[write.relation])
-        yield from surprises(session, table, reach, tree.verb(write))
-        yield from _foreign_keys(session, write, reach)
+        yield from surprises(session, facts, table, reach, tree.verb(write))
+        yield from _foreign_keys(session, facts, write, reach)
         if write.onConflictClause and write.onConflictClause.action == "ONCONFLICT_UPDATE":
             yield (
                 "if two source rows conflict with each other, PostgreSQL rejects the whole statement, but in "
@@ -71,14 +71,14 @@ def side_effects(session: Session, facts: Facts) -> Iterator[str]:
                 unindexed = "" if action.key["indexed"] else "unindexed "
                 child, name = action.key["child_label"], action.key["name"]
                 yield f"a cascade to {child} through the {unindexed}foreign key {name}"
-        found = session.rows(
-            "catalog.surprises", tables=sorted(facts.reach[write.relation]), verb=tree.verb(write)
+        found = facts.look_up(
+            session, "catalog.surprises", tables=sorted(facts.reach[write.relation]), verb=tree.verb(write)
         )
         yield from (f"the trigger {row['name']}" for row in found if row["kind"] == "trigger")
 
 
-def surprises(session: Session, table: str, reach: list[int], verb: str) -> Iterator[str]:
-    for row in session.rows("catalog.surprises", tables=reach, verb=verb):
+def surprises(session: Session, facts: Facts, table: str, reach: list[int], verb: str) -> Iterator[str]:
+    for row in facts.look_up(session, "catalog.surprises", tables=reach, verb=verb):
         yield _SURPRISES[row["kind"]].format(name=row["name"], table=table)
 
 
@@ -104,8 +104,8 @@ def about_reading(facts: Facts, flow: flows.Flow, key: Index | None) -> Iterator
         yield "a subquery runs again for each batch, and sees its tables as they are then"
 
 
-def _foreign_keys(session: Session, write: Node, reach: list[int]) -> Iterator[str]:
-    for key in session.rows("catalog.references", tables=reach):
+def _foreign_keys(session: Session, facts: Facts, write: Node, reach: list[int]) -> Iterator[str]:
+    for key in facts.look_up(session, "catalog.references", tables=reach):
         deletes = write.tag == "DeleteStmt"
         if key["inherited"] or not (deletes or tree.assigned(write) & set(key["referenced"])):
             continue

@@ -173,7 +173,7 @@ def _triggers(analysis: Analysis, reach: Reach) -> Iterator[str]:
     for place in reach.written:
         verb = "DELETE" if place in reach.deleted else "UPDATE"
         yield from warnings.surprises(
-            analysis.session, reach.tables[place].label, reach.families[place], verb
+            analysis.session, analysis.facts, reach.tables[place].label, reach.families[place], verb
         )
 
 
