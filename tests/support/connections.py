@@ -18,6 +18,11 @@ from tests.support.environment import shortcuts_are_allowed
 # What ALTER DATABASE and ALTER ROLE have set. Only a new session takes these up.
 _DEFAULTS = "SELECT pg_catalog.array_agg(s::text)::text FROM pg_catalog.pg_db_role_setting s"
 
+# What DISCARD ALL does, except that it keeps the plans of bgops's functions. It also publishes the statistics.
+_CLEAN_UP = """
+    CLOSE ALL; SET SESSION AUTHORIZATION DEFAULT; RESET ALL; DEALLOCATE ALL; UNLISTEN *; DISCARD TEMP;
+    DISCARD SEQUENCES; SELECT pg_catalog.pg_advisory_unlock_all(), pg_catalog.pg_stat_force_next_flush()"""
+
 # Earlier versions cannot be told to publish a session's statistics, as they do when it ends.
 _OLDEST_SERVER = 150000
 
@@ -36,7 +41,7 @@ class _Pooled:
 
 
 class ConnectionPool:
-    """Lends connections to one server, each as clean as DISCARD ALL makes it. Any thread may borrow one."""
+    """Lends connections to one server, each with no state of its last borrower. Any thread may borrow one."""
 
     def __init__(self, port: int) -> None:
         self._port = port
@@ -115,8 +120,7 @@ class ConnectionPool:
         connection = pooled.connection
         with suppress(psycopg.Error):
             if shortcuts_are_allowed() and connection.info.server_version >= _OLDEST_SERVER:
-                connection.execute("DISCARD ALL")
-                connection.execute("SELECT pg_catalog.pg_stat_force_next_flush()")
+                connection.execute(_CLEAN_UP)
                 with self._lock:
                     self._idle.append(pooled)
                 return

@@ -32,13 +32,11 @@ def run(
     return outcome(argv, code, stdout.buffer.getvalue(), stderr.buffer.getvalue())
 
 
-def clear_caches() -> None:
-    """bgops remembers some things for the life of a process, by a URL that a later test may also get."""
-    for name, module in list(sys.modules.items()):
-        if name.startswith("bgops."):
-            for value in list(vars(module).values()):
-                if hasattr(type(value), "cache_clear"):
-                    value.cache_clear()
+def forget_warnings() -> None:
+    """bgops gives this warning once in a process for each URL, and a later test may get the same URL."""
+    from bgops.reconciler.sweep import _warn_once
+
+    _warn_once.cache_clear()
 
 
 def _with_url(argv: list[str], url: str) -> list[str]:

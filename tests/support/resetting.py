@@ -40,8 +40,11 @@ _TABLES = f"""
 
 _SEQUENCES = f"SELECT oid::regclass::text FROM pg_class c WHERE {_IS_NOT_BUILT_IN} AND relkind = 'S'"
 
-_WRITTEN_TABLES = f"""
-    SELECT string_agg(oid::regclass::text, ', ') FROM pg_class c
+# TRUNCATE makes every backend read the table's definition and plan its queries again, so small tables avoid it.
+_EMPTYING = f"""
+    SELECT string_agg(CASE WHEN pg_relation_size(oid) > 32768 THEN format('TRUNCATE %s CASCADE', oid::regclass)
+                           ELSE format('DELETE FROM ONLY %s', oid::regclass) END, '; ')
+    FROM pg_class c
     WHERE {_IS_NOT_BUILT_IN} AND relkind = 'r' AND pg_relation_size(oid) > 0"""
 
 _DROPS = """
@@ -70,8 +73,7 @@ class Snapshot:
             connection.execute(_SETTINGS)
             if drops := connection.execute(_DROPS).fetchone()[0]:
                 connection.execute(drops)
-            if written := connection.execute(_WRITTEN_TABLES).fetchone()[0]:
-                connection.execute(f"TRUNCATE {written} CASCADE")
+            connection.execute(connection.execute(_EMPTYING).fetchone()[0])
             connection.execute(f"{self._refill}; SELECT pg_stat_reset()")
             return connection.execute(self._fingerprint_query).fetchall() == self._fingerprint
         except psycopg.Error:
