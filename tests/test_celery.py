@@ -11,7 +11,7 @@ import pytest
 import redis
 
 from bgops.embedded.host import LOOPBACK, free_port
-from tests.support import wait_until
+from tests.support import counters, wait_until
 from tests.support.commands import environment
 from tests.support.fixtures.environment import missing
 
@@ -99,7 +99,7 @@ def test_a_worker_killed_in_mid_batch_and_a_lost_queue_leave_every_row_at_one(db
     fleet.redis.delete("celery", "unacked", "unacked_index")
     assert db.show(1)["rows_changed"] == 50
 
-    wait_until(lambda: db.show(1)["status"] == "finished", "the other worker to take over", timeout=60)
+    wait_until(lambda: counters.statuses(db) == ["finished"], "the other worker to take over", timeout=60)
     assert db.rows("SELECT n, count(*) FROM t GROUP BY n") == [(1, 200)]
 
 
@@ -117,7 +117,7 @@ def test_doubled_and_late_messages_neither_repeat_work_nor_exceed_the_capacity(d
     # With no beat, each slice that ends has to send the next.
     fleet.send(*picks * 4)
     fleet.worker("one", "--concurrency", "3")
-    wait_until(lambda: {db.show(n)["status"] for n in (1, 2)} == {"finished"}, "both to finish", timeout=60)
+    wait_until(lambda: counters.statuses(db) == ["finished"] * 2, "both to finish", timeout=60)
     fleet.send(*picks, ("bgops.schedule",))
     wait_until(lambda: not fleet.redis.exists("celery", "unacked"), "the late messages to be taken")
 
