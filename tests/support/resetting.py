@@ -1,7 +1,8 @@
 """Returns a used database to the state of a new one, so that the next test finds its backends warm.
 
-Nothing here knows bgops's schema. The test's objects in `public` are dropped, every table and sequence gets its
-first contents back, and then the catalogs must be as they were. If they are not, the database is not reused.
+Nothing here knows bgops's schema. The test's schemas and its objects in `public` are dropped, every table and
+sequence gets its first contents back, and then the catalogs must be as they were. If they are not, the database
+is not reused.
 """
 
 import psycopg
@@ -10,7 +11,7 @@ from psycopg import sql
 _CATALOGS = """
     SELECT oid::regclass::text FROM pg_class
     WHERE relnamespace = 'pg_catalog'::regnamespace AND relkind = 'r' AND NOT relisshared
-      AND relname <> 'pg_class'
+      AND relname NOT IN ('pg_class', 'pg_statistic')
     ORDER BY 1"""
 
 # An insert or an update leaves a row that is newer than the snapshot, and a delete changes the count.
@@ -20,6 +21,8 @@ _IS_NOT_BUILT_IN = "c.oid >= 16384"
 
 _OTHER_ROWS = [
     f"pg_class c WHERE NOT {_IS_NOT_BUILT_IN}",
+    # Autovacuum analyzes the catalogs every few tests, which changes no plan of a query on a table.
+    "pg_statistic WHERE starelid >= 16384",
     "pg_database WHERE datname = current_database()",
     "pg_db_role_setting WHERE setdatabase = (SELECT oid FROM pg_database WHERE datname = current_database())",
 ]
@@ -48,9 +51,12 @@ _EMPTYING = f"""
     WHERE {_IS_NOT_BUILT_IN} AND relkind = 'r' AND pg_relation_size(oid) > 0"""
 
 _DROPS = """
-    SELECT string_agg(format('DROP %s IF EXISTS %s CASCADE', type, identity), '; ' ORDER BY objid DESC)
-    FROM pg_depend, pg_identify_object(classid, objid, 0)
-    WHERE refclassid = 'pg_namespace'::regclass AND refobjid = 'public'::regnamespace AND deptype = 'n'"""
+    SELECT string_agg(format('DROP %%s IF EXISTS %%s CASCADE', type, identity), '; ' ORDER BY objid DESC)
+    FROM (SELECT classid, objid FROM pg_depend
+          WHERE refclassid = 'pg_namespace'::regclass AND refobjid = 'public'::regnamespace AND deptype = 'n'
+          UNION ALL
+          SELECT tableoid, oid FROM pg_namespace WHERE oid <> ALL (%s::oid[]) AND nspname !~ '^pg_') AS made,
+         pg_identify_object(classid, objid, 0)"""
 
 # As a replica, the session fires no triggers and checks no foreign keys.
 _SETTINGS = "SET session_replication_role = replica; SET lock_timeout = '1s'; SET jit = off"
@@ -61,6 +67,7 @@ class Snapshot:
 
     def __init__(self, connection: psycopg.Connection) -> None:
         (xid,) = connection.execute("SELECT pg_current_xact_id()::xid::text").fetchone()
+        self._schemas = [oid for (oid,) in connection.execute("SELECT oid FROM pg_namespace")]
         catalogs = [name for (name,) in connection.execute(_CATALOGS)]
         changes = [_CHANGES.format(xid=xid, rows=rows) for rows in (*catalogs, *_OTHER_ROWS)]
         self._fingerprint_query = " UNION ALL ".join([*changes, _RELATIONS])
@@ -71,7 +78,7 @@ class Snapshot:
         """Returns whether the database is now as good as new."""
         try:
             connection.execute(_SETTINGS)
-            if drops := connection.execute(_DROPS).fetchone()[0]:
+            if drops := connection.execute(_DROPS, [self._schemas]).fetchone()[0]:
                 connection.execute(drops)
             connection.execute(connection.execute(_EMPTYING).fetchone()[0])
             connection.execute(f"{self._refill}; SELECT pg_stat_reset()")

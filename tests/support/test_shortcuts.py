@@ -32,7 +32,7 @@ def bgops_rows(db):
 
 @pytest.fixture
 def recycling(own_server, monkeypatch):
-    """Autovacuum may change the catalogs at any time, and then the database is rightly not reused."""
+    """Autovacuum may analyze bgops's tables at any time, and then the database is rightly not reused."""
     monkeypatch.delenv("BGOPS_TEST_FRESH", raising=False)
     return own_server({"autovacuum": "off"})
 
@@ -43,19 +43,22 @@ def test_a_recycled_database_has_its_first_rows_and_no_sessions(recycling):
     with recycling.recycled_database() as used:
         counters.ok(used, "run", counters.create(used))
         used.execute("UPDATE bgops.control SET paused_at = now(); CREATE TYPE mood AS ENUM ('sad')")
+        used.execute("CREATE SCHEMA extra; CREATE TABLE extra.t AS SELECT 1 AS id; ANALYZE extra.t")
+        recycling.execute("ANALYZE pg_class", used.name)
         stray = connect(used.url)
         stray.execute("SELECT pg_advisory_lock(1)")
     with closing(stray), recycling.recycled_database() as db, db.session() as session:
         assert db.name == used.name
         assert (bgops_rows(db), contents(session)) == (first_rows, {})
         assert db.rows("SELECT to_regtype('mood'), pg_try_advisory_lock(1)") == [(None, True)]
+        assert db.value("SELECT to_regnamespace('extra')") is None
         assert counters.enqueue(db, counters.create(db)) == 1
 
 
 @pytest.mark.parametrize(
     "change",
     [
-        "CREATE SCHEMA extra",
+        "COMMENT ON SCHEMA bgops IS 'changed'",
         "ALTER TABLE bgops.slots ADD extra int",
         "ALTER TABLE bgops.slots SET (fillfactor = 50)",
         "ALTER FUNCTION bgops.pause(bigint) STRICT",
