@@ -119,7 +119,9 @@ class ConnectionPool:
     def _put_back(self, pooled: _Pooled) -> None:
         connection = pooled.connection
         with suppress(psycopg.Error):
-            if shortcuts_are_allowed() and connection.info.server_version >= _OLDEST_SERVER:
+            # Without autocommit, the clean-up itself would leave a transaction open.
+            is_reusable = connection.autocommit and connection.info.server_version >= _OLDEST_SERVER
+            if is_reusable and shortcuts_are_allowed():
                 connection.execute(_CLEAN_UP)
                 with self._lock:
                     self._idle.append(pooled)

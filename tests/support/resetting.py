@@ -2,7 +2,8 @@
 
 Nothing here knows bgops's schema. The test's schemas and its objects in `public` are dropped, every table and
 sequence gets its first contents back, and then the catalogs must be as they were. If they are not, the database
-is not reused.
+is not reused. A small table may keep up to 32 kB of dead rows, so a test that counts the pages of one needs a new
+database.
 """
 
 import psycopg
@@ -80,7 +81,8 @@ class Snapshot:
             connection.execute(_SETTINGS)
             if drops := connection.execute(_DROPS, [self._schemas]).fetchone()[0]:
                 connection.execute(drops)
-            connection.execute(connection.execute(_EMPTYING).fetchone()[0])
+            if emptying := connection.execute(_EMPTYING).fetchone()[0]:
+                connection.execute(emptying)
             connection.execute(f"{self._refill}; SELECT pg_stat_reset()")
             return connection.execute(self._fingerprint_query).fetchall() == self._fingerprint
         except psycopg.Error:

@@ -63,6 +63,7 @@ def test_a_recycled_database_has_its_first_rows_and_no_sessions(recycling):
         "ALTER TABLE bgops.slots SET (fillfactor = 50)",
         "ALTER FUNCTION bgops.pause(bigint) STRICT",
         "DROP VIEW bgops.operations CASCADE",
+        "DROP SCHEMA bgops CASCADE",
         "GRANT SELECT ON bgops.control TO other",
         "GRANT CREATE ON SCHEMA public TO other",
         "ALTER DEFAULT PRIVILEGES GRANT SELECT ON TABLES TO other",
@@ -83,6 +84,13 @@ def test_a_query_inherits_nothing_from_the_one_before_but_sees_new_defaults(db):
     assert db.connect().execute("SELECT pg_try_advisory_lock(1)").fetchone() == (True,)
     db.connect().execute(f"ALTER DATABASE {db.name} SET work_mem = '9MB'")
     assert db.value("SHOW work_mem") == "9MB"
+
+
+def test_a_session_that_left_autocommit_is_not_lent_again(db):
+    with db.session() as session:
+        session.autocommit = False
+    with db.session() as session:
+        assert session.autocommit
 
 
 def test_a_query_is_not_sent_on_a_connection_that_has_ended(db):
