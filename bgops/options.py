@@ -164,7 +164,8 @@ class Pacing:
         above_zero(units.parse_size),
         "SIZE",
         HOLDS,
-        "Hold while a logical slot has more than this left to decode. [only before a slot would be invalidated]",
+        "Hold while a logical slot has more than this left to decode. By default, bgops holds only when more "
+        "writes would invalidate a slot.",
     )
     hold_while: str | None = _pacing(
         None, _query, "SQL", HOLDS, "Hold while this query returns true.", off=None

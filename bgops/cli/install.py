@@ -14,7 +14,12 @@ if TYPE_CHECKING:
 
 @click.command()
 @click.option("--sql", "only_print", is_flag=True, help="Print the SQL instead of running it.")
-@click.option("--from", "since", metavar="REVISION", help="With --sql, print an upgrade from this revision.")
+@click.option(
+    "--from",
+    "since",
+    metavar="REVISION",
+    help="With --sql, print an upgrade from this revision, such as 0001.",
+)
 @click.option(
     "--grant", "grants", metavar="ROLE", multiple=True, help="Let this role queue and run work too."
 )
