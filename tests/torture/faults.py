@@ -13,6 +13,9 @@ from tests.torture.workload import STAGING_METHODS, Workload
 _UPGRADE, _REPLACEMENT = "schema upgraded", "old runner replaced"
 # The steps of the upgrade are at most this many faults apart, so that most of a long run tests the current code.
 _BETWEEN_STEPS = 12
+_KILL_STAGER, _TERMINATE_STAGER = "SIGKILL while staging", "pg_terminate_backend while staging"
+_KILL_UNDO = "SIGKILL during an operation and its undo"
+_NEED_NEW_RUNNERS = {_KILL_STAGER, _TERMINATE_STAGER, _KILL_UNDO}
 _STAGING_WAIT = 3.0
 _UNDO_WAIT = 40.0
 
@@ -56,9 +59,9 @@ class Faults:
             "read-only primary": (6, lambda: servers.turn_read_only(site, chance.uniform(0.2, 0.8))),
             "table dropped": (5, lambda: self._take_table("dropped")),
             "table replaced": (5, lambda: self._take_table("replaced")),
-            "SIGKILL while staging": (4, lambda: self._while_staging(self._kill_stager)),
-            "pg_terminate_backend while staging": (4, lambda: self._while_staging(self._terminate_stager)),
-            "SIGKILL during an operation and its undo": (0.3, self._kill_operation_and_undo),
+            _KILL_STAGER: (4, lambda: self._while_staging(self._kill_stager)),
+            _TERMINATE_STAGER: (4, lambda: self._while_staging(self._terminate_stager)),
+            _KILL_UNDO: (0.3, self._kill_operation_and_undo),
             _UPGRADE: (0, site.upgrade_schema),
             _REPLACEMENT: (0, site.replace_old_runner),
         }
@@ -73,7 +76,10 @@ class Faults:
         apart = max(1, min(count // 10, _BETWEEN_STEPS))
         for number, step in enumerate(steps, start=2):
             dealt.insert(number * apart, step)
-        return dealt
+        # A fault that needs new runners misses until the last step, and enough of them would keep it from coming.
+        last_step = max(place for place, kind in enumerate(dealt) if kind in steps)
+        early = sorted(dealt[: last_step + 1], key=lambda kind: kind in _NEED_NEW_RUNNERS)
+        return early + dealt[last_step + 1 :]
 
     def strike(self, kind: str) -> bool:
         return self.kinds[kind][1]()
