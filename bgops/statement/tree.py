@@ -29,16 +29,20 @@ _IMPLIED = {"relation": "RangeVar", "larg": "SelectStmt", "rarg": "SelectStmt"}
 _POSITIONS = {"location", "name_location", "list_start", "list_end", "rexpr_list_start", "rexpr_list_end"}
 _DEEPEST = 400
 _LONG_LIST = 200
+
+# A group that is repeated possessively must also be atomic. Otherwise, before Python 3.11.5, a repetition that
+# fails partway keeps the text that it has consumed.
+
 # A pasted list of thousands of ids. The group is all of it but the first few and the last.
 _ID = r"""\s*+(?:-?\d++|'[\w .:@+-]*+')\s*+"""
 _LIST_OF_IDS = re.compile(
-    rf"(?:\bIN\s*\(|\bARRAY\s*\[)(?:{_ID},){{2}}((?:{_ID},){{1000,}}+)(?={_ID}[])])", re.IGNORECASE | re.ASCII
+    rf"(?:\bIN\s*\(|\bARRAY\s*\[)(?:{_ID},){{2}}((?>{_ID},){{1000,}}+)(?={_ID}[])])", re.IGNORECASE | re.ASCII
 )
 
 # In the parser's JSON: a list of numbers or strings that is longer than _LONG_LIST, and a part of such a list.
 _CONSTANT = r'\{"A_Const":\{"[ifs]val":\{[^{}]*+\},"location":\d++\}\},?'
-_LIST_OF_CONSTANTS = re.compile(rf'"(\w+)":\[((?:{_CONSTANT}){{2}})(?:{_CONSTANT}){{{_LONG_LIST},}}+\]')
-_SOME_CONSTANTS = re.compile(rf"(?:{_CONSTANT}){{1,1000}}+")
+_LIST_OF_CONSTANTS = re.compile(rf'"(\w+)":\[((?:{_CONSTANT}){{2}})(?>{_CONSTANT}){{{_LONG_LIST},}}+\]')
+_SOME_CONSTANTS = re.compile(rf"(?>{_CONSTANT}){{1,1000}}+")
 
 
 class Node:
