@@ -20,19 +20,19 @@ if TYPE_CHECKING:
     from bgops.api.enqueue import enqueue
     from bgops.api.running import run, wait
     from bgops.api.steering import cancel, get, pause, resume, retry
+    from bgops.handlers.batch import Batch
+    from bgops.handlers.definition import handler
     from bgops.reconciler.definition import Reconciler
     from bgops.registry.definition import Registry
     from bgops.store.reports import Operation
-    from bgops.work.handlers.batch import Batch
-    from bgops.work.handlers.definition import handler
 else:
     _HOMES = {
-        "Batch": "work.handlers.batch",
+        "Batch": "handlers.batch",
         "Operation": "store.reports",
         "Reconciler": "reconciler.definition",
         "Registry": "registry.definition",
         "enqueue": "api.enqueue",
-        "handler": "work.handlers.definition",
+        "handler": "handlers.definition",
         **dict.fromkeys(("run", "wait"), "api.running"),
         **dict.fromkeys(("cancel", "get", "pause", "resume", "retry"), "api.steering"),
     }

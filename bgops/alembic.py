@@ -11,12 +11,12 @@ from bgops.api import enqueue as enqueue_api
 from bgops.api import migrating
 from bgops.api.enqueue import Enqueueable, EnqueueOptions
 from bgops.errors import Refused
+from bgops.handlers.definition import Handler
 from bgops.log import logger
-from bgops.runner import imported
+from bgops.planning import imported
 from bgops.schema import install as installer
 from bgops.store import identities
 from bgops.store.reports import Operation
-from bgops.work.handlers.definition import Handler
 
 __all__ = ["enqueue", "ensure_finished", "forget", "install"]
 

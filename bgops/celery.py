@@ -5,7 +5,8 @@ from functools import cache
 from typing import Any
 
 from bgops import config as configs
-from bgops.runner import celery_tasks, imported
+from bgops.planning import imported
+from bgops.runner import celery_tasks
 
 __all__ = ["register"]
 

@@ -13,6 +13,10 @@ class InvalidStatement(Refused):
     """The statement is wrong, or running it in batches would change its meaning."""
 
 
+class Denied(InvalidStatement):
+    """The role lacks a right that the statement needs."""
+
+
 class InvalidOption(Refused):
     """An option, a connection string or a config file is wrong."""
 

@@ -16,6 +16,7 @@ from bgops import units
 from bgops.errors import InvalidOption
 
 METHODS = ("auto", "range", "list", "snapshot")
+_STORED = ("allow", "key", "table", "method", "schemas", "cascade", "follow", "keep_undo", "set")
 GUARDS = ("no-where", "self-read", "row-security", "foreign-table", "delete-trigger")
 
 # The headings under which `--help` lists the options.
@@ -229,17 +230,12 @@ def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-def is_off(text: str) -> bool:
+def _is_off(text: str) -> bool:
     return text.strip().lower() == "off"
 
 
-def unknown_limits(texts: Mapping[str, str]) -> list[str]:
-    """The stored options that only a newer version of bgops can obey."""
-    return [flag(name) for name, text in texts.items() if name not in PACING and not is_off(text)]
-
-
 def _read(name: str, text: str) -> Any:
-    if is_off(text) or (name, text.strip().lower()) == ("batch_size", "adaptive"):
+    if _is_off(text) or (name, text.strip().lower()) == ("batch_size", "adaptive"):
         return PACING[name]["off"]
     try:
         return PACING[name]["read"](text)
@@ -341,6 +337,15 @@ class Options:
     @property
     def batch_size(self) -> int | None:
         return Pacing.read(self.pacing).batch_size
+
+    def to_stored(self) -> dict[str, Any]:
+        """Those that an operation's steps are compiled with, and that a repeat is compared with."""
+        return {name: getattr(self, name) for name in _STORED} | {"follow": sorted(set(self.follow))}
+
+    @classmethod
+    def from_stored(cls, stored: Mapping[str, Any], name: str | None, pacing: Mapping[str, str]) -> "Options":
+        values = {each: stored[each] for each in _STORED if each in stored}
+        return cls(name=name, pacing=pacing, **values)
 
     @classmethod
     def read(cls, given: Mapping[str, Any]) -> "Options":

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Sequence
 
 from bgops.errors import InvalidOption
 
@@ -58,6 +59,12 @@ def with_database(text: str, database: str) -> str:
         lambda match: f"{match[1]}{database}:{match[2]}" if match[2] else f"{match[0]} --database {database}",
         text,
     )
+
+
+def some(names: Sequence[str], most: int = 5) -> str:
+    """The first few names, and a count of the rest."""
+    shown = ", ".join(names[:most])
+    return f"{shown} and {len(names) - most:,} more" if len(names) > most else shown
 
 
 def plural(count: int, noun: str) -> str:

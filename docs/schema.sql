@@ -16,35 +16,6 @@ BEGIN
         FROM jsonb_each(b));
 END $$;
 
-CREATE FUNCTION bgops.advance(part integer, operation bigint, job bigint, slot uuid, old_cursor text[], old_last text[], new_cursor text[], new_status integer, examined bigint) RETURNS boolean
-    LANGUAGE plpgsql
-    SET plan_cache_mode TO 'force_generic_plan'
-    SET enable_seqscan TO 'off'
-    SET enable_sort TO 'off'
-    SET jit TO 'off'
-    AS $$
-DECLARE
-    place constant tid := bgops.lock_job(part, operation, job);
-    w record;
-BEGIN
-    SELECT status IN (1, 2) AND due_at IS NULL AS is_running, bgops.key_order_change(relation, key_order) AS change INTO w
-    FROM bgops.background_operation_workers WHERE id BETWEEN operation AND operation AND partition = part
-    ORDER BY id DESC LIMIT 1;
-    UPDATE bgops.background_operation_jobs
-    SET cursor_key = new_cursor, status = new_status, retry_at = NULL, sqlstate = NULL, error = NULL, attempts = 0,
-        rows_examined = rows_examined + examined, batches = batches + 1
-    WHERE partition = part AND ctid = place AND slot_id = slot
-      AND status = ANY ('{0, 2}') AND cursor_key IS NOT DISTINCT FROM old_cursor AND last_key = old_last
-      AND (SELECT true FROM bgops.slots WHERE id BETWEEN slot AND slot ORDER BY id DESC LIMIT 1)
-      AND w.is_running AND (SELECT paused_at IS NULL FROM bgops.control ORDER BY is_only_row DESC LIMIT 1);
-    IF FOUND AND w.change IS NOT NULL THEN
-        RAISE object_not_in_prerequisite_state USING MESSAGE = format(
-            '%s, so the operation''s cursors are no longer valid; bgops show %s lists the keys that are left, '
-            'so cancel it and queue those', w.change, operation);
-    END IF;
-    RETURN FOUND;
-END $$;
-
 CREATE TABLE bgops.background_operation_workers (
     id bigint NOT NULL,
     partition integer NOT NULL,
@@ -59,8 +30,6 @@ CREATE TABLE bgops.background_operation_workers (
     relation regclass NOT NULL,
     family regclass[] NOT NULL,
     handler text,
-    definition jsonb NOT NULL,
-    walk jsonb NOT NULL,
     settings jsonb NOT NULL,
     options jsonb DEFAULT '{}'::jsonb NOT NULL,
     defaults jsonb DEFAULT '{}'::jsonb NOT NULL,
@@ -86,7 +55,6 @@ CREATE TABLE bgops.background_operation_workers (
     writes regclass[] DEFAULT '{}'::regclass[] NOT NULL,
     key_order jsonb,
     setbacks integer DEFAULT 0 NOT NULL,
-    method text DEFAULT 'range'::text NOT NULL,
     key_bounds jsonb,
     staging_rounds integer DEFAULT 0 NOT NULL,
     staged_rows bigint DEFAULT 0 NOT NULL,
@@ -133,11 +101,11 @@ COMMENT ON COLUMN bgops.background_operation_workers.key_order IS 'What bgops.ke
 
 COMMENT ON COLUMN bgops.background_operation_workers.setbacks IS 'How many times in a row it was held for missing its deadline, with no row changed in between.';
 
-COMMENT ON COLUMN bgops.background_operation_workers.key_bounds IS 'For staged rows, the first and last key when the operation was queued, unless it had to wait for another.';
+COMMENT ON COLUMN bgops.background_operation_workers.key_bounds IS 'The first and last key when the operation was queued, unless it had to wait for another.';
 
 COMMENT ON COLUMN bgops.background_operation_workers.snapshot_at IS 'When its rows were first staged.';
 
-COMMENT ON COLUMN bgops.background_operation_workers.request IS 'Options such as --cascade, with which a repeat is compared.';
+COMMENT ON COLUMN bgops.background_operation_workers.request IS 'The options that its steps are compiled with, and that a repeat is compared with.';
 
 COMMENT ON COLUMN bgops.background_operation_workers.other_rows IS 'The part of estimated_rows that is not this step''s: what earlier steps examined, and the estimates of later ones.';
 
@@ -169,6 +137,16 @@ BEGIN
           AND (id < operation.id AND NOT operation.request ? 'undoes' OR started_at IS NOT NULL);
     END IF;
 END $$;
+
+CREATE FUNCTION bgops.archive(expired bigint[]) RETURNS void
+    LANGUAGE sql
+    AS $$
+    UPDATE bgops.identities i
+    SET outcome = (SELECT to_jsonb(o) FROM bgops.operations o WHERE o.id = w.id), operation = to_jsonb(w)
+    FROM bgops.background_operation_workers w WHERE w.id = ANY (expired) AND i.operation_id = w.id AND i.operation IS NULL;
+    DELETE FROM bgops.steps s
+    WHERE operation_id = ANY (expired) AND NOT EXISTS (SELECT FROM bgops.identities WHERE operation_id = s.operation_id);
+$$;
 
 CREATE FUNCTION bgops.cancel(id bigint) RETURNS text
     LANGUAGE sql
@@ -248,17 +226,6 @@ BEGIN
     END LOOP;
 END $$;
 
-CREATE FUNCTION bgops.count_changed(part integer, operation bigint, job bigint, changed bigint) RETURNS void
-    LANGUAGE plpgsql
-    SET plan_cache_mode TO 'force_generic_plan'
-    SET enable_seqscan TO 'off'
-    SET jit TO 'off'
-    AS $$
-BEGIN
-    UPDATE bgops.background_operation_jobs SET rows_changed = rows_changed + changed
-    WHERE partition = part AND operation_id = operation AND id = job;
-END $$;
-
 CREATE FUNCTION bgops.count_written(part integer, operation bigint, job bigint, changed bigint, total bigint, by_table jsonb) RETURNS void
     LANGUAGE plpgsql
     SET plan_cache_mode TO 'force_generic_plan'
@@ -292,9 +259,7 @@ BEGIN
     IF expired = '{}' THEN
         RETURN 0;
     END IF;
-    UPDATE bgops.identities i
-    SET outcome = (SELECT to_jsonb(o) FROM bgops.operations o WHERE o.id = w.id), operation = to_jsonb(w)
-    FROM bgops.background_operation_workers w WHERE w.id = ANY (expired) AND i.operation_id = w.id;
+    PERFORM bgops.archive(expired);
     WITH jobs AS (DELETE FROM bgops.background_operation_jobs WHERE operation_id = ANY (expired) RETURNING *)
     UPDATE bgops.dropped_totals t SET (batches, rows_examined, rows_changed) = (
         SELECT t.batches + coalesce(sum(jobs.batches), 0), t.rows_examined + coalesce(sum(jobs.rows_examined), 0),
@@ -339,10 +304,7 @@ BEGIN
     IF NOT FOUND THEN
         RETURN NULL;
     END IF;
-    UPDATE bgops.identities i
-    SET outcome = (SELECT to_jsonb(o) FROM bgops.operations o WHERE o.id = w.id), operation = to_jsonb(w)
-    FROM bgops.background_operation_workers w
-    WHERE w.partition = expired.number AND i.operation_id = w.id;
+    PERFORM bgops.archive(ARRAY(SELECT id FROM bgops.background_operation_workers WHERE partition = expired.number));
     SELECT coalesce(sum(batches), 0) AS batches, coalesce(sum(rows_examined), 0) AS rows_examined,
            coalesce(sum(rows_changed), 0) AS rows_changed
     INTO done FROM bgops.background_operation_jobs WHERE partition = expired.number;
@@ -378,10 +340,10 @@ BEGIN
         'steps', (SELECT coalesce(jsonb_agg(step || '{"statement": ""}'), '[]')
                   FROM jsonb_array_elements(NEW.outcome -> 'steps') AS step));
     NEW.operation := NEW.operation || jsonb_build_object(
-        'definition', '{"kind": "statement", "text": "", "batch": ["", ""], "returns_count": false}'::jsonb,
-        'walk', (NEW.operation -> 'walk') || '{"bounding": [], "skipping": []}',
+        'request', (NEW.operation -> 'request') - 'set',
         'settings', (SELECT jsonb_object_agg(key, value) FROM jsonb_each(NEW.operation -> 'settings') WHERE key !~ '\.'),
-        'options', '{}'::jsonb, 'defaults', '{}'::jsonb, 'step_count', 1, 'first_key', NULL, 'key_bounds', NULL, 'error', NULL);
+        'options', '{}'::jsonb, 'defaults', '{}'::jsonb, 'first_key', NULL, 'key_bounds', NULL, 'error', NULL);
+    DELETE FROM bgops.steps WHERE operation_id = NEW.operation_id;
     RETURN NEW;
 END $$;
 
@@ -391,19 +353,6 @@ CREATE FUNCTION bgops.exact_text(value anyelement) RETURNS text
     SET extra_float_digits TO '3'
     AS $$
     SELECT concat(value)
-$$;
-
-CREATE FUNCTION bgops.first_release_wait_kind(why text) RETURNS text
-    LANGUAGE sql IMMUTABLE
-    AS $$
-    SELECT coalesce(min(kind), 'other')
-    FROM (VALUES
-        ('its window', 'window'), ('the standby', 'replica_lag'), ('the lag of the standby', 'replica_lag'),
-        ('the server''s WAL rate', 'wal_rate'), ('WAL archiving', 'wal_archive'), ('the --hold-while query', 'hold_while'),
-        ('a row lock', 'row_lock'), ('a table lock', 'table_lock'), ('a faster', 'deadline'), ('missing rights', 'rights'),
-        ('its replica', 'replica'), ('the refreshes', 'refreshes'), ('an error to pass', 'error')
-    ) AS known (opening, kind)
-    WHERE starts_with(why, opening)
 $$;
 
 CREATE FUNCTION bgops.free_saved_rows() RETURNS boolean
@@ -423,9 +372,8 @@ BEGIN
         SELECT min(operation_id) INTO operation FROM bgops.saved_chunks WHERE operation_id > operation;
         IF operation IS NULL THEN
             -- The conflicts of a cancelled undo are needed for as long as it could be taken up again.
-            DELETE FROM bgops.changed_rows c
-            WHERE reason IS NOT NULL
-              AND NOT EXISTS (SELECT FROM bgops.undo_records WHERE undone_by = c.operation_id AND state = 'kept')
+            DELETE FROM bgops.conflicts c
+            WHERE NOT EXISTS (SELECT FROM bgops.undo_records WHERE undone_by = c.operation_id AND state = 'kept')
               AND NOT EXISTS (SELECT FROM bgops.background_operation_workers WHERE id = c.operation_id AND finished_at IS NULL);
             RETURN false;
         END IF;
@@ -461,68 +409,12 @@ BEGIN
         EXIT WHEN NOT EXISTS (SELECT FROM bgops.background_operation_workers WHERE id = operation AND finished_at IS NULL);
     END LOOP;
     DELETE FROM bgops.changed_rows WHERE operation_id = operation;
+    DELETE FROM bgops.due_roots WHERE operation_id = operation;
     DELETE FROM bgops.partly_deleted WHERE operation_id = operation;
     DELETE FROM bgops.staged_rows WHERE ctid = ANY (ARRAY(
         SELECT ctid FROM bgops.staged_rows WHERE operation_id = operation LIMIT 200 FOR UPDATE SKIP LOCKED));
     GET DIAGNOSTICS deleted = ROW_COUNT;
     RETURN deleted > 0;
-END $$;
-
-CREATE FUNCTION bgops.free_steps() RETURNS void
-    LANGUAGE sql SECURITY DEFINER
-    SET search_path TO 'pg_catalog', 'pg_temp'
-    SET jit TO 'off'
-    AS $$
-    DELETE FROM bgops.steps WHERE operation_id = ANY (ARRAY(
-        SELECT operation_id FROM bgops.steps first WHERE number = 1
-        AND NOT EXISTS (SELECT FROM bgops.background_operation_workers WHERE id = first.operation_id)
-        AND NOT EXISTS (SELECT FROM bgops.identities
-                        WHERE operation_id = first.operation_id AND identity LIKE 'name:%' AND verified_at IS NULL)));
-$$;
-
-CREATE FUNCTION bgops.glance(part integer, operation bigint, slot uuid) RETURNS jsonb
-    LANGUAGE plpgsql
-    SET plan_cache_mode TO 'force_generic_plan'
-    SET enable_seqscan TO 'off'
-    SET enable_sort TO 'off'
-    SET jit TO 'off'
-    AS $$
-DECLARE
-    sends_wal boolean := true;
-BEGIN
-    BEGIN
-        sends_wal := EXISTS (SELECT FROM pg_stat_get_wal_senders());
-    EXCEPTION WHEN OTHERS THEN
-        -- The check of replica lag then finds out what it can read, and reports it.
-        NULL;
-    END;
-    RETURN (SELECT jsonb_build_object(
-        'running', w.status IN (1, 2) AND w.due_at IS NULL AND control.paused_at IS NULL,
-        'on_trial', w.status = 2,
-        'options', w.options,
-        'bad_rows', w.bad_rows,
-        'canary_passed', w.canary_passed,
-        'vacuumed_at_rows', w.vacuumed_at_rows,
-        'now', extract(epoch FROM clock_timestamp()),
-        'paced_for', coalesce(extract(epoch FROM w.paced_until - clock_timestamp()), 0),
-        'deadlock_timeout', extract(epoch FROM current_setting('deadlock_timeout')::interval),
-        'sends_wal', sends_wal,
-        'archives_wal', current_setting('archive_mode') <> 'off',
-        'time_slice', extract(epoch FROM control.time_slice),
-        'slot_is_wanted', coalesce(pool.wanted_at > now() - interval '2 seconds', false),
-        'slots', others.slots,
-        'older_slots', others.older_slots,
-        'over_capacity', others.older_in_pool >= pool.capacity)
-    FROM (SELECT * FROM bgops.background_operation_workers WHERE id BETWEEN operation AND operation AND partition = part
-          ORDER BY id DESC LIMIT 1) AS w,
-         (SELECT * FROM bgops.control ORDER BY is_only_row DESC LIMIT 1) AS control,
-         (SELECT * FROM bgops.slots WHERE id BETWEEN slot AND slot ORDER BY id DESC LIMIT 1) AS mine
-    JOIN bgops.pools pool ON pool.name = mine.pool, LATERAL (
-        SELECT count(*) FILTER (WHERE operation_id = operation) AS slots,
-               count(*) FILTER (WHERE operation_id = operation AND taken_at < mine.taken_at) AS older_slots,
-               count(*) FILTER (WHERE taken_at < mine.taken_at) AS older_in_pool
-        FROM bgops.slots WHERE slots.pool = mine.pool
-    ) AS others);
 END $$;
 
 CREATE TABLE bgops.partitions (
@@ -640,6 +532,35 @@ BEGIN
             ORDER BY id DESC LIMIT 1 FOR NO KEY UPDATE);
 END $$;
 
+CREATE FUNCTION bgops.move_cursor(part integer, operation bigint, job bigint, slot uuid, old_cursor text[], old_last text[], new_cursor text[], new_status integer, examined bigint) RETURNS boolean
+    LANGUAGE plpgsql
+    SET plan_cache_mode TO 'force_generic_plan'
+    SET enable_seqscan TO 'off'
+    SET enable_sort TO 'off'
+    SET jit TO 'off'
+    AS $$
+DECLARE
+    place constant tid := bgops.lock_job(part, operation, job);
+    w record;
+BEGIN
+    SELECT status IN (1, 2) AND due_at IS NULL AS is_running, bgops.key_order_change(relation, key_order) AS change INTO w
+    FROM bgops.background_operation_workers WHERE id BETWEEN operation AND operation AND partition = part
+    ORDER BY id DESC LIMIT 1;
+    UPDATE bgops.background_operation_jobs
+    SET cursor_key = new_cursor, status = new_status, retry_at = NULL, sqlstate = NULL, error = NULL, attempts = 0,
+        rows_examined = rows_examined + examined, batches = batches + 1
+    WHERE partition = part AND ctid = place AND slot_id = slot
+      AND status = ANY ('{0, 2}') AND cursor_key IS NOT DISTINCT FROM old_cursor AND last_key = old_last
+      AND (SELECT true FROM bgops.slots WHERE id BETWEEN slot AND slot ORDER BY id DESC LIMIT 1)
+      AND w.is_running AND (SELECT paused_at IS NULL FROM bgops.control ORDER BY is_only_row DESC LIMIT 1);
+    IF FOUND AND w.change IS NOT NULL THEN
+        RAISE object_not_in_prerequisite_state USING MESSAGE = format(
+            '%s, so the operation''s cursors are no longer valid; bgops show %s lists the keys that are left, '
+            'so cancel it and queue those', w.change, operation);
+    END IF;
+    RETURN FOUND;
+END $$;
+
 CREATE FUNCTION bgops.next_saved_statement() RETURNS bigint
     LANGUAGE sql SECURITY DEFINER
     SET search_path TO 'pg_catalog', 'pg_temp'
@@ -661,7 +582,7 @@ BEGIN
     WHERE operation_id = operation AND number = ended;
     UPDATE bgops.steps SET changed_before = done.rows_changed WHERE operation_id = operation AND number = next.number;
     UPDATE bgops.background_operation_workers
-    SET step = next.number, method = next.method, relation = coalesce(to_regclass(next.full_name), 0)
+    SET step = next.number, relation = 0
     WHERE partition = part AND id = operation;
 END $$;
 
@@ -742,14 +663,6 @@ CREATE FUNCTION bgops.pause(name text) RETURNS text
     LANGUAGE sql
     AS $$ SELECT bgops.pause(bgops.operation_id(name)) $$;
 
-CREATE FUNCTION bgops.record_full_name() RETURNS trigger
-    LANGUAGE plpgsql
-    AS $$
-BEGIN
-    NEW.full_name := (SELECT format('%s.%I', relnamespace::regnamespace, relname) FROM pg_class WHERE oid = NEW.relation);
-    RETURN NEW;
-END $$;
-
 CREATE FUNCTION bgops.record_notification() RETURNS trigger
     LANGUAGE plpgsql SECURITY DEFINER
     SET search_path TO 'pg_catalog', 'pg_temp'
@@ -780,7 +693,7 @@ BEGIN
                    AND bgops.with_parents(family || writes) && (ended.family || ended.writes))
             ORDER BY id
         LOOP
-            PERFORM bgops.transition(follower, 5, format('operation %s, ahead of it, was cancelled', operation),
+            PERFORM bgops.set_status(follower, 5, format('operation %s, ahead of it, was cancelled', operation),
                                      client, pauser => 'predecessor');
         END LOOP;
     ELSE
@@ -842,10 +755,11 @@ BEGIN
     INSERT INTO bgops.background_operation_jobs (partition, operation_id, status, after_key, cursor_key, last_key,
                                                  rows_examined, rows_changed, batches, rows_written, written, canary_keys)
     SELECT part, operation, 3, '{}', '{}', '{}', coalesce(sum(rows_examined), 0), coalesce(sum(rows_changed), 0),
-           coalesce(sum(batches), 0), coalesce(sum(greatest(rows_written, rows_changed)), 0), bgops.sum_written(written),
+           coalesce(sum(batches), 0), coalesce(sum(rows_written), 0), bgops.sum_written(written),
            (bgops.concatenated(canary_keys ORDER BY id))[:1000]
     FROM gone RETURNING * INTO done;
     DELETE FROM bgops.changed_rows WHERE operation_id = operation;
+    DELETE FROM bgops.due_roots WHERE operation_id = operation;
     DELETE FROM bgops.partly_deleted WHERE operation_id = operation;
     UPDATE bgops.background_operation_workers
     SET bounded = false, first_key = NULL, key_bounds = NULL, key_order = NULL, staging_rounds = 0, bad_rows = 0,
@@ -853,6 +767,15 @@ BEGIN
         estimated_rows = greatest(estimated_rows, done.rows_examined + later_rows)
     WHERE partition = part AND id = operation;
     RETURN done;
+END $$;
+
+CREATE FUNCTION bgops.require_signature(names text[], tables oid[], expected text) RETURNS void
+    LANGUAGE plpgsql STABLE
+    AS $$
+BEGIN
+    IF bgops.signature(names, tables) <> expected THEN
+        RAISE 'a table has changed since the step was compiled' USING ERRCODE = 'BG001';
+    END IF;
 END $$;
 
 CREATE FUNCTION bgops.resume(id bigint) RETURNS text
@@ -905,7 +828,7 @@ BEGIN
     RETURN FOUND;
 END $$;
 
-CREATE FUNCTION bgops.set_status(operation bigint, target integer, why text, kind text, client text, hold interval, pauser text) RETURNS boolean
+CREATE FUNCTION bgops.set_status(operation bigint, target integer, why text DEFAULT NULL::text, client text DEFAULT NULL::text, pauser text DEFAULT 'person'::text, kind text DEFAULT NULL::text, hold interval DEFAULT NULL::interval) RETURNS boolean
     LANGUAGE plpgsql
     AS $$
 DECLARE
@@ -927,9 +850,6 @@ BEGIN
         paused_by = CASE target WHEN 5 THEN pauser END,
         waiting_for = CASE WHEN target IN (2, 5) THEN why END,
         waiting_kind = CASE target WHEN 2 THEN kind END,
-        -- A program of the first release fixes a range without recording its order.
-        key_order = CASE WHEN key_order IS NULL AND bounded AND target = 1
-                         THEN bgops.key_order(relation, walk -> 'columns') ELSE key_order END,
         error = CASE target WHEN 4 THEN why WHEN 6 THEN error END
     WHERE id = operation AND partition = was.partition;
     IF (was.status, target) <> (2, 2) OR why IS DISTINCT FROM was.waiting_for THEN
@@ -948,18 +868,51 @@ BEGIN
         -- A dump that leaves out a table cannot be restored while a regclass value still names that table.
         UPDATE bgops.background_operation_workers SET relation = 0, family = '{}', writes = '{}'
         WHERE id = operation AND partition = was.partition;
+        UPDATE bgops.steps SET relations = '{}' WHERE operation_id = operation;
     END IF;
     RETURN true;
+END $$;
+
+CREATE FUNCTION bgops.signature(names text[], tables oid[]) RETURNS text
+    LANGUAGE plpgsql STABLE
+    SET plan_cache_mode TO 'force_generic_plan'
+    SET enable_seqscan TO 'off'
+    SET jit TO 'off'
+    AS $$
+BEGIN
+    RETURN md5(concat(
+        ARRAY(SELECT to_regclass(name)::oid FROM unnest(names) AS name),
+        ARRAY(SELECT (c.oid, relname, (SELECT nspname FROM pg_catalog.pg_namespace WHERE oid = relnamespace))
+              FROM pg_catalog.pg_class c WHERE oid = ANY (tables) ORDER BY oid),
+        (SELECT (count(*), sum(xmin::text::bigint)) FROM pg_catalog.pg_attribute WHERE attrelid = ANY (tables) AND attnum > 0),
+        (SELECT (count(*), sum(xmin::text::bigint)) FROM pg_catalog.pg_rewrite WHERE ev_class = ANY (tables)),
+        (WITH RECURSIVE family (id, is_partition) AS (
+             SELECT unnest(tables), false
+             UNION ALL
+             SELECT inhrelid, is_partitioned FROM family, LATERAL (
+                 SELECT inhrelid, (SELECT relkind = 'p' FROM pg_catalog.pg_class WHERE oid = family.id) AS is_partitioned
+                 FROM pg_catalog.pg_inherits WHERE inhparent = family.id OFFSET 0) AS children)
+         SELECT ((SELECT sum(id::bigint) FROM family WHERE NOT is_partition), count(*), sum(xmin::text::bigint))
+         FROM pg_catalog.pg_trigger WHERE tgrelid = ANY (ARRAY(SELECT id FROM family)))));
 END $$;
 
 CREATE FUNCTION bgops.slot_state(part integer, operation bigint, slot uuid) RETURNS jsonb
     LANGUAGE plpgsql
     SET plan_cache_mode TO 'force_generic_plan'
+    SET enable_seqscan TO 'off'
+    SET enable_sort TO 'off'
     SET jit TO 'off'
     AS $$
 DECLARE
+    sends_wal boolean := true;
     activity jsonb;
 BEGIN
+    BEGIN
+        sends_wal := EXISTS (SELECT FROM pg_stat_get_wal_senders());
+    EXCEPTION WHEN OTHERS THEN
+        -- The check of replica lag then finds out what it can read, and reports it.
+        NULL;
+    END;
     BEGIN
         SELECT jsonb_build_object(
             'busy_sessions', coalesce(jsonb_agg(concat_ws(' ', pid, backend_xid, backend_xmin))
@@ -971,11 +924,37 @@ BEGIN
     EXCEPTION WHEN OTHERS THEN
         activity := jsonb_build_object('activity_error', SQLERRM);
     END;
-    RETURN bgops.glance(part, operation, slot) || activity || jsonb_build_object(
+    RETURN activity || (SELECT jsonb_build_object(
         'decodes_wal', current_setting('wal_level') = 'logical',
         'all_slots', (SELECT count(*) FROM bgops.slots WHERE operation_id IS NOT NULL),
         'duty', (SELECT state || jsonb_build_object('age', extract(epoch FROM clock_timestamp() - decided_at))
-                 FROM bgops.duty ORDER BY is_only_row DESC LIMIT 1));
+                 FROM bgops.duty ORDER BY is_only_row DESC LIMIT 1),
+        'running', w.status IN (1, 2) AND w.due_at IS NULL AND control.paused_at IS NULL,
+        'is_probing', w.status = 2,
+        'options', w.options,
+        'bad_rows', w.bad_rows,
+        'canary_passed', w.canary_passed,
+        'vacuumed_at_rows', w.vacuumed_at_rows,
+        'now', extract(epoch FROM clock_timestamp()),
+        'paced_for', coalesce(extract(epoch FROM w.paced_until - clock_timestamp()), 0),
+        'deadlock_timeout', extract(epoch FROM current_setting('deadlock_timeout')::interval),
+        'sends_wal', sends_wal,
+        'archives_wal', current_setting('archive_mode') <> 'off',
+        'time_slice', extract(epoch FROM control.time_slice),
+        'slot_is_wanted', coalesce(pool.wanted_at > now() - interval '2 seconds', false),
+        'slots', others.slots,
+        'older_slots', others.older_slots,
+        'over_capacity', others.older_in_pool >= pool.capacity)
+    FROM (SELECT * FROM bgops.background_operation_workers WHERE id BETWEEN operation AND operation AND partition = part
+          ORDER BY id DESC LIMIT 1) AS w,
+         (SELECT * FROM bgops.control ORDER BY is_only_row DESC LIMIT 1) AS control,
+         (SELECT * FROM bgops.slots WHERE id BETWEEN slot AND slot ORDER BY id DESC LIMIT 1) AS mine
+    JOIN bgops.pools pool ON pool.name = mine.pool, LATERAL (
+        SELECT count(*) FILTER (WHERE operation_id = operation) AS slots,
+               count(*) FILTER (WHERE operation_id = operation AND taken_at < mine.taken_at) AS older_slots,
+               count(*) FILTER (WHERE taken_at < mine.taken_at) AS older_in_pool
+        FROM bgops.slots WHERE slots.pool = mine.pool
+    ) AS others);
 END $$;
 
 CREATE FUNCTION bgops.stage(operation bigint, first bigint, last bigint, place integer, items text[], sources text[], staged_by name) RETURNS bigint
@@ -1032,23 +1011,24 @@ BEGIN
             PERFORM bgops.note(operation, 'paused', NULL, client);
         END IF;
     ELSIF command = 'pause' AND was.status <= 2 THEN
-        PERFORM bgops.transition(operation, 5, NULL, client);
+        PERFORM bgops.set_status(operation, 5, NULL, client);
     ELSIF command = 'cancel' AND was.name <> 'finished' THEN
-        PERFORM bgops.transition(operation, 6, NULL, client);
+        PERFORM bgops.set_status(operation, 6, NULL, client);
     ELSIF command IN ('resume', 'retry') AND was.status <= 2 THEN
         UPDATE bgops.background_operation_workers SET due_at = now(), on_hold_until = now()
         WHERE id = operation AND status = 2 AND due_at > now();
         PERFORM bgops.wake_jobs(was.partition, operation);
     ELSIF (command, was.name) = ('resume', 'paused') THEN
         PERFORM bgops.wake_jobs(was.partition, operation);
-        PERFORM bgops.transition(operation, 0, NULL, client);
+        PERFORM bgops.set_status(operation, 0, NULL, client);
     ELSIF (command, was.name) = ('retry', 'failed') THEN
         UPDATE bgops.background_operation_workers SET bad_rows = 0 WHERE id = operation;
         UPDATE bgops.changed_rows SET is_due = true WHERE operation_id = operation;
+        UPDATE bgops.conflicts SET is_due = true WHERE operation_id = operation;
         UPDATE bgops.background_operation_jobs SET status = 0, sqlstate = NULL, error = NULL
         WHERE operation_id = operation AND partition = was.partition AND status = 4;
         PERFORM bgops.wake_jobs(was.partition, operation);
-        PERFORM bgops.transition(operation, 0, NULL, client);
+        PERFORM bgops.set_status(operation, 0, NULL, client);
     ELSE
         RAISE 'cannot % operation %: it is %', command, operation, was.name USING HINT = CASE was.name
             WHEN 'failed' THEN format('bgops retry %s continues it', operation)
@@ -1057,13 +1037,6 @@ BEGIN
     END IF;
     RETURN coalesce((SELECT s.name FROM bgops.background_operation_workers JOIN bgops.statuses s USING (status)
                      WHERE id = operation), was.name);
-END $$;
-
-CREATE FUNCTION bgops.transition(operation bigint, target integer, why text DEFAULT NULL::text, client text DEFAULT NULL::text, hold interval DEFAULT NULL::interval, pauser text DEFAULT 'person'::text) RETURNS boolean
-    LANGUAGE plpgsql
-    AS $$
-BEGIN
-    RETURN bgops.set_status(operation, target, why, bgops.first_release_wait_kind(why), client, hold, pauser);
 END $$;
 
 CREATE FUNCTION bgops.wake_jobs(part integer, operation bigint) RETURNS void
@@ -1100,25 +1073,30 @@ CREATE TABLE bgops.alembic_version (
     version_num character varying(32) NOT NULL
 );
 
-COMMENT ON TABLE bgops.alembic_version IS 'The revision of the oldest program that may use this schema. The view schema_version has the real revision.';
-
 CREATE TABLE bgops.changed_rows (
     operation_id bigint NOT NULL,
     number bigint NOT NULL,
     key text[] NOT NULL,
     rows bigint NOT NULL,
-    is_due boolean NOT NULL,
-    table_name text,
-    sqlstate text,
-    reason text,
-    blocks text[]
+    is_due boolean NOT NULL
 );
 
 COMMENT ON TABLE bgops.changed_rows IS 'Staged rows that had changed when their batch ran. Those that are due get staged again, and the others are bad rows.';
 
-COMMENT ON COLUMN bgops.changed_rows.reason IS 'For an undo, why the saved row with this number is a conflict.';
+CREATE TABLE bgops.conflicts (
+    operation_id bigint NOT NULL,
+    number bigint NOT NULL,
+    table_name text NOT NULL,
+    key text[] NOT NULL,
+    sqlstate text NOT NULL,
+    reason text NOT NULL,
+    blocks text[],
+    is_due boolean DEFAULT false NOT NULL
+);
 
-COMMENT ON COLUMN bgops.changed_rows.blocks IS 'Hashes of the values by which children refer to that row.';
+COMMENT ON TABLE bgops.conflicts IS 'The saved rows that an undo has left alone. Those that are due are tried again.';
+
+COMMENT ON COLUMN bgops.conflicts.blocks IS 'Hashes of the values by which children refer to that row.';
 
 CREATE TABLE bgops.control (
     is_only_row boolean DEFAULT true NOT NULL,
@@ -1150,6 +1128,13 @@ CREATE TABLE bgops.dropped_totals (
 );
 
 COMMENT ON TABLE bgops.dropped_totals IS 'One row, with what the jobs of dropped partitions had done, so that the counters in the metrics never go down.';
+
+CREATE TABLE bgops.due_roots (
+    operation_id bigint NOT NULL,
+    root text NOT NULL
+);
+
+COMMENT ON TABLE bgops.due_roots IS 'The rows that a --cascade is to stage again, with all that lies under them.';
 
 CREATE UNLOGGED TABLE bgops.duty (
     is_only_row boolean DEFAULT true NOT NULL,
@@ -1280,7 +1265,7 @@ CREATE TABLE bgops.runners (
     id uuid NOT NULL,
     name text NOT NULL,
     operation_ids bigint[],
-    handlers text[] NOT NULL,
+    code text[] CONSTRAINT runners_handlers_not_null NOT NULL,
     expires_at timestamp with time zone NOT NULL,
     standby_wait text
 );
@@ -1326,24 +1311,38 @@ CREATE TABLE bgops.steps (
     number integer NOT NULL,
     schema_name text,
     table_name text NOT NULL,
-    full_name text NOT NULL,
+    full_name text,
     family bigint[] NOT NULL,
     statement text NOT NULL,
-    method text NOT NULL,
+    method text,
     definition jsonb NOT NULL,
-    walk jsonb NOT NULL,
     settings jsonb NOT NULL,
     later_rows bigint NOT NULL,
     changed_before bigint DEFAULT 0 NOT NULL,
     rows_changed bigint,
-    written jsonb
+    written jsonb,
+    kind text NOT NULL,
+    is_ordered boolean DEFAULT false NOT NULL,
+    options jsonb DEFAULT '{}'::jsonb NOT NULL,
+    relations regclass[] DEFAULT '{}'::regclass[] NOT NULL,
+    compilation integer DEFAULT 0 NOT NULL
 );
 
+COMMENT ON TABLE bgops.steps IS 'An operation''s steps. Its jobs and its range are those of the step that is being worked.';
+
 COMMENT ON COLUMN bgops.steps.schema_name IS 'The schema that --schemas gave it.';
+
+COMMENT ON COLUMN bgops.steps.definition IS 'What it was compiled to, and what the catalog then said of its tables.';
 
 COMMENT ON COLUMN bgops.steps.later_rows IS 'The estimated rows of the steps after it.';
 
 COMMENT ON COLUMN bgops.steps.rows_changed IS 'NULL until the next step has begun.';
+
+COMMENT ON COLUMN bgops.steps.options IS 'Options that it is compiled with, over those in the operation''s request.';
+
+COMMENT ON COLUMN bgops.steps.relations IS 'The tables that it names, until the operation ends.';
+
+COMMENT ON COLUMN bgops.steps.compilation IS 'How many times it has been compiled since it started.';
 
 CREATE TABLE bgops.undo_records (
     operation_id bigint NOT NULL,
@@ -1376,7 +1375,7 @@ CREATE VIEW bgops.undo_states AS
 CREATE VIEW bgops.operations AS
  SELECT w.id,
     w.name,
-    w.table_name AS "table",
+    NULLIF(w.table_name, ''::text) AS "table",
     s.name AS status,
     done.rows_examined,
     done.rows_changed,
@@ -1393,27 +1392,32 @@ CREATE VIEW bgops.operations AS
         END AS seconds_left,
     wait.kind_and_text[2] AS waiting_for,
     w.error,
-    (COALESCE(( SELECT jsonb_agg(jsonb_build_object('table', COALESCE((background_operation_jobs.bad_row ->> 'table'::text), step.table_name), 'key', COALESCE((background_operation_jobs.bad_row -> 'key'::text), to_jsonb(background_operation_jobs.last_key)), 'sqlstate', background_operation_jobs.sqlstate, 'error', background_operation_jobs.error) ORDER BY background_operation_jobs.id) AS jsonb_agg
+    (COALESCE(( SELECT jsonb_agg(jsonb_build_object('table', COALESCE((background_operation_jobs.bad_row ->> 'table'::text), step.table_name), 'key', (background_operation_jobs.bad_row -> 'key'::text), 'sqlstate', background_operation_jobs.sqlstate, 'error', background_operation_jobs.error) ORDER BY background_operation_jobs.id) AS jsonb_agg
            FROM bgops.background_operation_jobs
-          WHERE ((background_operation_jobs.partition = w.partition) AND (background_operation_jobs.operation_id = w.id) AND (background_operation_jobs.status = 4))), '[]'::jsonb) || COALESCE(( SELECT jsonb_agg(jsonb_build_object('table', COALESCE(changed.table_name, step.table_name), 'key', changed.key, 'sqlstate', COALESCE(changed.sqlstate, '40001'::text), 'error', COALESCE(changed.reason,
-                CASE changed.key
-                    WHEN '{}'::text[] THEN (changed.rows || ' of the staged rows changed or went before their batch, and cannot be found again'::text)
-                    ELSE 'the row changed after the snapshot, so it was left alone'::text
-                END)) ORDER BY changed.number) AS jsonb_agg
-           FROM ( SELECT changed_rows.operation_id,
-                    changed_rows.number,
+          WHERE ((background_operation_jobs.partition = w.partition) AND (background_operation_jobs.operation_id = w.id) AND (background_operation_jobs.status = 4))), '[]'::jsonb) || COALESCE(( SELECT jsonb_agg(jsonb_build_object('table', left_alone.table_name, 'key', left_alone.key, 'sqlstate', left_alone.sqlstate, 'error', left_alone.reason) ORDER BY left_alone.number) AS jsonb_agg
+           FROM ( SELECT conflicts.number,
+                    conflicts.table_name,
+                    conflicts.key,
+                    conflicts.sqlstate,
+                    conflicts.reason
+                   FROM bgops.conflicts
+                  WHERE ((conflicts.operation_id = w.id) AND (NOT conflicts.is_due))
+                UNION ALL
+                 SELECT changed_rows.number,
+                    step.table_name,
                     changed_rows.key,
-                    changed_rows.rows,
-                    changed_rows.is_due,
-                    changed_rows.table_name,
-                    changed_rows.sqlstate,
-                    changed_rows.reason,
-                    changed_rows.blocks
+                    '40001'::text,
+                        CASE changed_rows.key
+                            WHEN '{}'::text[] THEN (changed_rows.rows || ' of the staged rows changed or went before their batch, and cannot be found again'::text)
+                            ELSE 'the row changed after the snapshot, so it was left alone'::text
+                        END AS "case"
                    FROM bgops.changed_rows
-                  WHERE ((w.method <> 'range'::text) AND (changed_rows.operation_id = w.id) AND (NOT changed_rows.is_due))
-                  ORDER BY changed_rows.number
-                 LIMIT 100000) changed), '[]'::jsonb)) AS bad_rows,
-    (w.definition ->> 'text'::text) AS statement,
+                  WHERE ((changed_rows.operation_id = w.id) AND (NOT changed_rows.is_due))
+          ORDER BY 1
+         LIMIT 100000) left_alone), '[]'::jsonb)) AS bad_rows,
+    COALESCE(( SELECT steps.statement
+           FROM bgops.steps
+          WHERE ((steps.operation_id = w.id) AND (steps.number = 1))), ''::text) AS statement,
     w.options,
     w.created_at,
     w.started_at,
@@ -1422,11 +1426,11 @@ CREATE VIEW bgops.operations AS
         CASE
             WHEN ((w.step_count = 1) OR (NOT (EXISTS ( SELECT
                FROM bgops.steps
-              WHERE ((steps.operation_id = w.id) AND (steps.method <> w.method)))))) THEN w.method
+              WHERE ((steps.operation_id = w.id) AND (steps.method IS DISTINCT FROM step.method)))))) THEN step.method
             ELSE NULL::text
         END AS method,
     w.snapshot_at,
-    ( SELECT COALESCE(jsonb_agg(jsonb_build_object('statement', steps.statement, 'table', steps.table_name, 'status',
+    ( SELECT COALESCE(jsonb_agg(jsonb_build_object('statement', steps.statement, 'table', NULLIF(steps.table_name, ''::text), 'status',
                 CASE
                     WHEN (steps.number < w.step) THEN 'finished'::text
                     WHEN ((steps.number = w.step) OR (w.status = 6)) THEN s.name
@@ -1469,9 +1473,10 @@ CREATE VIEW bgops.operations AS
            FROM bgops.statuses
           WHERE (statuses.status = w.status)
          LIMIT 1) s)
-     CROSS JOIN LATERAL ( SELECT COALESCE(min(steps.table_name), w.table_name) AS table_name
+     CROSS JOIN LATERAL ( SELECT COALESCE(min(steps.table_name), w.table_name) AS table_name,
+            min(steps.method) AS method
            FROM bgops.steps
-          WHERE ((w.step_count > 1) AND (steps.operation_id = w.id) AND (steps.number = w.step))) step)
+          WHERE ((steps.operation_id = w.id) AND (steps.number = w.step))) step)
      LEFT JOIN LATERAL ( SELECT undo_states.operation_id,
             undo_states.undo_until,
             undo_states.undo_bytes,
@@ -1500,12 +1505,11 @@ CREATE VIEW bgops.operations AS
                     WHEN ((w.status = 1) AND (busy.slots > 0)) THEN (w.rows_per_second * (busy.slots)::double precision)
                     ELSE NULL::double precision
                 END AS rows_per_second) pace)
-     CROSS JOIN LATERAL ( SELECT NULLIF(regexp_replace(w.handler, '^(bgops>=0\.2 ?)?(reconciler:)?'::text, ''::text), ''::text) AS code) needs)
+     CROSS JOIN LATERAL ( SELECT regexp_replace(w.handler, '^reconciler:'::text, ''::text) AS code) needs)
      CROSS JOIN LATERAL ( SELECT
                 CASE
                     WHEN (count(*) = 0) THEN (('There is no runner. Start bgops schedule'::text || COALESCE((' with --import for the module that defines '::text || needs.code), ''::text)) || '.'::text)
-                    WHEN bool_or(((w.handler IS NULL) OR (w.handler = ANY (runners.handlers)))) THEN NULL::text
-                    WHEN (starts_with(w.handler, 'bgops>=0.2'::text) AND (NOT bool_or(('bgops>=0.2'::text = ANY (runners.handlers))))) THEN 'Every runner is too old for it. Upgrade the runners.'::text
+                    WHEN bool_or(((w.handler IS NULL) OR (w.handler = ANY (runners.code)))) THEN NULL::text
                     ELSE format('So far no runner has imported %s. Deploy it, and name its module in imports.'::text, needs.code)
                 END AS lack,
             min(runners.standby_wait) AS standby_wait
@@ -1524,10 +1528,10 @@ CREATE VIEW bgops.operations AS
                          JOIN bgops.statuses USING (status))
                       WHERE (ahead.id = w.blocked_by))]
                     WHEN (runner.standby_wait IS NOT NULL) THEN ARRAY['sync_standby'::text, runner.standby_wait]
-                    WHEN (w.status = 2) THEN ARRAY[w.waiting_kind, concat_ws(' '::text, regexp_replace(w.waiting_for, '^(.*[^.])$'::text, 'It is waiting for \1.'::text), runner.lack)]
+                    WHEN (w.status = 2) THEN ARRAY[w.waiting_kind, concat_ws(' '::text, w.waiting_for, runner.lack)]
                     WHEN (busy.slots > 0) THEN
                     CASE
-                        WHEN ((w.method <> 'range'::text) AND (NOT w.bounded)) THEN ARRAY['staging'::text, 'It is staging its rows, which takes about as long as selecting them.'::text]
+                        WHEN ((step.method <> 'range'::text) AND (NOT w.bounded)) THEN ARRAY['staging'::text, 'It is staging its rows, which takes about as long as selecting them.'::text]
                         WHEN (w.vacuum_slot_id IN ( SELECT slots.id
                            FROM bgops.slots)) THEN ARRAY['vacuum'::text, 'It is waiting for its vacuum to finish (--vacuum-every).'::text]
                         WHEN (w.paced_until > (now() + '00:00:01'::interval)) THEN ARRAY['pacing'::text, 'It is pausing before its next batch (--sleep or --rate).'::text]
@@ -1607,7 +1611,7 @@ ALTER TABLE ONLY bgops.saved_rows ALTER COLUMN cells SET STORAGE EXTERNAL;
 COMMENT ON COLUMN bgops.saved_rows.cells IS 'The values as text, by column and then by row.';
 
 CREATE VIEW bgops.schema_version AS
- SELECT '0002'::text AS revision;
+ SELECT '0003'::text AS revision;
 
 CREATE TABLE bgops.staged_rows (
     operation_id bigint NOT NULL,
@@ -1650,11 +1654,17 @@ ALTER TABLE ONLY bgops.background_operation_workers
 ALTER TABLE ONLY bgops.changed_rows
     ADD CONSTRAINT changed_rows_pkey PRIMARY KEY (operation_id, number);
 
+ALTER TABLE ONLY bgops.conflicts
+    ADD CONSTRAINT conflicts_pkey PRIMARY KEY (operation_id, number);
+
 ALTER TABLE ONLY bgops.control
     ADD CONSTRAINT control_pkey PRIMARY KEY (is_only_row);
 
 ALTER TABLE ONLY bgops.dropped_totals
     ADD CONSTRAINT dropped_totals_pkey PRIMARY KEY (is_only_row);
+
+ALTER TABLE ONLY bgops.due_roots
+    ADD CONSTRAINT due_roots_pkey PRIMARY KEY (operation_id, root);
 
 ALTER TABLE ONLY bgops.duty
     ADD CONSTRAINT duty_pkey PRIMARY KEY (is_only_row);
@@ -1722,7 +1732,7 @@ ALTER TABLE ONLY bgops.transitions
 ALTER TABLE ONLY bgops.undo_records
     ADD CONSTRAINT undo_records_pkey PRIMARY KEY (operation_id);
 
-CREATE INDEX changed_rows_that_block ON bgops.changed_rows USING btree (operation_id) WHERE (blocks IS NOT NULL);
+CREATE INDEX conflicts_that_block ON bgops.conflicts USING btree (operation_id) WHERE (blocks IS NOT NULL);
 
 CREATE INDEX identities_by_operation ON bgops.identities USING btree (operation_id);
 
@@ -1750,7 +1760,7 @@ CREATE INDEX operations_in_line ON ONLY bgops.background_operation_workers USING
 
 CREATE INDEX operations_running ON ONLY bgops.background_operation_workers USING btree (id) WHERE ((status = ANY (ARRAY[1, 2])) AND (due_at IS NULL));
 
-CREATE INDEX operations_sweeping ON ONLY bgops.background_operation_workers USING btree (split_part(handler, 'reconciler:'::text, 2), id) WHERE (handler ~~ '%reconciler:%'::text);
+CREATE INDEX operations_sweeping ON ONLY bgops.background_operation_workers USING btree (handler, id) WHERE (handler ~~ 'reconciler:%'::text);
 
 CREATE INDEX operations_swept ON ONLY bgops.background_operation_workers USING btree (handler, id) WHERE ((status = 3) AND (handler ~~ 'reconciler:%'::text));
 
@@ -1763,8 +1773,6 @@ CREATE TRIGGER end_planned_wait BEFORE UPDATE OF paused_at ON bgops.control FOR 
 CREATE TRIGGER erase_statement BEFORE UPDATE ON bgops.identities FOR EACH ROW WHEN (((new.operation IS NOT NULL) AND ((new.identity !~~ 'name:%'::text) OR (new.verified_at IS NOT NULL)))) EXECUTE FUNCTION bgops.erase_statement();
 
 CREATE TRIGGER keep_replaced AFTER UPDATE OF operation_id ON bgops.identities FOR EACH ROW WHEN ((new.operation_id <> old.operation_id)) EXECUTE FUNCTION bgops.keep_replaced();
-
-CREATE TRIGGER record_full_name BEFORE INSERT ON bgops.background_operation_workers FOR EACH ROW EXECUTE FUNCTION bgops.record_full_name();
 
 CREATE TRIGGER record_notification AFTER UPDATE OF status ON bgops.background_operation_workers FOR EACH ROW WHEN (((new.status <> old.status) AND ((new.status = ANY (ARRAY[3, 4])) OR (new.paused_by <> ALL (ARRAY['person'::text, 'interrupt'::text]))))) EXECUTE FUNCTION bgops.record_notification();
 

@@ -74,6 +74,36 @@ INSERT INTO bgops.partly_deleted SELECT %(id)s, unnest(%(partly)s::text[]) ON CO
 SELECT EXISTS (SELECT FROM bgops.partly_deleted WHERE operation_id = %(id)s AND root = ANY (%(roots)s::text[]));
 
 -- name: stage_again
-INSERT INTO bgops.changed_rows (operation_id, number, key, rows, is_due)
-SELECT %(id)s, hashtextextended(root, 0), ARRAY[root], 1, true FROM unnest(%(roots)s::text[]) AS root
-ON CONFLICT DO NOTHING;
+INSERT INTO bgops.due_roots SELECT %(id)s, unnest(%(roots)s::text[]) ON CONFLICT DO NOTHING;
+
+-- name: stage_rest_again
+-- The same for the roots of those staged rows.
+WITH rest AS MATERIALIZED (
+    SELECT unnest(items[%(first)s - first_number + 1:%(last)s - first_number + 1]) AS root FROM bgops.staged_rows
+    WHERE operation_id = %(id)s AND place = %(place)s AND first_number <= %(last)s
+      AND last_number BETWEEN %(first)s AND %(last)s::bigint + %(chunk)s
+), added AS (
+    INSERT INTO bgops.due_roots SELECT DISTINCT %(id)s, root FROM rest ON CONFLICT DO NOTHING
+)
+SELECT count(*) AS seen FROM rest;
+
+-- name: end_jobs
+-- Staging adds the weight of its rows to the estimate again.
+UPDATE bgops.background_operation_jobs
+SET status = %(SUCCEEDED)s, cursor_key = last_key, slot_id = NULL, retry_at = NULL, sqlstate = NULL, error = NULL
+WHERE partition = %(partition)s AND operation_id = %(id)s AND status <> %(SUCCEEDED)s;
+UPDATE bgops.background_operation_workers w
+SET bad_rows = 0, estimated_rows = other_rows + (
+    SELECT coalesce(sum(rows_examined), 0) FROM bgops.background_operation_jobs
+    WHERE partition = w.partition AND operation_id = w.id AND last_key <> '{}')
+WHERE id = %(id)s AND partition = %(partition)s;
+
+-- name: due_roots
+-- OFFSET keeps the casts away from other operations' roots.
+SELECT root AS bgops_root FROM bgops.due_roots WHERE operation_id = %(id)s OFFSET 0;
+
+-- name: count_due
+SELECT count(*) FROM bgops.due_roots WHERE operation_id = %(id)s;
+
+-- name: forget_due
+DELETE FROM bgops.due_roots WHERE operation_id = %(id)s;

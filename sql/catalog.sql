@@ -180,14 +180,6 @@ SELECT EXISTS (
 SELECT EXISTS (SELECT FROM pg_inherits JOIN pg_class c ON c.oid = inhparent
                WHERE inhparent = %(table)s AND c.relkind = 'r');
 
--- name: key_signature
--- The types and collations that decide the key's order. If they change, a stored cursor is invalid.
-SELECT string_agg(
-    CASE WHEN atttypid IN ('int2'::regtype, 'int4'::regtype) THEN 'bigint' ELSE format_type(atttypid, NULL) END
-        || ' ' || attcollation::regcollation::text,
-    ', ' ORDER BY attname)
-FROM pg_attribute WHERE attrelid = %(table)s AND attname = ANY (%(names)s::name[]);
-
 -- name: functions
 -- Functions are looked up by name alone. If any overload is an aggregate or volatile, the name is treated as
 -- such.
@@ -285,13 +277,6 @@ SELECT label, ARRAY[coalesce(sum(pg_stat_get_xact_tuples_inserted(oid)), 0), coa
                     coalesce(sum(pg_stat_get_xact_tuples_deleted(oid)), 0)]::bigint[] AS counts
 FROM family GROUP BY label;
 
--- name: topmost
--- Those of the tables that are no partition or child of another among them.
-SELECT c.oid::regclass::text AS label, format('%s.%I', relnamespace::regnamespace, relname) AS full_name
-FROM pg_class c
-WHERE oid = ANY (%(tables)s::oid[])
-  AND NOT EXISTS (SELECT FROM pg_inherits WHERE inhrelid = c.oid AND inhparent = ANY (%(tables)s::oid[]));
-
 -- name: schemas
 SELECT ARRAY(SELECT nspname::text FROM pg_namespace
              WHERE nspname !~ '^pg_' AND nspname NOT IN ('information_schema', 'bgops') ORDER BY nspname);
@@ -309,3 +294,23 @@ SELECT %(table)s::oid::regclass::text;
 -- Sets the name only on a direct connection. Behind a pooler, the next client would inherit it.
 SELECT set_config('application_name', 'bgops', false)
 WHERE pg_backend_pid() = %(pid)s AND current_setting('application_name') = '';
+
+-- name: topmost
+-- Those of the tables that are no partition or child of another among them.
+SELECT format('%s.%I', relnamespace::regnamespace, relname) AS full_name, c.oid::regclass::text AS label, c.oid::bigint
+FROM pg_class c
+WHERE oid = ANY (%(tables)s::oid[])
+  AND NOT EXISTS (SELECT FROM pg_inherits WHERE inhrelid = c.oid AND inhparent = ANY (%(tables)s::oid[]));
+
+-- name: prints_exactly
+SELECT current_setting('datestyle') ~ '^ISO' AND current_setting('extra_float_digits')::int > 0;
+
+-- name: is_schema_dropped
+SELECT NOT EXISTS (SELECT FROM pg_namespace WHERE nspname = %(schema)s) AND NOT EXISTS (
+    SELECT FROM pg_class JOIN unnest(%(oids)s::oid[], %(names)s::name[]) AS earlier (oid, relname) USING (oid, relname));
+
+-- name: are_related
+-- Whether two lists have a table in common, or a foreign key leads from one to the other.
+SELECT %(tables)s::oid[] && %(others)s::oid[] OR EXISTS (
+    SELECT FROM pg_constraint
+    WHERE contype = 'f' AND ARRAY[conrelid, confrelid] && %(tables)s::oid[] AND ARRAY[conrelid, confrelid] && %(others)s::oid[]);

@@ -48,3 +48,9 @@ FROM bgops.recurring WHERE name = %(name)s;
 UPDATE bgops.recurring
 SET ticked_at = to_timestamp(%(now)s::float8), operation_id = coalesce(%(operation)s, operation_id), error = %(error)s
 WHERE name = %(name)s;
+
+-- name: free_saved_rows
+SELECT bgops.free_saved_rows();
+
+-- name: free_staged_rows
+SELECT bgops.free_staged_rows();

@@ -122,7 +122,7 @@ WITH locked AS MATERIALIZED (
 )
 UPDATE bgops.background_operation_workers w SET due_at = now(), on_hold_until = now()
 FROM locked
-WHERE w.id = locked.id AND locked.status = 2 AND locked.due_at > now()
+WHERE w.id = locked.id AND locked.status = %(HELD)s AND locked.due_at > now()
   AND NOT EXISTS (SELECT FROM bgops.marks WHERE operation_id = locked.id);
 
 -- name: count_refresh

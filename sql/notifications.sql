@@ -10,10 +10,10 @@ FROM bgops.background_operation_workers w, bgops.control, greatest(
     (SELECT taken_at FROM bgops.samples WHERE partition = w.partition AND operation_id = w.id ORDER BY batches DESC LIMIT 1),
     (SELECT max(happened_at) FROM bgops.events
      WHERE partition = w.partition AND operation_id = w.id AND event IN ('resumed', 'retried'))) AS since
-WHERE w.status <= 2 AND w.blocked_by IS NULL AND control.paused_at IS NULL
+WHERE w.status <= %(HELD)s AND w.blocked_by IS NULL AND control.paused_at IS NULL
   AND (w.started_at IS NOT NULL
        OR w.handler IS NOT NULL AND w.handler <> ALL (%(handlers)s::text[])
-          AND NOT EXISTS (SELECT FROM bgops.runners WHERE w.handler = ANY (handlers)))
+          AND NOT EXISTS (SELECT FROM bgops.runners WHERE w.handler = ANY (code)))
   AND since < now() - make_interval(secs => %(seconds)s)
 ORDER BY w.id
 ON CONFLICT DO NOTHING;

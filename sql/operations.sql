@@ -1,61 +1,42 @@
--- Operations and their identities. Statuses: 0 queued, 1 active, 2 held, 3 finished, 4 failed, 5 paused,
--- 6 cancelled. An operation is *running* while it is active or held and has no due time: a held one keeps
--- its status until a batch succeeds again.
-
--- name: insert
--- The statement that locks the table also reads the partition number, so retention cannot drop it in between.
-INSERT INTO bgops.background_operation_workers (
-    partition, due_at, name, table_name, relation, family, writes, handler, definition, walk, settings, options,
-    defaults, ordered, after_ids, method, step_count, other_rows, request)
-SELECT max(number), clock_timestamp(), %(name)s, %(table_name)s, %(relation)s::oid, %(family)s::oid[]::regclass[],
-       %(writes)s::oid[]::regclass[], %(handler)s, %(definition)s::jsonb, %(walk)s::jsonb, %(settings)s::jsonb, %(options)s::jsonb,
-       %(defaults)s::jsonb, %(ordered)s, %(after_ids)s::bigint[], %(method)s, %(step_count)s, %(later_rows)s,
-       %(request)s::jsonb
-FROM bgops.partitions
-RETURNING id;
+-- Operations and their identities. An operation is *running* while it is active or held and has no due time: a held one
+-- keeps its status until a batch succeeds again.
 
 -- name: load
--- What is needed to work or verify a step, even of an operation whose partition is gone. By default it is the step that
--- is being worked.
-SELECT w.id, w.partition, w.status, w.name, coalesce(s.table_name, w.table_name) AS table_name,
-       w.relation::oid::bigint AS relation, coalesce(s.family, w.family::oid[]::bigint[]) AS family, w.handler,
-       coalesce(s.definition, w.definition) AS definition, coalesce(s.walk, w.walk) AS walk,
-       w.settings || coalesce(s.settings, '{}') AS settings, w.options, w.defaults,
-       w.bounded, w.first_key, w.estimated_rows, w.batch_size, w.paused_by, w.started_at IS NOT NULL AS has_started,
-       coalesce(s.method, w.method, 'range') AS method, w.key_bounds, w.staging_rounds, w.staged_rows,
-       w.ordered, w.after_ids, coalesce(s.number, 1) AS step, coalesce(w.step_count, 1) AS step_count,
-       w.other_rows, coalesce(s.later_rows, 0) AS later_rows, coalesce(w.request, '{}') AS request,
-       coalesce(w.lagging_slots, '{}') AS lagging_slots,
-       (SELECT undone_by FROM bgops.undo_records WHERE operation_id = w.id)
+-- An operation with one of its steps, by default the one that is being worked. It is found even if its partition is gone.
+SELECT w.id, w.partition, w.status, w.name, w.relation::oid::bigint AS relation, w.handler AS requires, w.options, w.defaults,
+       w.bounded AND coalesce(s.number, 1) = w.step AS bounded, w.first_key, w.estimated_rows, w.batch_size, w.paused_by, w.started_at IS NOT NULL AS has_started,
+       w.bad_rows, w.key_bounds, w.staging_rounds, w.staged_rows, w.ordered, w.after_ids, w.step_count, w.other_rows,
+       w.request || coalesce(s.options, '{}') AS request, w.lagging_slots, (SELECT undone_by FROM bgops.undo_records WHERE operation_id = w.id),
+       coalesce(s.number, 1) AS step, coalesce(s.later_rows, 0) AS later_rows, coalesce(s.table_name, w.table_name) AS table_name,
+       s.family, w.settings || coalesce(s.settings, '{}') AS settings, s.schema_name AS schema, s.kind, s.statement,
+       s.definition, s.relations::oid[]::bigint[], s.compilation
 FROM (
     SELECT * FROM bgops.background_operation_workers WHERE id = %(id)s
     UNION ALL
-    SELECT archived.*
-    FROM bgops.identities, jsonb_populate_record(NULL::bgops.background_operation_workers, operation || jsonb_build_object(
-        'relation', 0, 'family', '{}', 'writes', '{}')) AS archived
+    SELECT archived.* FROM bgops.identities, jsonb_populate_record(NULL::bgops.background_operation_workers, operation) AS archived
     WHERE operation_id = %(id)s AND operation IS NOT NULL
     LIMIT 1
 ) AS w
-LEFT JOIN bgops.steps s ON w.step_count > 1 AND s.operation_id = w.id AND s.number = coalesce(%(step)s, w.step);
+LEFT JOIN bgops.steps s ON s.operation_id = w.id AND s.number = coalesce(%(step)s, w.step);
 
 -- name: lock
-SELECT status, status IN (1, 2) AND due_at IS NULL AS running, bounded, bad_rows, waiting_for, paused_by, setbacks, step,
-       staging_rounds
+SELECT status, status IN (%(ACTIVE)s, %(HELD)s) AND due_at IS NULL AS running, waiting_for, paused_by, setbacks, step, staging_rounds
 FROM bgops.background_operation_workers WHERE id = %(id)s AND partition = %(partition)s FOR UPDATE;
 
 -- name: set_bounds
 UPDATE bgops.background_operation_workers
 SET bounded = true, first_key = %(first_key)s::text[], estimated_rows = other_rows + %(estimated_rows)s,
     key_order = bgops.key_order(relation, %(columns)s::jsonb)
-WHERE id = %(id)s AND step = %(step)s AND method = %(method)s AND NOT bounded
+WHERE id = %(id)s AND step = %(step)s AND NOT bounded
+  AND (SELECT compilation FROM bgops.steps WHERE operation_id = id AND number = step) = %(compilation)s
 RETURNING partition;
 
 -- name: line_up
 SELECT bgops.line_up(%(id)s);
 
 -- name: set_status
-SELECT bgops.set_status(%(id)s, %(status)s, %(reason)s, %(kind)s, %(client)s, make_interval(secs => %(hold)s::float8),
-                        %(paused_by)s);
+SELECT bgops.set_status(%(id)s, %(status)s, %(reason)s, %(client)s, %(paused_by)s, %(kind)s,
+                        make_interval(secs => %(hold)s::float8));
 
 -- name: steer
 SELECT bgops.steer(%(id)s, %(command)s, %(client)s);
@@ -67,27 +48,15 @@ SELECT bgops.note(%(id)s, %(event)s, %(detail)s, %(client)s, %(routine)s);
 -- Any wait that the old options caused is re-evaluated immediately.
 UPDATE bgops.background_operation_workers
 SET options = options || %(options)s::jsonb, paced_until = NULL, wal_position = NULL, wal_paid_until = NULL,
-    due_at = CASE WHEN status = 2 AND due_at > now() THEN now() ELSE due_at END,
+    due_at = CASE WHEN status = %(HELD)s AND due_at > now() THEN now() ELSE due_at END,
     on_hold_until = CASE WHEN on_hold_until > now() THEN now() ELSE on_hold_until END
 WHERE id = %(id)s AND partition = %(partition)s AND finished_at IS NULL AND NOT options @> %(options)s::jsonb
 RETURNING true;
 
--- name: hide
--- Hides the operation from runners of the first release. One may be working it now, so its slots are taken away.
--- One may also have just picked it, so it is not due for a moment.
-WITH hidden AS (
-    UPDATE bgops.background_operation_workers
-    SET handler = %(handler)s, definition = definition || jsonb_build_object('handler', %(handler)s::text),
-        due_at = CASE WHEN due_at IS NOT NULL THEN greatest(due_at, now() + interval '1 second') END
-    WHERE id = %(id)s AND partition = %(partition)s AND handler IS DISTINCT FROM %(handler)s
-    RETURNING id
-)
-DELETE FROM bgops.slots WHERE operation_id IN (SELECT id FROM hidden);
-
 -- name: amend
 -- What a repeat of an unfinished operation may change, apart from its pacing.
 UPDATE bgops.background_operation_workers
-SET settings = settings || %(settings)s::jsonb, ordered = ordered AND %(ordered)s,
+SET settings = settings || %(settings)s::jsonb, request = request || %(request)s::jsonb, ordered = ordered AND %(ordered)s,
     after_ids = ARRAY(SELECT DISTINCT unnest(after_ids || %(after_ids)s::bigint[]))
 WHERE id = %(id)s AND partition = %(partition)s;
 
@@ -222,7 +191,7 @@ WHERE %(condition)s;
 
 -- name: unfinished_without_work_hash
 i.work IS NULL AND i.operation_id = ANY (ARRAY(
-    SELECT id FROM bgops.background_operation_workers WHERE status IN (0, 1, 2, 4, 5) AND table_name = %(table_name)s));
+    SELECT id FROM bgops.background_operation_workers WHERE status IN (%(QUEUED)s, %(ACTIVE)s, %(HELD)s, %(FAILED)s, %(PAUSED)s) AND table_name = %(table_name)s));
 
 -- name: add_work_hash
 UPDATE bgops.identities SET work = %(work)s WHERE operation_id = %(id)s AND work IS NULL;
@@ -240,24 +209,22 @@ WHERE i.operation_id = %(earlier)s
 RETURNING true;
 
 -- name: forget
-WITH forgotten AS (DELETE FROM bgops.identities WHERE identity = %(identity)s RETURNING operation_id)
-SELECT bgops.transition(operation_id, 6, 'forgotten by a downgrade', %(client)s) FROM forgotten;
+WITH forgotten AS (DELETE FROM bgops.identities WHERE identity = %(identity)s RETURNING operation_id, operation),
+     erased AS (DELETE FROM bgops.steps WHERE operation_id = (SELECT operation_id FROM forgotten WHERE operation IS NOT NULL))
+SELECT bgops.set_status(operation_id, %(CANCELLED)s, 'forgotten by a downgrade', %(client)s) FROM forgotten;
 
 -- name: assert_finished
 -- The body of a DO block.
 BEGIN
     IF NOT EXISTS (
         SELECT FROM bgops.identities i LEFT JOIN bgops.background_operation_workers w ON w.id = i.operation_id
-        WHERE identity = %(identity)s AND coalesce(w.status, (i.operation ->> 'status')::int) = 3
+        WHERE identity = %(identity)s AND coalesce(w.status, (i.operation ->> 'status')::int) = %(FINISHED)s
     ) THEN
         RAISE USING MESSAGE = 'the bgops operation has not finished; run: bgops finalize ' || %(name)s;
-    ELSIF to_regclass('bgops.undo_records') IS NOT NULL THEN
-        IF EXISTS (SELECT FROM bgops.identities JOIN bgops.undo_records USING (operation_id)
-                   WHERE identity = %(identity)s AND undone_by IS NOT NULL) THEN
-            RAISE USING MESSAGE = 'the bgops operation was undone; run its work with --again --name ' || %(name)s;
-        END IF;
-    END IF;
-    IF %(verified)s AND (SELECT verified_at IS NULL FROM bgops.identities WHERE identity = %(identity)s) THEN
+    ELSIF EXISTS (SELECT FROM bgops.identities JOIN bgops.undo_records USING (operation_id)
+                  WHERE identity = %(identity)s AND undone_by IS NOT NULL) THEN
+        RAISE USING MESSAGE = 'the bgops operation was undone; run its work with --again --name ' || %(name)s;
+    ELSIF %(verified)s AND (SELECT verified_at IS NULL FROM bgops.identities WHERE identity = %(identity)s) THEN
         RAISE USING MESSAGE = 'the bgops operation is not verified; run: bgops verify ' || %(name)s;
     END IF;
 END;
@@ -265,7 +232,7 @@ END;
 -- name: set_incompatibility
 -- Records why a runner that picked the operation left it queued.
 UPDATE bgops.background_operation_workers SET waiting_for = %(why)s
-WHERE id = %(id)s AND status = 0 AND waiting_for IS DISTINCT FROM %(why)s;
+WHERE id = %(id)s AND status = %(QUEUED)s AND waiting_for IS DISTINCT FROM %(why)s;
 
 -- name: set_verified
 UPDATE bgops.identities SET verified_at = CASE WHEN %(clean)s THEN now() END WHERE operation_id = %(id)s;
@@ -282,3 +249,24 @@ SELECT coalesce((SELECT to_jsonb(o) FROM bgops.operations o WHERE id = %(id)s),
 
 -- name: history
 SELECT to_jsonb(happened_at) AS at, actor, event, detail FROM bgops.events WHERE operation_id = %(id)s ORDER BY id;
+
+-- name: set_key_bounds
+UPDATE bgops.background_operation_workers SET key_bounds = %(bounds)s::jsonb, estimated_rows = other_rows + %(rows)s
+WHERE id = %(id)s;
+
+-- name: keep_undo
+INSERT INTO bgops.undo_records (operation_id, keep) VALUES (%(id)s, make_interval(secs => %(seconds)s::float8));
+
+-- name: insert
+-- The statement that locks the table also reads the partition number, so retention cannot drop it in between.
+INSERT INTO bgops.background_operation_workers (
+    partition, due_at, name, table_name, full_name, relation, family, writes, handler, settings, options,
+    defaults, ordered, after_ids, step_count, other_rows, request)
+SELECT max(number), clock_timestamp(), %(name)s, %(table_name)s,
+       (SELECT format('%s.%I', relnamespace::regnamespace, relname) FROM pg_class WHERE oid = %(relation)s::oid),
+       %(relation)s::oid, %(family)s::oid[]::regclass[],
+       %(writes)s::oid[]::regclass[], %(handler)s, %(settings)s::jsonb, %(options)s::jsonb,
+       %(defaults)s::jsonb, %(ordered)s, %(after_ids)s::bigint[], %(step_count)s, %(later_rows)s,
+       %(request)s::jsonb
+FROM bgops.partitions
+RETURNING id;

@@ -7,7 +7,7 @@ SELECT extract(epoch FROM now())::float8 AS now, paused_by,
        extract(epoch FROM greatest(now(), runner_seen_at) - runner_seen_at)::float8 AS runner_seen_age,
        (SELECT count(*) FROM bgops.runners WHERE expires_at > now()) AS runners,
        ARRAY(SELECT id FROM bgops.background_operation_workers w
-             WHERE status = 1 AND due_at IS NULL
+             WHERE status = %(ACTIVE)s AND due_at IS NULL
                AND NOT EXISTS (SELECT FROM bgops.slots WHERE operation_id = w.id AND expires_at > now())) AS abandoned,
        (SELECT jsonb_object_agg(name, jsonb_build_object('capacity', capacity, 'used', (
             SELECT count(*) FROM bgops.slots WHERE pool = name AND expires_at > now())))
@@ -23,9 +23,7 @@ FROM bgops.statuses s;
 
 -- name: matches
 -- A condition on an operation `w`. The text is not a pattern.
-(strpos(lower(concat_ws(E'\n', w.name, w.table_name, w.full_name, w.definition ->> 'text')),
-        lower(%(text)s)) > 0
- OR w.step_count > 1 AND EXISTS (
+(strpos(lower(concat_ws(E'\n', w.name, w.table_name, w.full_name)), lower(%(text)s)) > 0 OR EXISTS (
     SELECT FROM bgops.steps s
     WHERE s.operation_id = w.id AND strpos(lower(concat_ws(E'\n', replace(s.full_name, '"', ''), s.statement)),
                                            lower(%(text)s)) > 0));
@@ -132,7 +130,7 @@ WITH RECURSIVE marked (target) AS (
     SELECT target FROM marked WHERE target IS NOT NULL
     UNION SELECT 'registry:' || name FROM bgops.registries
     UNION SELECT 'reconciler:' || name FROM bgops.reconcilers
-    UNION SELECT handler FROM bgops.background_operation_workers WHERE status = 3 AND handler LIKE 'reconciler:%'
+    UNION SELECT handler FROM bgops.background_operation_workers WHERE status = %(FINISHED)s AND handler LIKE 'reconciler:%'
 )
 SELECT target, split_part(target, ':', 1) AS kind, substr(target, strpos(target, ':') + 1) AS name,
        backlog.marks, coalesce(backlog.age, 0) AS mark_age, backlog.error,
@@ -148,11 +146,11 @@ CROSS JOIN LATERAL (
 ) AS backlog
 CROSS JOIN LATERAL (
     SELECT max(id) AS id FROM bgops.background_operation_workers
-    WHERE status = 3 AND handler LIKE 'reconciler:%' AND handler = target
+    WHERE status = %(FINISHED)s AND handler LIKE 'reconciler:%' AND handler = target
 ) AS sweep
 LEFT JOIN LATERAL (
     SELECT id, (SELECT name FROM bgops.statuses WHERE status = w.status) AS status FROM bgops.background_operation_workers w
-    WHERE handler LIKE '%reconciler:%' AND split_part(handler, 'reconciler:', 2) = split_part(target, 'reconciler:', 2)
+    WHERE handler LIKE 'reconciler:%' AND handler = target
     ORDER BY id DESC LIMIT 1
 ) AS latest ON true
 LEFT JOIN bgops.registries ON target = 'registry:' || registries.name
@@ -178,16 +176,16 @@ SELECT (dropped.batches + live.batches)::bigint AS batches,
             (SELECT max(happened_at) FROM bgops.events
              WHERE partition = w.partition AND operation_id = w.id AND NOT routine)))), 0)::float8
         FROM bgops.background_operation_workers w
-        WHERE status <= 2 AND started_at IS NOT NULL
+        WHERE status <= %(HELD)s AND started_at IS NOT NULL
           AND waiting_kind IS DISTINCT FROM 'window') AS progress_age,
-       (SELECT coalesce(min(duty_cycle), 1) FROM bgops.background_operation_workers WHERE status = 1) AS duty_cycle
+       (SELECT coalesce(min(duty_cycle), 1) FROM bgops.background_operation_workers WHERE status = %(ACTIVE)s) AS duty_cycle
 FROM bgops.dropped_totals AS dropped, (
     SELECT coalesce(sum(batches), 0) AS batches, coalesce(sum(rows_examined), 0) AS rows_examined,
            coalesce(sum(rows_changed), 0) AS rows_changed
     FROM bgops.background_operation_jobs) AS live;
 
 -- name: holds
-SELECT waiting_kind, count(*) FROM bgops.background_operation_workers WHERE status = 2 GROUP BY 1;
+SELECT waiting_kind, count(*) FROM bgops.background_operation_workers WHERE status = %(HELD)s GROUP BY 1;
 
 -- name: table_size
 -- `longest` is the number of pages in its largest partition.

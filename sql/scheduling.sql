@@ -25,13 +25,12 @@ WHERE due_at <= now() AND handler <> ALL (%(handlers)s::text[]) AND handler IS N
 -- name: could_use_more
 -- Running operations that have an unclaimed job, those with the fewest slots first.
 SELECT w.id, w.options, w.defaults, w.canary_passed, busy.slots,
-       coalesce((SELECT definition FROM bgops.steps WHERE operation_id = w.id AND number = w.step), w.definition)
-           @> '{"walker": {"is_ordered": true}}' AS is_ordered
+       (SELECT is_ordered FROM bgops.steps WHERE operation_id = w.id AND number = w.step)
 FROM (SELECT operation_id, count(*) AS slots FROM bgops.slots GROUP BY operation_id) AS busy
 JOIN bgops.background_operation_workers w ON w.id = busy.operation_id
-WHERE w.status = 1 AND (w.handler IS NULL OR w.handler = ANY (%(handlers)s::text[])) AND EXISTS (
+WHERE w.status = %(ACTIVE)s AND (w.handler IS NULL OR w.handler = ANY (%(handlers)s::text[])) AND EXISTS (
     SELECT FROM bgops.background_operation_jobs job
-    WHERE job.partition = w.partition AND job.operation_id = w.id AND job.status = 0
+    WHERE job.partition = w.partition AND job.operation_id = w.id AND job.status = %(PENDING)s
       AND NOT EXISTS (SELECT FROM bgops.slots WHERE slots.id = job.slot_id))
 ORDER BY busy.slots, w.id;
 
@@ -47,7 +46,7 @@ FROM bgops.pools, bgops.control WHERE name = %(pool)s;
 -- slots than that.
 SELECT status, partition, started_at IS NULL AS is_new
 FROM bgops.background_operation_workers w
-WHERE id = %(id)s AND CASE WHEN %(most_slots)s = 1 THEN due_at <= now() ELSE status = 1 END
+WHERE id = %(id)s AND CASE WHEN %(most_slots)s = 1 THEN due_at <= now() ELSE status = %(ACTIVE)s END
   AND (SELECT count(*) FROM bgops.slots WHERE operation_id = w.id) < %(most_slots)s
 FOR UPDATE SKIP LOCKED;
 
@@ -72,7 +71,7 @@ WITH renewed AS (
     UPDATE bgops.control SET runner_seen_at = now()
     WHERE is_only_row IN (SELECT is_only_row FROM bgops.control FOR UPDATE SKIP LOCKED)
 ), registered AS (
-    INSERT INTO bgops.runners (id, name, operation_ids, handlers, standby_wait, expires_at)
+    INSERT INTO bgops.runners (id, name, operation_ids, code, standby_wait, expires_at)
     VALUES (%(runner)s, %(name)s, %(operations)s::bigint[], %(handlers)s::text[], bgops.standby_wait(),
             clock_timestamp() + (SELECT lease FROM bgops.control))
     ON CONFLICT (id) DO UPDATE SET expires_at = excluded.expires_at, operation_ids = excluded.operation_ids,
@@ -81,7 +80,7 @@ WITH renewed AS (
 )
 SELECT ARRAY(
     SELECT slots.id::text FROM bgops.slots JOIN bgops.background_operation_workers w ON w.id = operation_id, bgops.control
-    WHERE slots.id = ANY (%(slots)s::uuid[]) AND w.status <= 2 AND control.paused_at IS NULL) AS held,
+    WHERE slots.id = ANY (%(slots)s::uuid[]) AND w.status <= %(HELD)s AND control.paused_at IS NULL) AS held,
     (SELECT extract(epoch FROM lease / 4)::float8 FROM bgops.control) AS renew_in,
     (SELECT standby_wait FROM registered);
 
@@ -109,7 +108,7 @@ WHERE batch.application_name = %(tag)s AND batch.datname = current_database() AN
 -- name: abandoned
 -- Running operations that have no slot.
 SELECT id FROM bgops.background_operation_workers w
-WHERE status IN (1, 2) AND due_at IS NULL AND NOT EXISTS (SELECT FROM bgops.slots WHERE operation_id = w.id)
+WHERE status IN (%(ACTIVE)s, %(HELD)s) AND due_at IS NULL AND NOT EXISTS (SELECT FROM bgops.slots WHERE operation_id = w.id)
 FOR UPDATE SKIP LOCKED;
 
 -- name: slot_exists
@@ -131,3 +130,12 @@ WHERE name = %(pool)s AND coalesce(wanted_at < now() - interval '0.5 seconds', t
 -- name: take_slot_request
 -- Each request makes only one slot make way.
 UPDATE bgops.pools SET wanted_at = NULL WHERE name = %(pool)s AND wanted_at IS NOT NULL RETURNING true;
+
+-- name: should_stop
+-- Why a slot should give up a long statement: the operation was stopped, or another session waits for a lock that it holds.
+SELECT NOT EXISTS (SELECT FROM bgops.background_operation_workers, bgops.control
+                   WHERE id = %(id)s AND status IN (%(ACTIVE)s, %(HELD)s) AND paused_at IS NULL)
+       OR EXISTS (SELECT FROM pg_stat_activity working, pg_locks waiter
+                  WHERE working.application_name = %(tag)s AND working.datname = current_database()
+                    AND NOT waiter.granted AND waiter.mode = 'AccessExclusiveLock'
+                    AND working.pid = ANY (pg_blocking_pids(waiter.pid)));

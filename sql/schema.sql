@@ -9,12 +9,6 @@ FROM (SELECT) AS one
 LEFT JOIN pg_namespace n ON n.nspname = 'bgops'
 LEFT JOIN pg_class c ON c.relnamespace = n.oid AND c.relname = 'alembic_version';
 
--- name: revisions
-SELECT revision, (SELECT version_num::text FROM bgops.alembic_version) AS oldest_program FROM bgops.schema_version;
-
--- name: first_revision
-SELECT '0001' AS revision, max(version_num)::text AS oldest_program FROM bgops.alembic_version;
-
 -- name: has_rows
 SELECT EXISTS (SELECT FROM bgops.alembic_version);
 
@@ -76,7 +70,8 @@ CREATE TABLE bgops.alembic_version (
     version_num varchar(32) NOT NULL, CONSTRAINT alembic_version_pkc PRIMARY KEY (version_num));
 
 -- name: stamp
-DELETE FROM bgops.alembic_version WHERE version_num <> %(revision)s;
+-- A subscriber that has stamped its own copy passes over the UPDATE, while an INSERT would stop it.
+UPDATE bgops.alembic_version SET version_num = %(revision)s;
 INSERT INTO bgops.alembic_version VALUES (%(revision)s) ON CONFLICT DO NOTHING;
 
 -- name: publications
@@ -97,7 +92,7 @@ GRANT INSERT, UPDATE, DELETE ON
     bgops.background_operation_workers, bgops.background_operation_jobs, bgops.events, bgops.identities, bgops.notifications,
     bgops.control, bgops.pools, bgops.slots, bgops.runners, bgops.recurring, bgops.marks,
     bgops.registries, bgops.followed, bgops.reconcilers, bgops.samples, bgops.changed_rows,
-    bgops.steps, bgops.partly_deleted, bgops.undo_records, bgops.duty TO %(role)s;
+    bgops.steps, bgops.partly_deleted, bgops.due_roots, bgops.conflicts, bgops.undo_records, bgops.duty TO %(role)s;
 GRANT USAGE ON SEQUENCE bgops.operation_ids, bgops.job_ids, bgops.event_ids, bgops.mark_ids TO %(role)s;
 GRANT EXECUTE ON ALL FUNCTIONS IN SCHEMA bgops TO %(role)s;
 
@@ -118,3 +113,6 @@ ORDER BY 1;
 
 -- name: drop
 DROP SCHEMA bgops CASCADE;
+
+-- name: revision
+SELECT revision FROM bgops.schema_version;

@@ -8,12 +8,12 @@ from benchmarks.explain.plans import Plan, Recording, analyze
 from benchmarks.harness import Figure, require
 from bgops.db.keys import Range
 from bgops.db.session import Connection
-from bgops.planning.kinds import load_step
+from bgops.planning import kinds
 from bgops.planning.requests import MARKINGS
-from bgops.planning.steps import Step
+from bgops.ranges.step import RangeStep
+from bgops.steps.key_walk import WALKING
 from bgops.store import jobs, operations
 from bgops.store.operations import Record
-from bgops.walkers.protocol import WALKING
 from tests.support import Cluster, Database
 
 SIZE = 1000
@@ -27,13 +27,13 @@ KEYS = {
 }
 
 
-def _queued(database: Database, connection: Connection, *command: str) -> tuple[Record, Step, Range]:
+def _queued(database: Database, connection: Connection, *command: str) -> tuple[Record, RangeStep, Range]:
     record = operations.load(connection, int(database.ok(*command)))
     (whole,) = jobs.ranges_left(connection, record)
-    return record, load_step(record), whole
+    return record, kinds.load(record), whole
 
 
-def _after(connection: Connection, step: Step, whole: Range, rows: int) -> Range:
+def _after(connection: Connection, step: RangeStep, whole: Range, rows: int) -> Range:
     return Range(step.walker.next_chunk(connection, whole, rows).span.high, whole.high)
 
 
@@ -56,7 +56,7 @@ def _marking(cluster: Cluster, kind: str, rows: int, plans: bool) -> Iterator[Fi
         for position in (SIZE * 20, SIZE, rows - SIZE * 2):
             span = step.walker.next_chunk(connection, _after(connection, step, whole, position), SIZE).span
             (in_range,) = step.walker.conditions(connection, span)
-            ours = step.work.sql(step.walker, in_range)
+            ours = step.sql(in_range)
             window = f"id > {span.low[0]} AND id <= {span.low[0]} + 10000"
             first = f"SELECT id FROM theirs WHERE {condition} AND {window} ORDER BY id LIMIT {SIZE}"
             theirs = f"UPDATE theirs SET {change} WHERE id IN ({first})"

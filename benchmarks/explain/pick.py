@@ -31,11 +31,11 @@ def _load(database: Database, partitions: int, rows: int, kinds: str) -> None:
             connection.execute(f"""
                 INSERT INTO {OPERATIONS} (
                     partition, status, created_at, due_at, on_hold_until, blocked_by, finished_at, error,
-                    table_name, relation, family, definition, walk, settings, ordered)
+                    table_name, relation, family, settings, ordered)
                 SELECT {partition}, status, created_at,
                        CASE WHEN status = 2 THEN hold WHEN status = 0 AND blocked_by IS NULL THEN created_at END,
                        CASE status WHEN 2 THEN hold END, blocked_by, CASE status WHEN 3 THEN now() END,
-                       CASE status WHEN 4 THEN 'failed' END, 'table_' || n % 5, 0, '{{}}', '{{}}', '{{}}', '{{}}', false
+                       CASE status WHEN 4 THEN 'failed' END, 'table_' || n % 5, 0, '{{}}', '{{}}', false
                 FROM (SELECT n, now() - random() * interval '30 days' AS created_at
                       FROM generate_series(1, {rows}) AS n) AS made, LATERAL ({kinds}) AS kind""")
         connection.execute(f"VACUUM (ANALYZE) {OPERATIONS}")

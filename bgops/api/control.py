@@ -9,8 +9,8 @@ from bgops.db.session import LOCAL_BOOKKEEPING, Connection, Session
 from bgops.errors import Conflict, DatabaseError
 from bgops.executor import statuses
 from bgops.runner.scheduler import OUTAGE
-from bgops.store import control, jobs, operations, staged
-from bgops.store.operations import Status
+from bgops.statuses import Status
+from bgops.store import control, jobs, operations
 
 # A person's command waits for longer than a frozen runner can keep its transaction open.
 COMMAND_SETTINGS = {**LOCAL_BOOKKEEPING, "lock_timeout": "8s", "statement_timeout": "30s"}
@@ -23,7 +23,7 @@ def steer(connection: Connection, operation: int, command: str) -> str:
     if command in ("pause", "cancel"):
         _await_batches(connection, operation)
     if command == "cancel":
-        staged.free(connection)
+        control.free_staged_rows(connection)
     return status
 
 

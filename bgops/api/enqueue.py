@@ -10,12 +10,12 @@ from bgops.api.steering import is_here
 from bgops.config import Database
 from bgops.db.session import Session
 from bgops.errors import Conflict, InvalidOption
+from bgops.handlers.definition import Handler
 from bgops.log import logger
 from bgops.options import PACING, Options
 from bgops.planning import queueing
 from bgops.planning.requests import Call, Request, Statement
 from bgops.store.reports import Operation, report
-from bgops.work.handlers.definition import Handler
 
 if TYPE_CHECKING:
     import sqlalchemy as sa

@@ -2,25 +2,27 @@
 
 import time
 from collections.abc import Callable
+from contextlib import suppress
 
 from bgops.api import control
-from bgops.api.verify import Verdict, verify
 from bgops.config import Database
 from bgops.db.session import Connection
-from bgops.errors import InvalidStatement, NotFinished
-from bgops.executor import read_only
+from bgops.db.settings import for_reading
+from bgops.errors import InvalidStatement, NotFinished, Refused
 from bgops.log import logger
-from bgops.planning.kinds import load_step
-from bgops.runner.imported import Imported
+from bgops.planning import starting
+from bgops.planning.imported import Imported
 from bgops.runner.modes import OneOperation
 from bgops.runner.process import Runner
-from bgops.store import jobs, operations, reports, steps
-from bgops.store.operations import Status
+from bgops.statuses import Status
+from bgops.store import jobs, operations, reports
 from bgops.text import plural
-from bgops.walkers.protocol import WALKING
+from bgops.verify.steps import Verdict, verify
 
 # A deploy waits at most this many seconds for an operation that is held or has no slot.
 _STALL = 20.0
+# The first compilation loads the parser while its transaction is open.
+_COMPILING = {"idle_in_transaction_session_timeout": "30s"}
 # The command to run before `bgops finalize`, which does not override a failure or a pause.
 _FIRST = {str(Status.FAILED): "retry", str(Status.PAUSED): "resume"}
 
@@ -60,18 +62,16 @@ def finish(
 
 
 def _rows_left(connection: Connection, operation: int, enough: int) -> int:
-    """Counts the remaining rows along the index, up to `enough`. A new table's statistics are unreliable."""
     now, rows = operations.load(connection, operation), 0
     for number in range(now.step, now.step_count + 1):
+        if rows >= enough:
+            break
         record = operations.load(connection, operation, number)
-        if rows >= enough or steps.is_dropped(connection, record):
-            continue
-        walker, has_begun = load_step(record).walker, now.bounded and number == now.step
-        with connection.transaction(read_only.settings(record), read_only=True):
-            spans = jobs.ranges_left(connection, record) if has_begun else [walker.bounds(connection)]
-        with connection.transaction(read_only.settings(record), WALKING, read_only=True):
-            for span in filter(None, spans):
-                rows += walker.next_chunk(connection, span, enough - rows).rows if rows < enough else 0
+        # A step that cannot start is left to the runner, which fails the operation with the reason.
+        with suppress(Refused):
+            with connection.transaction(for_reading(record.settings), _COMPILING, read_only=True):
+                step = starting.as_it_would_start(connection, record)
+            rows += step.rows_left(connection, enough - rows) if step else 0
     return rows
 
 

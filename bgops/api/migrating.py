@@ -8,15 +8,16 @@ from bgops.config import Database
 from bgops.db.quoting import set_local
 from bgops.db.session import Session
 from bgops.errors import InvalidOption, Refused, UnknownOperation
-from bgops.runner.imported import Imported
+from bgops.planning.imported import Imported
 from bgops.schema.version import installed_revision, require_schema
+from bgops.statuses import Status
 from bgops.store import identities
-from bgops.store.operations import Status
 
 
 def forget(session: Caller, name: str) -> None:
     with session.joined(), session.atomic():
         if installed_revision(session) is not None:
+            require_schema(session)
             session.run(identities.forgetting(name))
 
 

@@ -17,7 +17,7 @@ from bgops.db.session import Connection
 from bgops.errors import InvalidOption, NotFinished
 from bgops.log import logger
 from bgops.planning import queueing
-from bgops.runner.imported import Imported
+from bgops.planning.imported import Imported
 from bgops.runner.modes import OneOperation
 from bgops.runner.process import Runner
 from bgops.store.reports import Operation, report

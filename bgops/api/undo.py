@@ -5,19 +5,23 @@ from collections.abc import Iterator, Sequence
 from bgops.config import Database
 from bgops.db.catalog import find_table
 from bgops.db.session import Connection, Session
+from bgops.dry_run.findings import Change
 from bgops.errors import Conflict, InvalidOption
 from bgops.executor import statuses
 from bgops.options import Options
+from bgops.planning import kinds
 from bgops.planning.queueing import Queued
 from bgops.planning.tuning import tune
-from bgops.store import identities, jobs, operations, saved
+from bgops.statuses import Status
+from bgops.store import control, identities, jobs, operations
 from bgops.store.identities import Identity
-from bgops.store.operations import Record, Status
-from bgops.store.saved import Summary
-from bgops.store.saved_tables import Change
-from bgops.walkers.saved import SavedWalker
-from bgops.work.restore import target
-from bgops.work.restore.work import RestoreWork
+from bgops.store.operations import Record
+from bgops.text import some
+from bgops.undo import store as saved
+from bgops.undo import target
+from bgops.undo.step import UndoStep
+from bgops.undo.store import Summary
+from bgops.undo.target import Target
 
 
 def begin(session: Session, operation: int, options: Options, database: Database, *, force: bool) -> Queued:
@@ -30,15 +34,11 @@ def begin(session: Session, operation: int, options: Options, database: Database
         statuses.steer(session, operation, "cancel")
     # A batch that began before the pause may still be saving rows.
     jobs.lock_all(session, original)
-    summaries = _readable(session, operation, None)
-    with session.rolled_back():
-        targets = [target.look_up(session, each.table) for each in summaries]
+    found, warnings = _targets(session, operation)
     if earlier and earlier.status is not Status.CANCELLED:
         saved.set_force(session, earlier, force=force)
-        return Queued(
-            earlier.id, False, tune(session, earlier.id, options.pacing, database) if options.pacing else ()
-        )
-    undo = _insert(session, original, summaries, targets, options, database, force=force)
+        return Queued(earlier.id, False, [*warnings, *tune(session, earlier.id, options.pacing, database)])
+    undo = _insert(session, original, found, options, database, force=force)
     if earlier and not saved.take_over(session, operations.load(session, undo), earlier.id):
         raise Conflict(
             f"operation {earlier.id} undid a part of it and was cancelled, and is too old to say which part; read the "
@@ -46,7 +46,7 @@ def begin(session: Session, operation: int, options: Options, database: Database
         )
     saved.set_undone_by(session, operation, undo)
     operations.note(session, operation, "undone", f"by operation {undo}")
-    return Queued(undo, True, tune(session, undo, options.pacing, database) if options.pacing else ())
+    return Queued(undo, True, [*warnings, *tune(session, undo, options.pacing, database)])
 
 
 def discard(connection: Connection, operation: int) -> None:
@@ -58,7 +58,7 @@ def discard(connection: Connection, operation: int) -> None:
             )
         saved.discard(connection, operation)
         operations.note(connection, operation, "saved rows discarded")
-    saved.free(connection)
+    control.free_saved_rows(connection)
 
 
 def changes(connection: Connection, operation: int, table: str | None) -> Iterator[Change]:
@@ -67,7 +67,9 @@ def changes(connection: Connection, operation: int, table: str | None) -> Iterat
         undo = operations.load(connection, operation).undone_by
         _require_kept(connection, operation, operations.load(connection, undo) if undo else None)
         name = None if table is None else _saved_name(connection, operation, table)
-        _readable(connection, operation, name)
+        _require_readable(
+            [each for each in saved.summaries(connection, operation) if name in (None, each.table.name)]
+        )
     return saved.changes(connection, operation, name)
 
 
@@ -92,23 +94,34 @@ def _require_kept(session: Session, operation: int, undo: Record | None) -> None
         raise Conflict(f"{why}; only a backup has those values now")
 
 
-def _readable(session: Session, operation: int, name: str | None) -> list[Summary]:
-    found = [each for each in saved.summaries(session, operation) if name in (None, each.table.name)]
-    for each in found:
+def _targets(session: Session, operation: int) -> tuple[list[tuple[Summary, Target]], list[str]]:
+    """The tables that can be restored, and a warning about any that went with their schemas."""
+    summaries = saved.summaries(session, operation)
+    with session.rolled_back():
+        looked_up = [(each, target.look_up(session, each.table)) for each in summaries]
+    found = [(each, now) for each, now in looked_up if now]
+    if summaries and not found:
+        raise target.incompatibility(summaries[0].table, "its schema has been dropped")
+    _require_readable([each for each, _ in found])
+    if gone := list(dict.fromkeys(each.table.name for each, now in looked_up if now is None)):
+        return found, [f"the rows of {some(gone)} are not restored, because their schema has been dropped"]
+    return found, []
+
+
+def _require_readable(summaries: Sequence[Summary]) -> None:
+    for each in summaries:
         if not each.is_readable:
             raise Conflict(
-                f"this role may not read all of {each.table.label}, or that table is gone, so it may not "
-                "read its saved "
-                "rows; use a role that can, or the owner of the schema bgops"
+                f"this role may not read all of {each.table.label}, or that table is gone, so it may not read its "
+                "saved rows; use a role that can, or the owner of the schema bgops"
             )
-    return found
 
 
 def _saved_name(session: Session, operation: int, given: str) -> str:
     tables = {each.table.name: each.table.label for each in saved.summaries(session, operation)}
     named = [name for name, label in tables.items() if given in (name, label)]
     if not named and session.value("catalog.exists", name=given):
-        named = [session.value("saved.describe", table=find_table(session, given).oid, tables=[])]
+        named = [session.value("undo.describe", table=find_table(session, given).oid, tables=[])]
     if len(named) != 1:
         raise InvalidOption(
             f"--table must name one table with saved rows: {', '.join(named or tables) or 'there is none'}"
@@ -119,32 +132,31 @@ def _saved_name(session: Session, operation: int, given: str) -> str:
 def _insert(
     session: Session,
     original: Record,
-    summaries: Sequence[Summary],
-    targets: Sequence[target.Target],
+    found: Sequence[tuple[Summary, Target]],
     options: Options,
     database: Database,
     *,
     force: bool,
 ) -> int:
+    summaries, targets = [summary for summary, _ in found], [each for _, each in found]
     first = operations.load(session, original.id, step=1)
-    tables = {each.table.label: each.table.name for each in summaries}
-    walker = SavedWalker(
-        operation=original.id,
-        rows=sum(each.rows for each in summaries),
+    step = UndoStep(
+        text=f"undo of operation {original.id}",
+        undoes=original.id,
+        saved_rows=sum(each.rows for each in summaries),
+        force=force,
+        tables={each.table.label: each.table.name for each in summaries},
         is_ordered=len(summaries) > 1 or any(each.steps > 1 or each.table.is_atomic for each in summaries),
-        table=next(iter(tables.values()), first.table_name),
     )
-    work = RestoreWork(text=f"undo of operation {original.id}", force=force, tables=tables)
+    family = targets[0].family if targets else []
     undo, _ = operations.insert(
         session,
         name=None,
         table_name=first.table_name,
         relation=targets[0].oid if targets else 0,
-        family=targets[0].family if targets else [],
+        family=family,
         writes=sorted({oid for each in targets[1:] for oid in each.family}),
-        method="list",
-        work=work.to_json(),
-        walker=walker.to_json(),
+        handler=None,
         settings=first.settings,
         step_count=1,
         later_rows=0,
@@ -154,6 +166,7 @@ def _insert(
         ordered=not options.unordered,
         after_ids=[],
     )
+    kinds.store(session, undo, 1, step, table_name=first.table_name, family=family, is_compiled=True)
     # An identity keeps its outcome after its retention.
     identities.claim(session, Identity(None, f"undo {undo}", f"undo {undo}"), undo, None)
     return undo

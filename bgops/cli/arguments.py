@@ -15,7 +15,7 @@ from bgops.errors import DatabaseError, Error, InvalidOption, Refused, UnknownOp
 
 if TYPE_CHECKING:
     from bgops.db.session import Connection
-    from bgops.runner.imported import Imported
+    from bgops.planning.imported import Imported
 
 Command = Callable[..., int | None]
 Decorator = Callable[[Any], Any]
@@ -66,7 +66,7 @@ class Target:
         return self.config.select(self.name, self.url)
 
     def imported(self) -> "Imported":
-        from bgops.runner import imported
+        from bgops.planning import imported
 
         return imported.load(self.imports)
 

@@ -13,14 +13,14 @@ from bgops.cli.arguments import Target, connecting, json_flag
 from bgops.errors import InvalidOption
 
 if TYPE_CHECKING:
-    from bgops.api.check.findings import Finding
+    from bgops.check.findings import Finding
 
 
 class _ConfigFirst(click.Command):
     """Reports a config that does not load as a finding. Every other command refuses to start with one."""
 
     def invoke(self, ctx: click.Context) -> Any:
-        from bgops.api.check.findings import Finding, Level
+        from bgops.check.findings import Finding, Level
 
         try:
             config.load(ctx.params["path"])
@@ -34,8 +34,8 @@ class _ConfigFirst(click.Command):
 @connecting
 def check(target: Target, as_json: bool) -> int:
     """Find what would fail in every configured database, without changing anything."""
-    from bgops.api.check import survey
-    from bgops.api.check.findings import Finding, Level
+    from bgops.check import survey
+    from bgops.check.findings import Finding, Level
 
     # A module may print as it is imported, which must not end up among the results.
     with redirect_stdout(sys.stderr):
@@ -45,7 +45,7 @@ def check(target: Target, as_json: bool) -> int:
 
 def _print(findings: Sequence["Finding"], as_json: bool) -> int:
     """Returns the exit code."""
-    from bgops.api.check.findings import Level
+    from bgops.check.findings import Level
 
     is_ok = all(finding.level is not Level.FAILURE for finding in findings)
     if as_json:

@@ -13,10 +13,9 @@ from bgops.text import one_line, plural
 from bgops.units import format_duration, format_size
 
 if TYPE_CHECKING:
-    from bgops.api.dry_run.findings import Findings
+    from bgops.dry_run.findings import Change, Findings
     from bgops.planning.requests import Request, Script
-    from bgops.store.saved_tables import Change
-    from bgops.work.protocol import Code
+    from bgops.steps.protocol import Code
 
 _WIDEST_VALUE = 60
 _NOT_TAKEN_BACK = (
@@ -35,22 +34,23 @@ def dry_run(
     as_json: bool,
     several: bool,
 ) -> int:
-    from bgops.api.dry_run import run
+    from bgops.api import dry_run as run
 
     def try_in(database: Database) -> tuple["Findings", list[str]]:
         with connect(database, installed=False) as connection:
             prepared = retry_while_locked(
                 connection, lambda: run.prepare(connection, request, options, database), read_only=True
             )
-            return run.run(connection, prepared, database, code, sample), prepared.warnings
+            return run.run(connection, prepared, code, sample), prepared.warnings
 
     found = {database.name: try_in(database) for database in databases}
     output.warn(dict.fromkeys(warning for _, warnings in found.values() for warning in warnings))
     if as_json:
         whole = [_as_json(name, findings, sample) for name, (findings, _) in found.items()]
         output.say_json(whole if several else whole[0])
-    for name, (findings, _) in () if as_json else found.items():
-        output.say("\n\n".join(_sections(f" in {name}" * several, findings, sample)))
+    else:
+        for name, (findings, _) in found.items():
+            output.say("\n\n".join(_sections(f" in {name}" if several else "", findings, sample)))
     return output.NOT_DONE if any(findings.errors for findings, _ in found.values()) else 0
 
 

@@ -19,6 +19,7 @@ from bgops.cli.arguments import (
 )
 from bgops.config import Database
 from bgops.errors import DatabaseError
+from bgops.statuses import Status
 from bgops.text import one_line, with_database
 
 if TYPE_CHECKING:
@@ -57,7 +58,6 @@ def list_command(
 ) -> int:
     """List operations, with their progress and what they wait for."""
     from bgops.store import control, reports
-    from bgops.store.operations import Status
 
     wanted = [Status[status.upper()] for status in statuses]
 

@@ -16,9 +16,9 @@ from bgops.options import Options
 from bgops.text import one_line
 
 if TYPE_CHECKING:
+    from bgops.dry_run.findings import Branch
     from bgops.planning.plan import Plan
     from bgops.planning.requests import Request, Script
-    from bgops.planning.steps import Branch
 
 _MOST_LINES, _MOST_CHARACTERS = 8, 1200
 _COUNTING_SECONDS = 5.0
@@ -88,10 +88,10 @@ def _look(request: "Request | Script", options: Options, database: Database) -> 
 def _as_json(look: _Look) -> dict[str, Any]:
     """With several steps, the details are the first one's."""
     first, made = look.details[0], look.plans[0]
-    walker, span = made.step.walker, None if made.listing else made.span
+    compiled, span = made.compiled, made.compiled.span
     steps = [
         {
-            "statement": each.step.work.text,
+            "statement": each.step.text,
             "table": each.table.label,
             "method": each.step.method,
             "estimated_rows": each.rows,
@@ -105,8 +105,8 @@ def _as_json(look: _Look) -> dict[str, Any]:
         if all(each.step.method == made.step.method for each in look.plans)
         else None,
         "reason": made.compiled.reason,
-        "key": [column.name for column in walker.columns],
-        "index": walker.index or None,
+        "key": compiled.key,
+        "index": compiled.index,
         "bounds": span and {"first": span.low, "last": span.high},
         "estimated_rows": sum(each.rows for each in look.plans),
         "estimated_matches": first.matching,
@@ -127,9 +127,9 @@ def _sections(look: _Look, *, in_full: bool, qualified: bool) -> Iterator[str]:
             [
                 str(number),
                 each.table.label,
-                each.step.method,
+                each.step.method or "",
                 f"{each.rows:,}",
-                one_line(each.step.work.text, 80),
+                one_line(each.step.text, 80),
             ]
             for number, each in enumerate(look.plans, 1)
         )
@@ -150,9 +150,8 @@ def _summary(details: _Details) -> list[tuple[str, object]]:
 
     made, matching = details.plan, details.matching
     if details.outline and made.compiled.is_cascade:
-        made = dataclasses.replace(
-            made, rows=sum(each.rows or 0 for each in details.outline if each.action != "block")
-        )
+        rows = sum(each.rows or 0 for each in details.outline if each.action != "block")
+        made = dataclasses.replace(made, compiled=dataclasses.replace(made.compiled, rows=rows))
     size = made.pacing.batch_size
     sized = f"{size:,} rows" if size else f"{TYPICAL_BATCH:,} rows (the size is adjusted as it runs)"
     matches = (
@@ -162,8 +161,11 @@ def _summary(details: _Details) -> list[tuple[str, object]]:
         ("Table", made.table.label),
         ("Method", f"{made.step.method}, because {made.compiled.reason}"),
         ("Reads", made.compiled.reads),
-        ("Rows", made.span and f"about {made.rows:,} to {'stage' if made.listing else 'examine'}{matches}"),
-        ("Batches", made.span and f"about {made.batches:,} of {sized}"),
+        (
+            "Rows",
+            made.has_rows and f"about {made.rows:,} to {'stage' if made.listing else 'examine'}{matches}",
+        ),
+        ("Batches", made.has_rows and f"about {made.batches:,} of {sized}"),
         *(("Warning", warning) for warning in dict.fromkeys(made.warnings)),
     ]
 
@@ -195,12 +197,12 @@ def _workings(details: _Details) -> list[tuple[str, str]]:
     from bgops.db.keys import format_key
 
     made = details.plan
-    walker, span = made.step.walker, made.span
+    compiled, span = made.compiled, made.compiled.span
     bounds = f"{format_key(span.low)} to {format_key(span.high)}" if span else "none: no row is in range"
     return [
-        ("Key", walker.index and f"{format_key(walker.names)}, by the index {walker.index}"),
+        ("Key", f"{format_key(compiled.key)}, by the index {compiled.index}" if compiled.index else ""),
         ("Bounds", "" if made.listing else bounds),
-        ("Narrowed by", " AND ".join(walker.bounding)),
+        ("Narrowed by", " AND ".join(compiled.narrowed_by)),
         ("Staging SQL", made.listing or ""),
         ("Batch SQL", ";\n".join(text.strip() for text in made.first_batch)),
         ("EXPLAIN", "\n".join(details.explained)),

@@ -18,8 +18,8 @@ from bgops.options import SAFETY, Options, with_batch_time
 
 if TYPE_CHECKING:
     from bgops.db.session import Connection
+    from bgops.planning.imported import Imported
     from bgops.planning.queueing import Queued
-    from bgops.runner.imported import Imported
 
 
 _RUN_EXAMPLES = """\b

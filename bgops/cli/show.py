@@ -23,15 +23,16 @@ _MOST_BAD_ROWS = 100
 @connecting_to_several
 def show(target: Target, reference: str, as_json: bool) -> None:
     """Show one operation: its state, what it wrote, its bad keys and its history."""
-    from bgops.api.remainder import keys_left
+    from bgops.planning import kinds
     from bgops.store import jobs, operations, reports
 
     found = []
     for database, number in target.operations(reference):
         with connect(database) as connection:
             operation = reports.report(connection, number, database.name)
-            left = keys_left(connection, number) if operation.status in ("failed", "cancelled") else []
             record = operations.load(connection, number)
+            has_stopped = record.kind and operation.status in ("failed", "cancelled")
+            left = kinds.load(record).keys_left(connection) if has_stopped else []
             canary = jobs.canary_keys(connection, record) if record.paused_by == "canary" else []
             found.append((operation, reports.history(connection, number), left, canary))
     if as_json:

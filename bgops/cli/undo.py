@@ -19,8 +19,8 @@ from bgops.config import Database
 
 if TYPE_CHECKING:
     from bgops.db.session import Connection
+    from bgops.dry_run.findings import Change
     from bgops.planning.queueing import Queued
-    from bgops.store.saved_tables import Change
 
 _LINES_AT_ONCE = 200
 

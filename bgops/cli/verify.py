@@ -20,7 +20,7 @@ from bgops.text import plural
 @connecting
 def verify(target: Target, reference: str, where: str | None, as_json: bool, **given: Any) -> int:
     """Count the rows that still match an operation's filter. Exits 0 only if none do."""
-    from bgops.api import verify as verifier
+    from bgops.verify import steps as verifier
 
     pacing = options.pacing_texts(given)
     with (

@@ -1,11 +1,12 @@
 """Looks up the user's tables and indexes in the catalog."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from bgops.db.errors import is_permanent, with_hint
+from bgops.db.errors import as_refusal, is_permanent
 from bgops.db.keys import KeyColumn
-from bgops.db.session import Session
+from bgops.db.quoting import identifier, milliseconds, set_local
+from bgops.db.session import Row, Session
 from bgops.errors import DatabaseError, InvalidStatement
 
 
@@ -18,6 +19,10 @@ class Table:
     kind: str
     temporary: bool
     columns: Sequence[str]
+
+    @property
+    def sql_name(self) -> str:
+        return identifier(self.schema, self.name)
 
 
 @dataclass(frozen=True)
@@ -34,18 +39,23 @@ class Index:
 
 def find_table(session: Session, name: str) -> Table:
     """Looks up a table. `name` is SQL, so unquoted letters are folded to lower case."""
-    try:
+    with as_refusal(f"cannot look up the table {name}"):
         row = session.row("catalog.table", name=name)
-    except DatabaseError as error:
-        if not is_permanent(error):
-            raise
-        raise InvalidStatement(f"cannot look up the table {name}: {with_hint(error)}") from None
     if row is None:
         raise InvalidStatement(
             f"the table {name} does not exist in this database, or is not on the search_path; check the "
             "database, name the schema, and put a name with capitals in double quotes"
         )
     return Table(**row)
+
+
+def is_schema_dropped(session: Session, schema: str, tables: Mapping[int, str]) -> bool:
+    """`tables` has the names of some that it had, by OID. If one of those is still there, it was only renamed."""
+    return bool(
+        session.value(
+            "catalog.is_schema_dropped", schema=schema, oids=list(tables), names=list(tables.values())
+        )
+    )
 
 
 def require_walkable(table: Table) -> None:
@@ -69,6 +79,30 @@ def indexes(session: Session, table: Table, *, only: bool) -> list[Index]:
             ]
         found.append(Index(columns=columns, **row))
     return found
+
+
+def unique_key(
+    candidates: Iterable[Index], is_usable: Callable[[KeyColumn], bool] = lambda _: True
+) -> Index | None:
+    """The unique index that names a row best, of those whose columns are all usable."""
+    usable = [index for index in candidates if index.unique and all(map(is_usable, index.columns))]
+    return min(usable, key=rank, default=None)
+
+
+def rank(index: Index) -> tuple[bool, bool, int]:
+    return not index.primary, not index.unique, len(index.columns)
+
+
+def ask(session: Session, text: str, seconds: float) -> Row | None:
+    """For a question that can go unanswered. Returns None if it takes too long, or if the server rejects it."""
+    try:
+        with session.rolled_back():
+            session.run(set_local({"statement_timeout": milliseconds(seconds)}))
+            return next(iter(session.run(text).rows), None)
+    except DatabaseError as error:
+        if not is_permanent(error) and error.sqlstate != "57014":
+            raise
+        return None
 
 
 def estimated_rows(session: Session, select: str) -> int:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from enum import Enum, auto
 
-from bgops.errors import DatabaseError, InvalidStatement
+from bgops.errors import DatabaseError, Denied, InvalidStatement
 
 
 class ErrorKind(Enum):
@@ -85,11 +85,12 @@ def with_hint(error: DatabaseError) -> str:
 
 
 @contextmanager
-def as_refusal() -> Iterator[None]:
+def as_refusal(opening: str = "the server rejects the statement") -> Iterator[None]:
     """Reports an error in the user's statement as a refusal."""
     try:
         yield
     except DatabaseError as error:
         if not is_permanent(error):
             raise
-        raise InvalidStatement(f"the server rejects the statement: {with_hint(error)}") from None
+        refusal = Denied if classify(error) is ErrorKind.DENIED else InvalidStatement
+        raise refusal(f"{opening}: {with_hint(error)}") from None

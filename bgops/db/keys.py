@@ -33,6 +33,11 @@ class KeyColumn:
         """A column that no index describes."""
         return cls(name, type, False, nullable, None, True, _STRATEGIES, True, False, False)
 
+    @property
+    def ordering(self) -> tuple[object, ...]:
+        """What gives a stored value its meaning, and its place among the others."""
+        return self.name, self.type, self.collation, tuple(self.operators), self.descending
+
     def reference(self, qualifier: str) -> str:
         name = f"{qualifier}.{identifier(self.name)}"
         # A domain over an enum has no operators until it is cast.
@@ -57,6 +62,23 @@ class KeyColumn:
         if not self.default_order:
             direction = f"USING {self.operators[4 if down else 0]}"
         return f"{self.reference(qualifier)} {direction} NULLS {'FIRST' if self.nulls_first != backward else 'LAST'}"
+
+
+@dataclass(kw_only=True)
+class FromItem:
+    """A table as a statement names it."""
+
+    table: str
+    only: bool = False
+    alias: str | None = None
+
+    @property
+    def qualifier(self) -> str:
+        return self.alias or self.table
+
+    @property
+    def source(self) -> str:
+        return ("ONLY " if self.only else "") + self.table + (f" AS {self.alias}" if self.alias else "")
 
 
 @dataclass(frozen=True)
@@ -90,6 +112,5 @@ class RowName:
     table: str | None = None  # if it may not be the step's own
 
     def __str__(self) -> str:
-        return f"{format_key(self.columns)} = {format_key(self.key)}" + (
-            f" in {self.table}" if self.table else ""
-        )
+        name = f"{format_key(self.columns)} = {format_key(self.key)}"
+        return f"{name} in {self.table}" if self.table else name

@@ -5,6 +5,10 @@ from functools import cache
 from pathlib import Path
 
 from bgops.db.quoting import literal
+from bgops.statuses import JobStatus, Status
+
+# They are written as numbers, so the planner can match them to partial indexes.
+_STATUSES: dict[str, object] = {each.name: each.value for each in (*Status, *JobStatus)}
 
 
 def shipped(folder: str) -> Path:
@@ -24,4 +28,5 @@ def _file(name: str) -> dict[str, str]:
 def query(path: str, /, **values: object) -> str:
     """The text of the query `file.name`, with its values filled in."""
     file, name = path.split(".")
+    values = _STATUSES | values
     return re.sub(r"%\((\w+)\)s", lambda match: literal(values[match[1]]), _file(file)[name])

@@ -1,14 +1,11 @@
 """The settings that affect what a statement does. They are recorded at enqueue and applied to each batch."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from bgops.db.errors import is_permanent, with_hint
 from bgops.db.quoting import set_local
-from bgops.db.session import Session
+from bgops.db.session import BOOKKEEPING, Session
 from bgops.errors import DatabaseError, InvalidOption
-
-# Under these, every type prints in a form that reads back exactly, whatever the reader's settings.
-EXACT_TEXT = {"datestyle": "ISO", "intervalstyle": "iso_8601", "extra_float_digits": "3"}
 
 # These keep a query on its index. With stale statistics the planner may prefer to scan and sort the table.
 INDEX_ORDER = {"enable_seqscan": "off", "enable_bitmapscan": "off", "enable_sort": "off", "jit": "off"}
@@ -38,6 +35,11 @@ _RESERVED = {
     "transaction_isolation": _OWN,
     "transaction_read_only": _OWN,
 }
+
+
+def for_reading(settings: Mapping[str, str]) -> Mapping[str, object]:
+    """For a transaction that only reads a step's tables. It locks no rows, so it may wait for a lock."""
+    return {**settings, **BOOKKEEPING, "lock_timeout": 0}
 
 
 def record(session: Session, given: Iterable[tuple[str, str]]) -> dict[str, str]:

@@ -11,8 +11,8 @@ from bgops.adapters import callers
 from bgops.api import migrating
 from bgops.api.enqueue import EnqueueOptions, enqueue
 from bgops.django import project
-from bgops.runner import imported
-from bgops.work.handlers.definition import Handler
+from bgops.handlers.definition import Handler
+from bgops.planning import imported
 
 # The handlers that loaded migrations name, so that a later migration can run them.
 _named_handlers: dict[str, Handler[...]] = {}

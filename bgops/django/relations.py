@@ -6,8 +6,8 @@ from django.db import models
 from django.db.models import signals
 from django.db.models.deletion import get_candidate_relations_to_delete
 
+from bgops.cascade import following
 from bgops.errors import InvalidStatement
-from bgops.planning.cascade import following
 
 _ON_DELETE = {getattr(models, name): name for name in following.MODEL_ACTIONS}
 _WAY_OUT = "use a handler that calls QuerySet.delete()"

@@ -1,1 +1,1 @@
-"""Runs the batches of an operation that has a slot, and decides its status."""
+"""Works an operation that has a slot, and decides its status."""

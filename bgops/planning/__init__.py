@@ -1,1 +1,1 @@
-"""Compiles a request into a step that can be stored and run, or refuses it."""
+"""Turns a request into an operation's steps, and compiles each step again when it starts."""

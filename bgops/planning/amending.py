@@ -7,12 +7,13 @@ from bgops.config import Database
 from bgops.db.session import Session
 from bgops.errors import Conflict
 from bgops.options import Options
+from bgops.planning import kinds, repeats, storing
 from bgops.planning import plan as planning
-from bgops.planning import repeats, storing
 from bgops.planning.plan import Plan
 from bgops.planning.tuning import tune
+from bgops.statuses import Status
 from bgops.store import jobs, operations, steps
-from bgops.store.operations import Record, Status
+from bgops.store.operations import Record
 
 
 def amend(
@@ -24,15 +25,16 @@ def amend(
 ) -> Sequence[str]:
     """Returns warnings."""
     record = operations.load(session, operation)
-    if options.method not in ("auto", record.method):
+    fixed = kinds.load(record).fixed
+    if options.method not in ("auto", fixed.method, record.request.get("method")):
         raise Conflict(
-            f"this work is already operation {operation}, which has the method {record.method}, and --method cannot "
+            f"this work is already operation {operation}, which has the method {fixed.method}, and --method cannot "
             f"change that; leave out --method, or run bgops cancel {operation} and queue what is left with --again"
         )
-    given = [name.strip('"').replace('""', '"').lower() for name in options.key]
-    if given and given != [name.lower() for name in record.walker.get("given_key") or record.key_names]:
+    key = [column.name for column in fixed.key]
+    if options.key and _plain(options.key) not in (_plain(key), _plain(record.request.get("key", ()))):
         raise Conflict(
-            f"this work is already operation {operation}, which walks the key ({', '.join(record.key_names)}), and "
+            f"this work is already operation {operation}, which walks the key ({', '.join(key)}), and "
             f"--key cannot change that; leave out --key, or run bgops cancel {operation} and queue what is left"
         )
     if options.follow and sorted(set(options.follow)) != record.request.get("follow"):
@@ -54,10 +56,28 @@ def amend(
     settings = repeats.tuning_settings(options.set) | (
         {"row_security": "on"} if "row-security" in options.allow else {}
     )
+    allowed = record.request.get("allow", [])
+    request = {"allow": sorted({*allowed, *options.allow})} if set(options.allow) - set(allowed) else {}
     # A repeat that changes nothing must not lock the operation, as an application may commit it much later.
-    if after or (options.unordered and record.ordered) or not settings.items() <= record.settings.items():
-        operations.amend(session, record, settings=settings, ordered=not options.unordered, after_ids=after)
-    return [*warnings, *(tune(session, operation, options.pacing, database) if options.pacing else ())]
+    if (
+        after
+        or request
+        or (options.unordered and record.ordered)
+        or not settings.items() <= record.settings.items()
+    ):
+        operations.amend(
+            session,
+            record,
+            settings=settings,
+            request=request,
+            ordered=not options.unordered,
+            after_ids=after,
+        )
+    return [*warnings, *tune(session, operation, options.pacing, database)]
+
+
+def _plain(columns: Sequence[str]) -> list[str]:
+    return [name.strip('"').replace('""', '"').lower() for name in columns]
 
 
 def _require_can_follow(session: Session, record: Record, predecessors: Sequence[int]) -> None:
@@ -85,7 +105,7 @@ def _add_cascade(session: Session, record: Record, plans: Sequence[Plan], option
         return []
     way_out = f"run bgops cancel {record.id}, and queue it with --cascade and --again"
     if max(record.step_count, len(plans)) > 1 and steps.tables(session, record) != [
-        plan.full_name for plan in plans
+        plan.table.sql_name for plan in plans
     ]:
         raise Conflict(f"this work is already operation {record.id}, but other schemas match now; {way_out}")
     current = plans[record.step - 1]

@@ -1,49 +1,82 @@
-"""The one table from a stored kind and version to its class."""
+"""The one table of the kinds of step: the class that each is stored from, and how it is compiled again."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, TypeVar
+from importlib import import_module
+from typing import TYPE_CHECKING
 
-from bgops.errors import Conflict
-from bgops.planning.steps import Step
-from bgops.reconciler.sweep import SweepWork
+from bgops.cascade.step import CascadeStep
+from bgops.db.quoting import identifier
+from bgops.db.session import Session
+from bgops.handlers.step import HandlerStep
+from bgops.options import Options
+from bgops.ranges.statement import RangeStatement
+from bgops.reconciler.sweep import SweepStep
+from bgops.staging.statement import StagedStatement
+from bgops.steps.protocol import Fixed, Step
 from bgops.store.operations import Record
-from bgops.stored import Versioned
-from bgops.walkers.cascade import CascadeWalker
-from bgops.walkers.key_ranges import KeyWalker
-from bgops.walkers.protocol import Walker
-from bgops.walkers.saved import SavedWalker
-from bgops.walkers.staged import StagedWalker
-from bgops.walkers.whole_table import WholeTableWalker
-from bgops.work.cascade.work import CascadeWork
-from bgops.work.handlers.work import HandlerWork
-from bgops.work.protocol import Work
-from bgops.work.restore.work import RestoreWork
-from bgops.work.staged import StagedWork
-from bgops.work.statement import StatementWork
+from bgops.stored import from_fields, to_fields
+from bgops.undo.step import UndoStep
 
-T = TypeVar("T", bound=Versioned)
+if TYPE_CHECKING:
+    from bgops.analysis.compiled import Compiled
 
-WALKERS: list[type[Walker]] = [KeyWalker, StagedWalker, CascadeWalker, SavedWalker, WholeTableWalker]
-WORKS: list[type[Work]] = [StatementWork, StagedWork, CascadeWork, RestoreWork, HandlerWork, SweepWork]
+# Each module has a function `again`. They are imported only when needed, because the parser is slow to load. An undo
+# has none, as each of its batches looks at the catalog.
+KINDS: dict[type[Step], str | None] = {
+    RangeStatement: "bgops.planning.statements",
+    StagedStatement: "bgops.planning.statements",
+    CascadeStep: "bgops.planning.statements",
+    HandlerStep: "bgops.handlers.compiling",
+    SweepStep: "bgops.reconciler.compiling",
+    UndoStep: None,
+}
 
 
-class UnknownKind(Conflict):
-    """A newer version of bgops stored the operation."""
+def load(record: Record) -> Step:
+    (cls,) = (each for each in KINDS if each.kind == record.kind)
+    step = from_fields(cls, {**record.definition, "text": record.statement})
+    step.record = record
+    return step
 
 
-def load_step(record: Record) -> Step:
-    walker, work = load_walker(record.walker), _load(WORKS, record.work, "work")
-    walker.open(record)
-    return Step(walker, work, record.relation, record.family, method=record.method)
+def store(
+    session: Session,
+    operation: int,
+    number: int,
+    step: Step,
+    *,
+    table_name: str,
+    is_compiled: bool,
+    table: tuple[str, str] | None = None,
+    family: Sequence[int] = (),
+    schema: str | None = None,
+    settings: Mapping[str, str] | None = None,
+    later_rows: int = 0,
+) -> None:
+    """Adds a step, or replaces the one that has its number. Unless `is_compiled`, it is compiled when it starts."""
+    definition = to_fields(step)
+    session.rows(
+        "steps.store",
+        id=operation,
+        number=number,
+        kind=step.kind,
+        statement=definition.pop("text"),
+        definition=definition,
+        method=step.method,
+        is_ordered=step.is_ordered,
+        relations=[mention.oid for mention in step.dependencies.mentions],
+        is_compiled=is_compiled,
+        table_name=table_name,
+        full_name=table and identifier(*table),
+        family=family,
+        schema=schema,
+        settings=settings or {},
+        later_rows=later_rows,
+    )
 
 
-def load_walker(stored: Mapping[str, Any]) -> Walker:
-    return _load(WALKERS, stored, "walker")
-
-
-def _load(classes: Sequence[type[T]], stored: Mapping[str, Any], what: str) -> T:
-    kind, version = stored["kind"], stored["version"]
-    for cls in classes:
-        if (cls.kind, cls.version) == (kind, version):
-            return cls.from_json(stored)
-    raise UnknownKind(f"this bgops is too old for the {what} {kind!r}, version {version}; upgrade bgops")
+def compile_again(session: Session, step: Step, options: Options, fixed: Fixed | None) -> "Compiled":
+    module = KINDS[type(step)]
+    assert module, "a step that depends on no table is never out of date"
+    compiled: Compiled = import_module(module).again(session, step, options, fixed)
+    return compiled

@@ -1,11 +1,8 @@
 """When listing the matching keys once is cheaper than walking the key's index."""
 
-from bgops.db.errors import is_permanent
-from bgops.db.quoting import set_local
-from bgops.db.session import Row
-from bgops.errors import DatabaseError
-from bgops.planning.analysis import Analysis
-from bgops.planning.ranges import Ranged
+from bgops.analysis.analysis import Analysis
+from bgops.db.catalog import ask
+from bgops.ranges.compiling import Ranged
 from bgops.statement import rewriting
 
 # A smaller walk is quick whatever its shape.
@@ -16,6 +13,8 @@ _MOST_TIES = 5000
 _MANY_PARTITIONS = 50
 # A scan of more than this holds its snapshot for too long to be worth it for rare matches alone.
 _LARGEST_SCAN = 4 * 1024**3
+# These questions only affect speed, so if one goes unanswered, the usual method is used.
+_ASKING_SECONDS = 2.0
 
 
 def find(analysis: Analysis, ranged: Ranged) -> str | None:
@@ -54,22 +53,27 @@ def _is_rare(analysis: Analysis, ranged: Ranged) -> bool:
     """This goes by a sample. The planner takes a column that was just added, and is all NULL, to be rarely NULL."""
     facts = analysis.facts
     terms = [
-        f"({facts.shape.source.text(*span)})"
-        for term, span in facts.shape.terms.items()
+        text
+        for term, text in analysis.terms.items()
         if rewriting.reads_only_walked_row(facts, term) and not facts.calls(term, "volatile")
     ]
     if not terms:
         return False
     matching = " AND ".join(terms)
-    row = _ask(
-        analysis,
+    row = ask(
+        analysis.session,
         f"SELECT count(*) AS rows, count(*) FILTER (WHERE {matching}) AS matches FROM {_sample(analysis, ranged)}",
+        _ASKING_SECONDS,
     )
     if not row or row["rows"] < 1000 or row["matches"] >= _RARE * row["rows"]:
         return False
     if analysis.extent["bytes"] <= _LARGEST_SCAN:
         return True
-    plan = _ask(analysis, f"EXPLAIN (FORMAT JSON) SELECT FROM {ranged.walker.source} WHERE {matching}")
+    plan = ask(
+        analysis.session,
+        f"EXPLAIN (FORMAT JSON) SELECT FROM {ranged.walker.source} WHERE {matching}",
+        _ASKING_SECONDS,
+    )
     return bool(plan and plan["QUERY PLAN"][0]["Plan"]["Total Cost"] < _LARGEST_SCAN / 8192)
 
 
@@ -83,11 +87,12 @@ def _large_ties(analysis: Analysis, ranged: Ranged) -> int | None:
         f"{reference} {column.operators[2]} bgops_common.k{n}"
         for n, (reference, column) in enumerate(zip(references, walker.columns, strict=True))
     )
-    row = _ask(
-        analysis,
+    row = ask(
+        analysis.session,
         f"SELECT (SELECT count(*) FROM (SELECT FROM {walker.source} WHERE {same} LIMIT {most + 1}) AS tied) AS ties "
         f"FROM (SELECT {selected} FROM {_sample(analysis, ranged)} WHERE {within} "
         f"GROUP BY {', '.join(references)} ORDER BY count(*) DESC LIMIT 1) AS bgops_common",
+        _ASKING_SECONDS,
     )
     return most if row and row["ties"] > most else None
 
@@ -96,16 +101,3 @@ def _sample(analysis: Analysis, ranged: Ranged) -> str:
     """The seed is fixed, so that `plan` and `run` agree."""
     percent = min(100 * _SAMPLED_PAGES * 8192 / max(analysis.extent["bytes"], 1), 100)
     return f"{ranged.walker.source} TABLESAMPLE SYSTEM ({percent:.10f}) REPEATABLE (0)"
-
-
-def _ask(analysis: Analysis, text: str) -> Row | None:
-    """A question whose answer only affects speed. If it fails, the usual method is used."""
-    session = analysis.session
-    try:
-        with session.rolled_back():
-            session.run(set_local({"statement_timeout": "2s"}))
-            return next(iter(session.run(text).rows), None)
-    except DatabaseError as error:
-        if not is_permanent(error) and error.sqlstate != "57014":
-            raise
-        return None

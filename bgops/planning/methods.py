@@ -4,12 +4,15 @@ from collections import Counter
 from contextlib import suppress
 from dataclasses import replace
 
-from bgops.db.catalog import Index, estimated_rows, require_walkable
+from bgops.analysis import costs, guards, keys
+from bgops.analysis.analysis import Analysis
+from bgops.analysis.compiled import Compiled
+from bgops.db.catalog import Index, require_walkable
 from bgops.errors import InvalidStatement
-from bgops.planning import costs, guards, keys, list_reasons, lists, ranges, snapshots
-from bgops.planning.analysis import Analysis
-from bgops.planning.ranges import Ranged
-from bgops.planning.steps import Compiled
+from bgops.planning import list_reasons
+from bgops.ranges import compiling as ranges
+from bgops.ranges.compiling import Ranged
+from bgops.staging import lists, snapshots
 from bgops.statement import ordering, rewriting, self_reads, tree
 
 GIVEN = "it was given with --method"
@@ -21,6 +24,12 @@ def compile_marked(analysis: Analysis) -> Compiled:
     require_walkable(facts.table)
     analysis.flow.check()
     guards.require_filter(facts, options)
+    if analysis.fixed and analysis.fixed.method == "snapshot" and analysis.fixed.stages_again:
+        # It was moved to a snapshot for its cost, and its last round still runs the statement as written.
+        guards.require_no_self_read(self_reads.find(analysis.session, facts), options)
+        return snapshots.compile_snapshot(
+            analysis, GIVEN, moved_from=keys.key_walker(analysis, keys.choose_key(analysis))
+        )
     if options.method == "snapshot":
         return snapshots.compile_snapshot(analysis, GIVEN)
     # Whoever writes :batch, or allows a self-read, is asking for fresh values in each batch.
@@ -85,7 +94,7 @@ def _for_long_list(analysis: Analysis, key: Index) -> Compiled | None:
         return None
     if (identifying := keys.identifying_key(analysis)) is None:
         return None
-    walker = keys.key_walker(analysis, key).for_verifying(is_filtered=False)
+    walker = keys.key_walker(analysis, key).unfiltered()
     reason = "its long list of keys would otherwise be sent and planned in every batch"
     return lists.compile_list(analysis, identifying, walker, reason)
 
@@ -100,10 +109,9 @@ def _better_as_list(analysis: Analysis, ranged: Ranged, is_linear: bool) -> Comp
     listed = lists.compile_list(
         analysis, key, ranged.walker, reason or "only a few rows join to the other tables"
     )
-    step, matches = listed.step, estimated_rows(analysis.session, str(listed.matching))
-    sql = step.work.sql(step.walker, step.walker.probe_condition())
+    (sql,) = listed.first_batch(1)
     reads = costs.fixed_reads(analysis.session, sql, tree.visible_name(facts.walked), 1000)
-    return listed if ranges.is_linear(reads, matches, analysis.options.batch_size) else None
+    return listed if ranges.is_linear(reads, listed.rows, analysis.options.batch_size) else None
 
 
 def _without_walkable_key(analysis: Analysis, error: InvalidStatement) -> Compiled:
@@ -112,10 +120,11 @@ def _without_walkable_key(analysis: Analysis, error: InvalidStatement) -> Compil
         can_snapshot = snapshots.can_split(analysis) and not set(analysis.changed_columns) & {
             name for index in analysis.facts.indexes if index.unique for name in index.names
         }
-        way_out = (
-            ". If nothing else writes to these rows meanwhile, --method snapshot can run it" * can_snapshot
-        )
-        raise InvalidStatement(f"{error}{way_out}")
+        if can_snapshot:
+            raise InvalidStatement(
+                f"{error}. If nothing else writes to these rows meanwhile, --method snapshot can run it"
+            )
+        raise error
     ordering.require_order_is_kept(analysis.session, analysis.facts, analysis.flow, None)
     reason = (
         "only the partitions have keys"

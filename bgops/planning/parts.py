@@ -4,15 +4,16 @@ import json
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from fnmatch import fnmatchcase
 
 from bgops.db.quoting import identifier, set_local
 from bgops.db.session import Session
-from bgops.errors import InvalidOption, InvalidStatement, Refused
+from bgops.errors import InvalidStatement, Refused
 from bgops.options import Options
+from bgops.planning import schemas
 from bgops.planning.requests import Request, Script, Statement, Subject
 from bgops.statement import scripts
 from bgops.store import steps
+from bgops.text import some
 
 
 @dataclass(frozen=True)
@@ -44,13 +45,11 @@ def of(session: Session, request: Request | Script, options: Options) -> list[Pa
     parts = list(_statements(request))
     if options.schemas is None:
         return parts
-    schemas = [name for name in session.value("catalog.schemas") if fnmatchcase(name, options.schemas)]
-    if not schemas:
-        raise InvalidOption(
-            f"--schemas {options.schemas} matches no schema; write a pattern such as 'tenant_*', in quotes so that the "
-            "shell leaves it alone"
-        )
-    return [replace(part, schema=schema) for schema in schemas for part in parts]
+    return [
+        replace(part, schema=schema)
+        for schema in schemas.matching(session, options.schemas)
+        for part in parts
+    ]
 
 
 def _statements(request: Request | Script) -> Iterator[Part]:
@@ -81,10 +80,9 @@ def left_out(session: Session, parts: Sequence[Part], operation: int) -> list[st
     late = list(dict.fromkeys(str(part.schema) for part in parts if part.schema not in covered))
     if not late:
         return []
-    names = ", ".join(late[:5]) + f" and {len(late) - 5:,} more" * (len(late) > 5)
     warning = (
-        f"operation {operation} does not cover {names}, which did not exist when it was queued; queue the work again "
-        "with a --schemas that matches only what is left out"
+        f"operation {operation} does not cover {some(late)}, which did not exist when it was queued; queue the work "
+        "again with a --schemas that matches only what is left out"
     )
     return [warning]
 
@@ -95,7 +93,7 @@ def subject(session: Session, parts: Sequence[Part], shared: Mapping[str, str], 
     for part in parts:
         if part.schema == parts[0].schema:
             with part.entered(session, shared):
-                found.append(part.request.locate(session, options))
+                found.append(part.request.locate(session, options, part.schema))
     first = found[0]
     if len(found) == 1 and options.schemas is None:
         return first

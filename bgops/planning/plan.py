@@ -2,22 +2,23 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
+from bgops.analysis.compiled import Compiled
+from bgops.batches.step import BatchedStep
 from bgops.config import Database
 from bgops.db import settings as batch_settings
-from bgops.db.catalog import Table, estimated_rows, find_table
+from bgops.db.catalog import Table, estimated_rows
 from bgops.db.errors import as_refusal
-from bgops.db.keys import Range
 from bgops.db.quoting import identifier
 from bgops.db.session import Session
-from bgops.errors import InvalidOption, InvalidStatement
+from bgops.errors import InvalidOption
 from bgops.options import Options, Pacing
 from bgops.pacing import pacer
 from bgops.pacing.protocol import Review
+from bgops.planning import schemas
 from bgops.planning.parts import Part
 from bgops.planning.requests import Subject
-from bgops.planning.steps import Compiled, Step
 from bgops.statement import warnings
 
 # The size of the batch that is shown and explained, unless --batch-size gives one.
@@ -32,18 +33,20 @@ class Plan:
     settings: Mapping[str, str]  # those that it has beyond the operation's
     schema: str | None
     pacing: Pacing
-    span: Range | None
-    rows: int
     first_batch: list[str]
     warnings: list[str]
 
     @property
-    def step(self) -> Step:
+    def step(self) -> BatchedStep:
         return self.compiled.step
 
     @property
-    def full_name(self) -> str:
-        return identifier(self.table.schema, self.table.name)
+    def rows(self) -> int:
+        return self.compiled.rows
+
+    @property
+    def has_rows(self) -> bool:
+        return bool(self.listing or self.compiled.span)
 
     @property
     def listing(self) -> str | None:
@@ -68,14 +71,19 @@ def make_all(
     options: Options,
     database: Database,
     whole: Subject | None = None,
+    *,
+    shows_rows: bool = False,
 ) -> list[Plan]:
     """A plan for each part. `whole` is what `parts.subject` gave, if it was asked."""
-    plans = []
+    plans, pacing = [], pacer.effective({}, database.defaults, options.pacing)
     for part in parts:
         with part.entered(session, shared):
             is_located = whole and len(parts) == 1 and part.schema is None
-            subject = whole if whole and is_located else part.request.locate(session, options)
-            plans.append(_in_schema(_make(session, subject, part, shared, options, database)))
+            subject = whole if whole and is_located else part.request.locate(session, options, part.schema)
+            compiled = subject.compile(shows_rows)
+            plans.append(_make(session, subject, compiled, part, part.settings(shared), pacing, database))
+    if options.schemas:
+        _require_schemas_alike(session, plans, options.schemas)
     if options.cascade and not any(plan.compiled.deletes for plan in plans):
         raise InvalidOption(
             f"{'--follow' if options.follow else '--cascade'} is only for a DELETE; leave it out"
@@ -100,58 +108,44 @@ def warnings_of(plans: Sequence[Plan]) -> list[str]:
     return list(dict.fromkeys(found))
 
 
-def _in_schema(plan: Plan) -> Plan:
-    """Without their schemas, the tables of all steps would have the same names."""
-    if plan.schema is None:
-        return plan
-    targets = plan.compiled.targets or [plan.table]
-    for table in targets:
-        if table.schema != plan.schema:
-            raise InvalidStatement(
-                f"it would write {table.schema}.{table.name}, which is not in that schema, and would do so again for "
-                "other schemas; name the table without a schema, and narrow --schemas to the schemas that have it"
-            )
-    names = plan.step.work.tables
-    must_exist = [identifier(table.schema, table.name) for table in targets]
-    work = replace(plan.step.work, tables={name: name for name in names.values()}, must_exist=must_exist)
-    table = replace(plan.table, label=names.get(plan.table.label, plan.table.label))
-    return replace(plan, table=table, compiled=replace(plan.compiled, step=replace(plan.step, work=work)))
-
-
 def _make(
     session: Session,
     subject: Subject,
+    compiled: Compiled,
     part: Part,
-    shared: Mapping[str, str],
-    options: Options,
+    settings: Mapping[str, str],
+    pacing: Pacing,
     database: Database,
 ) -> Plan:
-    compiled, table = subject.compile(), subject.table
-    step, pacing = compiled.step, pacer.effective({}, database.defaults, options.pacing)
-    if step.relation != table.oid:
-        table = find_table(session, step.walker.table)
+    # A sweep walks one table, but goes by the name of the one that it checks.
+    is_own = compiled.table.oid == subject.table.oid and part.schema is None
+    table = subject.table if is_own else compiled.table
     found = [*compiled.warnings, *pacer.review(Review(session, pacing, database, table.oid, table.label))]
     with as_refusal():
-        span = step.walker.bounds(session)
-        rows = step.walker.estimate(session, span, step.family) if span else 0
-        first_batch = []
-        if span and not compiled.is_cascade:
-            # The planner rightly scans a small table for a large share of its rows, which deserves no warning.
-            size = min(pacing.batch_size or TYPICAL_BATCH, TYPICAL_BATCH, max(rows // 100, 10))
-            first_batch = _batch_sql(session, compiled, span, size)
-            for text in first_batch if compiled.is_linear else ():
-                found += warnings.whole_scans(session, text, compiled.unindexed)
-            if size < (pacing.batch_size or 0):
-                first_batch = _batch_sql(session, compiled, span, min(pacing.batch_size or 0, _LARGEST_SHOWN))
-    settings = part.settings(shared)
-    return Plan(table, compiled, settings, part.schema, pacing, span, rows, first_batch, found)
+        # The planner rightly scans a small table for a large share of its rows, which deserves no warning.
+        size = min(pacing.batch_size or TYPICAL_BATCH, TYPICAL_BATCH, max(compiled.rows // 100, 10))
+        first_batch = compiled.first_batch(size)
+        if compiled.is_linear:
+            found += [
+                each
+                for text in first_batch
+                for each in warnings.whole_scans(session, text, compiled.unindexed)
+            ]
+        if size < (pacing.batch_size or 0):
+            first_batch = compiled.first_batch(min(pacing.batch_size or 0, _LARGEST_SHOWN))
+    return Plan(table, compiled, settings, part.schema, pacing, first_batch, found)
 
 
-def _batch_sql(session: Session, compiled: Compiled, span: Range, rows: int) -> list[str]:
-    """What saves the rows is left out, as it is long, and needs bgops to be installed."""
-    step, work = compiled.step, compiled.without_saving or compiled.step.work
-    conditions, first = step.walker.example(session, span, rows)
-    return [work.sql(step.walker, condition, first) for condition in conditions]
+def _require_schemas_alike(session: Session, plans: Sequence[Plan], pattern: str) -> None:
+    dependencies = [plan.step.dependencies for plan in plans]
+    tables = {
+        each.relname
+        for found in dependencies
+        for each in found.mentions
+        if each.name == identifier(each.relname)
+    }
+    functions = {name for plan in plans for name in plan.compiled.functions}
+    schemas.require_alike(session, schemas.matching(session, pattern), tables, functions)
 
 
 def explain(session: Session, plan: Plan) -> list[str]:
@@ -166,4 +160,6 @@ def explain(session: Session, plan: Plan) -> list[str]:
 def matching_rows(session: Session, plan: Plan) -> int | None:
     """The planner's guess at the rows that the filter matches."""
     matching = plan.compiled.matching
-    return None if matching is None else estimated_rows(session, matching) if plan.span else 0
+    if matching is None:
+        return None
+    return estimated_rows(session, matching) if plan.has_rows else 0

@@ -10,9 +10,9 @@ from bgops.db.session import Session
 from bgops.errors import Conflict
 from bgops.options import Options
 from bgops.planning.requests import Subject
+from bgops.statuses import Status
 from bgops.store import identities
 from bgops.store.identities import Earlier, Identity
-from bgops.store.operations import Status
 
 # These settings change how fast a statement runs, or what is logged, but not what it does.
 _TUNING = re.compile(

@@ -4,18 +4,16 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+from bgops.analysis.compiled import Compiled
 from bgops.db.catalog import Table, find_table
-from bgops.db.quoting import identifier
 from bgops.db.session import Session
 from bgops.errors import InvalidStatement
+from bgops.handlers.compiling import HandlerCall
+from bgops.handlers.definition import Handler, stored_arguments
 from bgops.options import Options
+from bgops.planning import schemas
 from bgops.planning.statements import compile_statement
-from bgops.planning.steps import Compiled
-from bgops.planning.tables import compile_table_walk
 from bgops.statement.locate import locate
-from bgops.work.handlers.definition import Handler, stored_arguments
-from bgops.work.handlers.work import HandlerWork
-from bgops.work.protocol import Recheck
 
 # For each bulk marking: the columns that it needs, what it sets, and which rows.
 MARKINGS = {
@@ -34,11 +32,11 @@ class Subject:
 
     table: Table
     fingerprint: str
-    compile: Callable[[], Compiled]
+    compile: Callable[[bool], Compiled]  # it is told whether the step is to show its rows, for a dry run
 
 
 class Request(Protocol):
-    def locate(self, session: Session, options: Options) -> Subject: ...
+    def locate(self, session: Session, options: Options, schema: str | None) -> Subject: ...
 
 
 @dataclass(frozen=True)
@@ -47,15 +45,22 @@ class Statement:
     lasting: str | None = None  # the text that a repeat is recognised by, if part of `text` differs each time
     is_in_script: bool = False
 
-    def locate(self, session: Session, options: Options) -> Subject:
+    def locate(self, session: Session, options: Options, schema: str | None) -> Subject:
         located = same = locate(session, self.text, options.table)
         if self.lasting not in (None, self.text):
             same = locate(session, self.lasting or "", options.table)
-        return Subject(
-            located.table,
-            same.fingerprint,
-            lambda: compile_statement(session, located, options, is_in_script=self.is_in_script),
-        )
+
+        def compile_it(shows_rows: bool) -> Compiled:
+            return compile_statement(
+                session,
+                located,
+                options,
+                schema=schema,
+                is_in_script=self.is_in_script,
+                shows_rows=shows_rows,
+            )
+
+        return Subject(located.table, same.fingerprint, compile_it)
 
 
 @dataclass(frozen=True)
@@ -70,21 +75,17 @@ class Call:
     handler: Handler[...]
     arguments: Mapping[str, Any]
 
-    def locate(self, session: Session, options: Options) -> Subject:
-        name, arguments = self.handler.name, stored_arguments(self.handler, self.arguments)
-        table = find_table(session, self.handler.table)
+    def locate(self, session: Session, options: Options, schema: str | None) -> Subject:
+        handler, arguments = self.handler, stored_arguments(self.handler, self.arguments)
+        table = find_table(session, handler.table)
         shown = ", ".join(f"{key}={value!r}" for key, value in self.arguments.items())
+        call = HandlerCall(f"{handler.name}({shown})", handler.name, arguments, table.sql_name, handler.where)
 
-        def work(condition: str, recheck: Recheck | None) -> HandlerWork:
-            return HandlerWork(
-                text=f"{name}({shown})", requires=name, arguments=arguments, filter=condition, recheck=recheck
-            )
+        def compile_it(_: bool) -> Compiled:
+            schemas.require_within(table, schema)
+            return call.compile(session, options)
 
-        return Subject(
-            table,
-            f"{name} {arguments}",
-            lambda: compile_table_walk(session, table, self.handler.where, options, work),
-        )
+        return Subject(table, f"{handler.name} {arguments}", compile_it)
 
 
 @dataclass(frozen=True)
@@ -94,7 +95,7 @@ class Marking:
     kind: str
     table: str
 
-    def locate(self, session: Session, options: Options) -> Subject:
+    def locate(self, session: Session, options: Options, schema: str | None) -> Subject:
         table = find_table(session, self.table)
         columns, change, condition = MARKINGS[self.kind]
         if missing := [column for column in columns if column not in table.columns]:
@@ -102,5 +103,5 @@ class Marking:
                 f"{table.label} has no column {' or '.join(missing)}; {self.kind} works on a table "
                 f"with {' and '.join(columns)}"
             )
-        text = f"UPDATE {identifier(table.schema, table.name)} SET {change} WHERE {condition}"
-        return Statement(text).locate(session, options)
+        text = f"UPDATE {table.sql_name} SET {change} WHERE {condition}"
+        return Statement(text).locate(session, options, schema)

@@ -2,38 +2,58 @@
 
 from dataclasses import replace
 
+from bgops.analysis import saved_tables
+from bgops.analysis.analysis import Analysis
+from bgops.analysis.compiled import Compiled
+from bgops.analysis.dependencies import Recorder
+from bgops.cascade import compiling
 from bgops.db.session import Session
 from bgops.options import Options
-from bgops.planning import copies, methods, saving
-from bgops.planning.analysis import Analysis
-from bgops.planning.cascade import compiling, native
-from bgops.planning.steps import Compiled
-from bgops.statement.locate import Located
+from bgops.planning import copies, deletes, methods, schemas
+from bgops.statement.locate import Located, locate
+from bgops.steps.protocol import Fixed, Step
 
 
 def compile_statement(
-    session: Session, located: Located, options: Options, *, is_in_script: bool = False
+    session: Session,
+    located: Located,
+    options: Options,
+    *,
+    schema: str | None,
+    is_in_script: bool,
+    shows_rows: bool = False,
+    fixed: Fixed | None = None,
 ) -> Compiled:
-    analysis = replace(
-        Analysis.of(session, located.text, located.shape, located.walked, options), is_in_script=is_in_script
-    )
+    recorder = Recorder(session)
+    recorder.find_all(located.shape)
+    analysis = Analysis.of(session, located.text, located.shape, located.walked, options)
+    analysis = replace(analysis, is_in_script=is_in_script, shows_rows=shows_rows, fixed=fixed)
     facts = analysis.facts
-    deletes = any(write.tag == "DeleteStmt" for write in facts.shape.writes)
-    compiled = compiling.compile_cascade(analysis) if options.cascade and deletes else None
-    plain = replace(
-        compiled or _compile(analysis),
-        deletes=deletes,
-        filter=analysis.matching,
-        targets=[facts.tables[write.relation] for write in facts.shape.writes],
+    recorder.watch_reach(facts, analysis.written)
+    for table in [facts.tables[write.relation] for write in facts.shape.writes] or [facts.table]:
+        schemas.require_within(table, schema)
+    is_delete = any(write.tag == "DeleteStmt" for write in facts.shape.writes)
+    compiled = compiling.compile_cascade(analysis, recorder) if options.cascade and is_delete else None
+    compiled = compiled or _without_cascade(analysis)
+    compiled.step.dependencies = recorder.dependencies(facts)
+    return replace(compiled, deletes=is_delete)
+
+
+def again(session: Session, step: Step, options: Options, fixed: Fixed | None) -> Compiled:
+    located, record = locate(session, step.text, options.table), step.record
+    return compile_statement(
+        session, located, options, schema=record.schema, is_in_script=record.step_count > 1, fixed=fixed
     )
-    compiled = saving.for_undo(analysis, plain) if options.keep_undo else plain
-    return replace(compiled, for_dry_run=lambda: saving.for_dry_run(analysis, plain))
 
 
-def _compile(analysis: Analysis) -> Compiled:
-    found = analysis.facts.shape
+def _without_cascade(analysis: Analysis) -> Compiled:
+    found, options = analysis.facts.shape, analysis.options
+    if fixed := analysis.fixed:
+        options = replace(options, method=fixed.method or "auto", table=fixed.table)
+    analysis = replace(analysis, options=options)
+    analysis = replace(analysis, capture=saved_tables.of_statement(analysis))
     if not found.marker:
         return copies.compile_copy(analysis)
     if found.scope.tag == "DeleteStmt" and found.scope.relation is analysis.facts.walked:
-        return native.compile_delete(analysis)
+        return deletes.compile_delete(analysis)
     return methods.compile_marked(analysis)

@@ -2,8 +2,9 @@
 
 from dataclasses import dataclass, replace
 
+from bgops.analysis.compiled import Compiled
 from bgops.config import Database
-from bgops.db.catalog import find_table, indexes
+from bgops.db.catalog import find_table
 from bgops.db.quoting import identifier, set_local
 from bgops.db.session import Session
 from bgops.errors import InvalidOption
@@ -11,12 +12,11 @@ from bgops.options import Options
 from bgops.planning import queueing
 from bgops.planning.queueing import Queued
 from bgops.planning.requests import Subject
-from bgops.planning.steps import Compiled
-from bgops.planning.tables import compile_table_walk
+from bgops.reconciler.compiling import compile_sweep
 from bgops.reconciler.definition import Reconciler, spec_of
 from bgops.reconciler.fitting import fit
 from bgops.reconciler.spec import ReconcilerSpec
-from bgops.reconciler.sweep import NO_REPLICA, SweepWork
+from bgops.reconciler.sweep import NO_REPLICA
 from bgops.store import marks, operations
 
 # A sweep's batch locks no rows, and a recursive query has a high cost to start with.
@@ -27,7 +27,7 @@ _BATCH_TIME = "250ms"
 class Sweep:
     reconciler: ReconcilerSpec
 
-    def locate(self, session: Session, options: Options) -> Subject:
+    def locate(self, session: Session, options: Options, schema: str | None) -> Subject:
         reconciler = self.reconciler
         session.run(set_local({"row_security": "off"}))
         derived = fit(session, reconciler).table
@@ -36,30 +36,23 @@ class Sweep:
         if column not in owner.columns:
             raise InvalidOption(f"{owner.label} has no column {column}; correct the reconciler's sweep=")
 
-        def compile_sweep() -> Compiled:
-            session.run(set_local({"row_security": "off"}))
-            key = identifier(column)
-            if not any(index.names[0] == column for index in indexes(session, owner, only=False)):
-                raise InvalidOption(
-                    f"a sweep walks {owner.label}.{column}, and no B-tree index begins with that; "
-                    "create one, or name another owner with the reconciler's sweep="
-                )
-            work = SweepWork(text=f"sweep of {reconciler.name}", requires=reconciler.target)
-            keyed = replace(options, key=(key,), allow=(*options.allow, "foreign-table"))
-            compiled = compile_table_walk(session, owner, f"{key} IS NOT NULL", keyed, lambda *_: work)
-            # It only reads the walked table, so it has no writes to count.
-            return replace(compiled, step=replace(compiled.step, work=work), warnings=[])
+        def compile_it(_: bool) -> Compiled:
+            text = f"sweep of {reconciler.name}"
+            return compile_sweep(session, text, reconciler.target, owner.sql_name, column, options)
 
-        return Subject(replace(owner, label=derived.label), reconciler.name, compile_sweep)
+        return Subject(replace(owner, label=derived.label), reconciler.name, compile_it)
 
 
-def enqueue(session: Session, reconciler: Reconciler, options: Options, database: Database) -> Queued:
+def options_for(options: Options) -> Options:
     if options.after:
         raise InvalidOption("a sweep cannot wait for another operation; leave out after")
     if options.schemas:
         raise InvalidOption("a sweep has the one table of its reconciler; leave out schemas")
-    options = replace(options, unordered=True, pacing={"batch_time": _BATCH_TIME, **options.pacing})
-    spec = spec_of(reconciler)
+    return replace(options, unordered=True, pacing={"batch_time": _BATCH_TIME, **options.pacing})
+
+
+def enqueue(session: Session, reconciler: Reconciler, options: Options, database: Database) -> Queued:
+    options, spec = options_for(options), spec_of(reconciler)
     with session.atomic():
         queued = queueing.enqueue(session, Sweep(spec), options, database, remember=False)
         # With no owners there is no range to walk, and whatever the table holds is left over.

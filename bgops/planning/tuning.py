@@ -12,6 +12,8 @@ from bgops.store import operations
 
 def tune(session: Session, operation: int, options: Mapping[str, str], database: Database) -> list[str]:
     """Returns warnings about the options."""
+    if not options:
+        return []
     record = operations.load(session, operation)
     if record.status.is_final:
         raise Conflict(f"operation {operation} is {record.status}, so its pacing can no longer be changed")

@@ -19,8 +19,8 @@ from bgops.reconciler.comparison import Comparison
 from bgops.reconciler.definition import Reconciler, spec_of
 from bgops.reconciler.fitting import fit
 from bgops.reconciler.writer import RowTooSlow, Writer
+from bgops.steps.service import Round, Service
 from bgops.store import marks
-from bgops.work.service import Round, Service
 
 _STATEMENT_TIMEOUT = 600
 # Row security is off, because rows that a policy hid from the query would be deleted from the table.

@@ -10,18 +10,20 @@ from bgops.config import expand
 from bgops.db.deadline import DeadlineSession
 from bgops.db.errors import ErrorKind, classify
 from bgops.db.keys import Chunk, Key, Range
-from bgops.db.session import Connection
+from bgops.db.session import Connection, Session
 from bgops.errors import DatabaseError, InvalidOption, Refused
 from bgops.log import Log
+from bgops.ranges.step import RangeStep
 from bgops.reconciler.comparison import Comparison
 from bgops.reconciler.definition import spec_of
 from bgops.reconciler.fitting import fit
 from bgops.reconciler.refresher import SETTINGS
 from bgops.reconciler.spec import ReconcilerSpec
+from bgops.steps.key_walk import WALKING, after_walking
+from bgops.steps.protocol import Worker
+from bgops.steps.stops import Failure
 from bgops.store import jobs, marks
 from bgops.waits import Hold, MustWait, WaitKind
-from bgops.walkers.protocol import WALKING, Walker, after_walking
-from bgops.work.protocol import Work, WorkContext
 
 NO_REPLICA = "no replica_url is configured, so the sweep compares on the primary"
 
@@ -38,12 +40,12 @@ def _warn_once(log: Log, url: str | None, operation: int) -> None:
 
 
 @dataclass(kw_only=True)
-class SweepWork(Work):
+class SweepStep(RangeStep):
     kind = "sweep"
 
-    requires: str
+    requires: str = field()
 
-    _context: WorkContext = field(init=False)
+    _replica_url: str | None = field(init=False)
     _spec: ReconcilerSpec = field(init=False)
     _comparison: Comparison = field(init=False)
     _refusal: Refused | None = field(init=False, default=None)
@@ -51,25 +53,33 @@ class SweepWork(Work):
     _replica: Connection | None = field(init=False, default=None)
     _drift: tuple[int, list[str]] = field(init=False)
 
-    def open(self, context: WorkContext) -> None:
-        self._context, self._spec = context, spec_of(context.code[self.requires])
+    def prepare(self, worker: Worker) -> None:
+        super().prepare(worker)
+        connection, self._replica_url = worker.connection, worker.database.replica_url
+        self._spec = spec_of(worker.code[self.requires])
         try:
-            with context.connection.transaction(SETTINGS):
-                self._comparison = fit(context.connection, self._spec)
+            with connection.transaction(SETTINGS):
+                self._comparison = fit(connection, self._spec)
         except Refused as refusal:
             self._refusal = refusal
-        self._last_key = jobs.last_key(context.connection, context.record)
-        if not context.database.replica_url:
-            _warn_once(context.log, context.database.url, context.record.id)
+        self._last_key = jobs.last_key(connection, self.record)
+        if not self._replica_url:
+            _warn_once(worker.log, worker.database.url, self.record.id)
 
-    def sql(self, walker: Walker, condition: str, span: Range | None = None) -> str:
-        return f"SELECT FROM {walker.source} WHERE {condition}"
+    def why_unfinished(self, session: Session) -> Hold | Failure | None:
+        unrefreshed, error = marks.of_operation(session, self.record.id)
+        if unrefreshed:
+            return Hold(WaitKind.REFRESHES, error and f"they fail with an error ({error})", is_private=True)
+        return super().why_unfinished(session)
+
+    def sql(self, condition: str, span: Range | None = None) -> str:
+        return f"SELECT FROM {self.walker.source} WHERE {condition}"
 
     def look_ahead(self, span: Range, rows: int) -> Chunk:
         if self._refusal:
             raise DatabaseError(str(self._refusal), "55000")
-        if not (url := self._context.database.replica_url):
-            return self._compare(self._context.connection, span, rows)
+        if not (url := self._replica_url):
+            return self._compare(self.context.connection, span, rows)
         conflicts = 0
         while True:
             try:
@@ -94,7 +104,7 @@ class SweepWork(Work):
 
     def _compare(self, connection: Connection, span: Range, rows: int) -> Chunk:
         settings = {
-            **self._context.record.settings,
+            **self.record.settings,
             **SETTINGS,
             "statement_timeout": f"{_STATEMENT_TIMEOUT}s",
         }
@@ -103,7 +113,7 @@ class SweepWork(Work):
         watchdog.start()
         try:
             with connection.transaction(settings, WALKING, read_only=True):
-                chunk = self._context.walker.next_chunk(connection, span, rows)
+                chunk = self.walker.next_chunk(connection, span, rows)
                 connection.run(after_walking(settings))
                 # The first and the last range are open-ended, for rows whose owner is gone.
                 ends = {} if span.includes_low else {"after": span.low[0]}
@@ -113,14 +123,12 @@ class SweepWork(Work):
             watchdog.cancel()
         return chunk
 
-    def run(self, transaction: DeadlineSession, chunk: Chunk, conditions: Sequence[str]) -> int:
+    def write(self, transaction: DeadlineSession, chunk: Chunk, conditions: Sequence[str]) -> int:
         """Marks the rows that differ, and returns their number as the batch's rows changed."""
         rows, values = self._drift
         starts = range(0, len(values), _VALUES_IN_A_MARK)
         scopes = [{self._spec.swept: values[at : at + _VALUES_IN_A_MARK]} for at in starts]
-        marks.add_scopes(
-            transaction, self._spec.target, scopes, is_background=True, operation=self._context.record.id
-        )
+        marks.add_scopes(transaction, self._spec.target, scopes, is_background=True, operation=self.record.id)
         return rows
 
     def close(self) -> None:

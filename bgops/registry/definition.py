@@ -12,11 +12,11 @@ from bgops.adapters.callers import Connectable
 from bgops.adapters.checked import Checked
 from bgops.db.quoting import identifier, name_parts
 from bgops.errors import InvalidOption
+from bgops.functions import require_plain_function
 from bgops.registry import table as tables
 from bgops.registry.spec import Followed, RegistrySpec
 from bgops.schema.version import require_schema
 from bgops.store import marks
-from bgops.work.handlers.definition import require_plain_function
 
 if TYPE_CHECKING:
     import sqlalchemy as sa

@@ -23,9 +23,9 @@ from bgops.registry.follow import Follower
 from bgops.registry.items import ItemResult, Items, Lane, Outcome, lanes
 from bgops.registry.spec import RegistrySpec
 from bgops.registry.threads import Run, Threads
+from bgops.steps.service import POLL, Round, Service
 from bgops.store import marks, pools
 from bgops.units import format_duration
-from bgops.work.service import POLL, Round, Service
 
 # A table that was just filled has no statistics, and every query here is meant for one index.
 _ROUND = {**FAST_BOOKKEEPING, **INDEX_ORDER}

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 
 from bgops.config import Database
 from bgops.db.session import Connection
-from bgops.runner.imported import Imported
+from bgops.planning.imported import Imported
 from bgops.runner.modes import CeleryPick, CelerySlice
 from bgops.runner.process import Runner
 from bgops.schema.version import require_schema

@@ -9,8 +9,8 @@ from typing import ClassVar
 from bgops.config import Database
 from bgops.db.session import Connection
 from bgops.errors import DatabaseError, Error
+from bgops.planning.imported import Imported
 from bgops.runner import recurring, retention
-from bgops.runner.imported import Imported
 from bgops.runner.notifier import RECEIVER_TIMEOUT, Notifier
 from bgops.runner.scheduler import Scheduler
 from bgops.runner.upkeep import Task

@@ -7,11 +7,8 @@ from collections.abc import Callable, Collection, Sequence
 from bgops.db.errors import skip_if_locked
 from bgops.db.session import FAST_BOOKKEEPING, Connection
 from bgops.executor.context import RunnerContext
-from bgops.options import unknown_limits
 from bgops.pacing.pacer import effective, most_slots
-from bgops.planning.kinds import UnknownKind, load_step
 from bgops.store import operations, slots
-from bgops.store.operations import Record
 from bgops.store.slots import Survey
 
 # The pick returns a few more than are needed, because some may be locked or taken by another runner.
@@ -27,9 +24,8 @@ Claim = Callable[[Connection, int, int], bool]
 class Picker:
     def __init__(self, context: RunnerContext, claim: Claim) -> None:
         self._context, self._claim = context, claim
-        self.left_queued: dict[
-            int, float
-        ] = {}  # operations that this process cannot do, and when it last looked
+        # Operations that this process cannot do, and when it last looked.
+        self.left_queued: dict[int, float] = {}
         self._passes_without_a_claim = 0
 
     def pick(self, connection: Connection, survey: Survey, resting: Collection[int]) -> list[int]:
@@ -93,7 +89,8 @@ class Picker:
                 operation, f"this runner has not imported {record.requires}; name its module with --import"
             )
             return False
-        if reason := self._incompatibility(record):
+        # Another version of the application may have queued the operation.
+        if reason := record.requires and self._context.load_step(record).incompatibility(self._context.code):
             self._leave(operation, reason)
             with skip_if_locked(), connection.transaction(FAST_BOOKKEEPING):
                 operations.set_incompatibility(
@@ -102,15 +99,6 @@ class Picker:
             return False
         self.left_queued.pop(operation, None)
         return True
-
-    def _incompatibility(self, record: Record) -> str | None:
-        """Another version of bgops, or of the application, may have queued the operation."""
-        if unknown := unknown_limits(record.options):
-            return f"this bgops is too old for the option {unknown[0]}; upgrade bgops"
-        try:
-            return load_step(record).work.incompatibility(self._context.code)
-        except UnknownKind as error:
-            return str(error)
 
     def _leave(self, operation: int, reason: str) -> None:
         if operation not in self.left_queued:

@@ -1,7 +1,7 @@
 """Queues a recurring entry's work when its time has come."""
 
 import logging
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from bgops.config import Database, Recurring
 from bgops.db.errors import as_refusal, skip_if_locked
@@ -10,9 +10,10 @@ from bgops.errors import Refused
 from bgops.executor import statuses
 from bgops.log import Log
 from bgops.pacing.clock import next_tick
-from bgops.runner.imported import Imported
+from bgops.planning.imported import Imported
+from bgops.schema.version import require_schema
+from bgops.statuses import Status
 from bgops.store import control
-from bgops.store.operations import Status
 
 _RETRY_IF_LOCKED = 2.0
 # The first tick loads the parser while its transaction is open.
@@ -29,6 +30,8 @@ class Ticker:
         """Queues one run, however many ticks were missed. Returns the time of the next tick."""
         entry = self.entry
         with skip_if_locked(), connection.transaction(_SETTINGS):
+            # After an upgrade, the tick is left to a runner that can use the schema.
+            require_schema(connection)
             last = control.lock_recurring(connection, entry)
             due = next_tick(entry.cron, entry.zone, last.ticked_at)
             if due > last.now:
@@ -70,19 +73,6 @@ class Ticker:
 
     def _enqueue(self, connection: Connection) -> int:
         # The parser is slow to load, and most runners have no recurring entry.
-        from bgops.planning import queueing, requests, sweeps
+        from bgops.planning import recurring
 
-        entry = self.entry
-        options = replace(entry.options, name=entry.options.name or entry.name, unordered=True)
-        if entry.kind == "reconcile":
-            return sweeps.enqueue(
-                connection, self.imported.reconciler(entry.subject), options, self.database
-            ).id
-        request: requests.Request
-        if entry.kind == "sql":
-            request = requests.Statement(entry.subject)
-        elif entry.kind == "handler":
-            request = requests.Call(self.imported.handler(entry.subject), entry.arguments)
-        else:
-            request = requests.Marking(entry.kind, entry.subject)
-        return queueing.enqueue(connection, request, options, self.database, remember=False).id
+        return recurring.enqueue(connection, self.entry, self.imported, self.database)

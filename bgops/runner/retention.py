@@ -3,7 +3,7 @@
 from bgops.db.errors import skip_if_locked
 from bgops.db.session import Connection
 from bgops.log import Log
-from bgops.store import control, saved, staged, steps
+from bgops.store import control
 
 _EVERY = 60.0
 
@@ -29,9 +29,7 @@ def rotate_partitions(connection: Connection, log: Log, now: float) -> float:
             if not deleted:
                 break
             log.event("operations deleted", count=deleted)
-    staged.free(connection)
-    with skip_if_locked(), connection.transaction():
-        steps.free(connection)
+    control.free_staged_rows(connection)
     with skip_if_locked():
-        saved.free(connection)
+        control.free_saved_rows(connection)
     return now + min(max(shortest / 2, 0.5), _EVERY)

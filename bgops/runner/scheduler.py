@@ -20,8 +20,9 @@ from bgops.executor import statuses
 from bgops.executor.context import RunnerContext
 from bgops.log import Log
 from bgops.pacing.clock import backoff
+from bgops.planning import kinds, starting
+from bgops.planning.imported import Imported
 from bgops.runner.connections import Connections
-from bgops.runner.imported import Imported
 from bgops.runner.picker import Picker
 from bgops.runner.services import Services
 from bgops.runner.slot_threads import SlotThreads
@@ -52,7 +53,9 @@ class Scheduler(threading.Thread, ABC):
         self._log = Log(database.name)
         self._wake = threading.Event()
         self._stopping = False
-        context = RunnerContext(database, self._log, self._imported.code, self._wake.set)
+        context = RunnerContext(
+            database, self._log, self._imported.code, self._wake.set, kinds.load, starting.start
+        )
         self.slot_threads = SlotThreads(context, self.connections)
         self._picker = Picker(context, self._claim)
         self._services = Services(database, self._served(), self.connections, self._log, self._wake.set)
@@ -177,13 +180,14 @@ class Scheduler(threading.Thread, ABC):
         if self._is_done(is_busy=bool(self.slot_threads or more_to_try or had_upkeep)):
             self._stopping = True
             return 0
-        poll = _QUICK_POLL if self.slot_threads.watch_staging(connection) or more_to_try else _POLL
+        poll = _QUICK_POLL if self.slot_threads.watch_long_statements(connection) or more_to_try else _POLL
         return max(min(poll, self._upkeep.due_in(survey.now), self._renew_at - time.monotonic()), 0.01)
 
     def _renew(self, connection: Connection) -> None:
         if (now := time.monotonic()) < self._renew_at:
             return
         with connection.transaction(FAST_BOOKKEEPING):
+            require_schema(connection)
             renewal = slots.renew(
                 connection, self._id, self.slot_threads.slots, self._imported.code, self._only()
             )

@@ -9,17 +9,14 @@ from typing import TYPE_CHECKING
 
 from bgops.config import Database
 from bgops.db.errors import is_permanent, without_values
-from bgops.db.session import Session
 from bgops.errors import DatabaseError, Error
 from bgops.log import Log
-from bgops.options import Options
 from bgops.pacing.clock import backoff
-from bgops.registry.definition import spec_of
+from bgops.planning.imported import Imported
 from bgops.runner.connections import Connections
-from bgops.runner.imported import Imported
 
 if TYPE_CHECKING:
-    from bgops.work.service import Service
+    from bgops.steps.service import Service
 
 # Waiting this long lets one transaction record items that finish at nearly the same time.
 _GATHER = 0.001
@@ -101,23 +98,9 @@ class Services:
     ) -> None:
         self._threads: list[ServiceThread] = []
 
-        def enqueue_source(session: Session, text: str, options: Options) -> None:
-            from bgops.planning import queueing, requests
-
-            queued = queueing.enqueue(session, requests.Statement(text), options, database, remember=False)
-            log.event("enqueued", operation=queued.id, reason="it registers a registry's existing items")
-
-        for name, registry in imported.registries.items():
-            from bgops.registry.dispatcher import Dispatcher
-
-            thread = ServiceThread({"registry": name}, connections, log, wake)
-            thread.service = Dispatcher(spec_of(registry), log, thread.wake.set, enqueue_source)
-            self._threads.append(thread)
-        for name, reconciler in imported.reconcilers.items():
-            from bgops.reconciler.refresher import Refresher
-
-            thread = ServiceThread({"reconciler": name}, connections, log, wake)
-            thread.service = Refresher(reconciler, log, wake)
+        for label, make in imported.services(database, log, wake):
+            thread = ServiceThread(label, connections, log, wake)
+            thread.service = make(thread.wake.set)
             self._threads.append(thread)
 
     def start(self) -> None:

@@ -13,10 +13,10 @@ from bgops.errors import DatabaseError, Error, UnknownOperation
 from bgops.executor import statuses
 from bgops.executor.context import RunnerContext
 from bgops.executor.orchestrator import Orchestrator
-from bgops.executor.stops import Failure, StopReason
 from bgops.pacing.clock import backoff
 from bgops.runner.connections import Connections
-from bgops.store import slots, staged
+from bgops.steps.stops import Failure, StopReason
+from bgops.store import slots
 from bgops.store.slots import Slot
 from bgops.waits import Hold, WaitKind
 
@@ -52,7 +52,7 @@ class SlotThread(threading.Thread):
                         connection,
                         self.slot,
                         self.reason,
-                        self._context.log,
+                        self._context,
                         made_progress=self.orchestrator.made_progress,
                     )
                 finally:
@@ -109,13 +109,15 @@ class SlotThreads:
             if thread.slot.id not in but:
                 thread.stop()
 
-    def watch_staging(self, connection: Connection) -> bool:
-        """Cancels staging that has been paused, or that DDL is waiting behind. Returns whether any is under way."""
-        staging = [each for each in self._threads if each.orchestrator and each.orchestrator.is_staging]
-        for thread in staging:
-            if staged.should_stop(connection, thread.slot):
+    def watch_long_statements(self, connection: Connection) -> bool:
+        """Cancels those that have been paused, or that DDL is waiting behind. Returns whether any is under way."""
+        busy = [
+            each for each in self._threads if each.orchestrator and each.orchestrator.is_in_long_statement
+        ]
+        for thread in busy:
+            if slots.should_stop(connection, thread.slot):
                 thread.interrupt()
-        return bool(staging)
+        return bool(busy)
 
     def abandon_stuck(self, connection: Connection) -> None:
         for thread in self._threads:
@@ -170,4 +172,4 @@ class SlotThreads:
         with skip_if_locked(), suppress(UnknownOperation):
             with connection.transaction():
                 slots.terminate(connection, thread.slot)
-            statuses.release(connection, thread.slot, reason, self._context.log)
+            statuses.release(connection, thread.slot, reason, self._context)

@@ -22,7 +22,7 @@ from bgops.db.queries import query, shipped
 from bgops.db.quoting import Sql, identifier, literal
 from bgops.db.session import Connection, Session
 from bgops.errors import DatabaseError, InvalidOption, Refused
-from bgops.schema.version import OLDEST_PROGRAM, REVISION, has_rows, installed_revision
+from bgops.schema.version import REVISION, has_rows, installed_revision
 
 # Objects must not land in one of the user's schemas, or be shadowed by something in one.
 _SETTINGS = {
@@ -80,7 +80,7 @@ def run_online(session: Session, grants: Sequence[str]) -> Installed:
         session.rows("schema.lock_install")
         earlier = installed_revision(session)
         if is_empty := earlier is not None and not has_rows(session):
-            _restore_rows(session)
+            _restore_rows(session, str(earlier))
         _apply(missing := _revisions(earlier))
         for role in grants:
             # A GRANT by anyone else does nothing, and says so only in a warning.
@@ -129,16 +129,16 @@ def _apply(scripts: Sequence[Script]) -> None:
             emit(query("schema.create"))
         script.module.upgrade()
     if scripts:
-        emit(query("schema.stamp", revision=OLDEST_PROGRAM))
+        emit(query("schema.stamp", revision=scripts[-1].revision))
 
 
-def _restore_rows(session: Session) -> None:
+def _restore_rows(session: Session, revision: str) -> None:
     """A copy that was made with `pg_dump --schema-only` lacks the rows that the first revision inserts."""
     first = (shipped("migrations") / "versions" / "0001_tables.sql").read_text(encoding="utf-8")
     for insert in re.findall(r"(?ms)^(INSERT INTO .*?);$", first):
         session.run(f"{insert} ON CONFLICT DO NOTHING")
     session.rows("schema.restore_partitions")
-    session.rows("schema.restore_stamp", revision=OLDEST_PROGRAM)
+    session.rows("schema.restore_stamp", revision=revision)
 
 
 def _grant(role: str) -> str:

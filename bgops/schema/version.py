@@ -1,14 +1,9 @@
-"""Whether a database has a schema that this program can use.
-
-Revisions only add, so a program also works on later ones. The table `bgops.alembic_version` holds the revision of
-the oldest program that may use the schema, because the first release demands exactly `0001` there.
-"""
+"""Whether a database has the one revision of the schema that this program can use."""
 
 from bgops.db.session import Session
 from bgops.errors import NotInstalled
 
-REVISION = "0002"
-OLDEST_PROGRAM = "0001"
+REVISION = "0003"
 
 
 def installed_revision(session: Session) -> str | None:
@@ -22,13 +17,12 @@ def installed_revision(session: Session) -> str | None:
             f"the role {found['role']} may not use the bgops schema; "
             f"have its owner run: bgops install --grant {found['role']}"
         )
-    row = session.one("schema.revisions" if found["has_version_view"] else "schema.first_revision")
-    if row["oldest_program"] is not None and row["oldest_program"] > REVISION:
+    # The first revision has no view that says so.
+    revision: str = session.value("schema.revision") if found["has_version_view"] else "0001"
+    if revision > REVISION:
         raise NotInstalled(
-            f"the bgops schema needs a program that knows revision {row['oldest_program']}, and this one knows "
-            f"only {REVISION}; upgrade bgops"
+            f"the bgops schema is at revision {revision}, and this program needs {REVISION}; upgrade bgops"
         )
-    revision: str | None = row["revision"]
     return revision
 
 

@@ -1,23 +1,24 @@
 """Turns a statement's filter into a query for the rows that it matches."""
 
+from bgops.db.template import Template
 from bgops.errors import InvalidStatement
 from bgops.statement import shape as shapes
 from bgops.statement import tree
 from bgops.statement.facts import Facts
 from bgops.statement.flow import Flow
-from bgops.statement.shape import MARKER, split
+from bgops.statement.shape import MARKER
 from bgops.statement.source import Clauses, cte_end
 
 
-def matching(facts: Facts, flow: Flow) -> tuple[str, str] | None:
-    """The query's text before and after the range, for an UPDATE or DELETE of the walked table."""
-    return split(selecting(facts, flow, "")) if facts.shape.scope.relation is facts.walked else None
+def matching(facts: Facts, flow: Flow) -> Template | None:
+    """The query, for an UPDATE or DELETE of the walked table."""
+    return shapes.template(selecting(facts, flow, "")) if facts.shape.scope.relation is facts.walked else None
 
 
 def selecting(facts: Facts, flow: Flow, outputs: str) -> str:
     write, source = facts.shape.scope, facts.shape.source
     clauses = Clauses.of(source, write)
-    condition = "true".join(split(source.text(clauses.where + 1, clauses.returning)))
+    condition = shapes.unmarked(source.text(clauses.where + 1, clauses.returning))
     if tree.sources(write):
         condition = (
             f"EXISTS (SELECT FROM {source.text(clauses.sources + 1, clauses.where)} WHERE {condition})"
@@ -62,9 +63,9 @@ def condition(text: str, what: str) -> str:
     return bracketed
 
 
-def tables_required(query: tuple[str, str]) -> list[str]:
+def tables_required(query: Template) -> list[str]:
     """The tables in which a row must exist for the filter to match. Those under NOT need not have one."""
-    (root,) = tree.parse("true".join(query))
+    (root,) = tree.parse(query.fill())
     required = (
         table
         for table in tree.tables(root)

@@ -7,18 +7,19 @@ from bgops.statement import tree
 from bgops.statement.source import OPEN, Edit, Source, cte_end, with_prefix
 from bgops.statement.tree import WRITES, Node
 
-_OWN = "bgops_rows"
+# The name of the WITH query that a statement's main write becomes.
+MAIN_WRITE = "bgops_rows"
 
 
 def extended(
     text: str,
-    outputs: Callable[[Node], str],
+    outputs: Callable[[str, Node], str],
     reading: Callable[[Sequence[str]], tuple[str, str]],
     returned: Mapping[str, Sequence[str]],
 ) -> str:
     """The result gives its row count as the value `n0`.
 
-    `outputs` gives the columns for a write. `reading` is given the names of the WITH queries that then have them, and
+    `outputs` gives the columns for a named write. `reading` is given the WITH queries that then have them, and
     gives further WITH queries and items for the main SELECT. `returned` has the names that each of the user's own
     writing WITH queries returns, as the rest of the statement must see only those.
     """
@@ -31,8 +32,8 @@ def extended(
         keyword = next(place for place in source.level(start) if source.tokens[place].kind == "AS")
         opening = next(place for place in source.level(keyword) if source.tokens[place].kind == OPEN)
         link = "," if cte.ctequery.returningClause else " RETURNING"
-        write = f"{source.text(opening + 1, stop - 1)}{link} {outputs(cte.ctequery)}"
-        if cte.ctename == _OWN or not cte.ctequery.returningClause:
+        write = f"{source.text(opening + 1, stop - 1)}{link} {outputs(cte.ctename, cte.ctequery)}"
+        if cte.ctename == MAIN_WRITE or not cte.ctequery.returningClause:
             names.append(source.text(start, start + 1))
             edits.append(((start, stop), f"{names[-1]} AS ({write})"))
             continue
@@ -54,6 +55,5 @@ def _as_select(text: str) -> str:
         return text
     prefix, main = with_prefix(source, root)
     opening = f"{prefix}, " if prefix else "WITH "
-    return (
-        f"{opening}{_OWN} AS ({source.text(main, source.end(0))}) SELECT (SELECT count(*) FROM {_OWN}) AS n0"
-    )
+    write = source.text(main, source.end(0))
+    return f"{opening}{MAIN_WRITE} AS ({write}) SELECT (SELECT count(*) FROM {MAIN_WRITE}) AS n0"

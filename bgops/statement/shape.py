@@ -4,6 +4,7 @@ import hashlib
 from dataclasses import dataclass
 from functools import cached_property
 
+from bgops.db.template import CONDITION, Template
 from bgops.errors import InvalidStatement
 from bgops.statement import spans, tree
 from bgops.statement.source import LARGEST, Clauses, Source, Span, with_prefix
@@ -76,17 +77,16 @@ class Shape:
         return f"{prefix}bgops_rows AS MATERIALIZED ({text}) SELECT {values}", True
 
 
-def split(text: str) -> tuple[str, str]:
-    """The text before and after the marker."""
-    head, _, tail = text.partition(MARKER)
-    if MARKER in tail:
-        # The marker's text also appears in a string or a comment.
-        head, _, tail = map(str, template(text))
-    return head, tail
+def unmarked(text: str) -> str:
+    """The statement as it would run on all the rows."""
+    return template(text).fill()
 
 
-def template(text: str) -> list[str | int]:
-    """The pieces of text between the markers, and each marker's number."""
+def template(text: str) -> Template:
+    """Makes a hole of each marker. Scanning is slow, so it is left out where no string can hold a marker's text."""
+    if text.count("($00") == 1 and MARKER in text:
+        head, _, tail = text.partition(MARKER)
+        return Template([head, CONDITION, tail])
     source, start = Source(text), 0
     pieces: list[str | int] = []
     for place, token in enumerate(source.tokens):
@@ -94,7 +94,7 @@ def template(text: str) -> list[str | int]:
             number = int(source.data[token.start + 1 : token.end])
             pieces += [source.data[start : source.tokens[place - 1].start].decode(), number]
             start = source.tokens[place + 1].end
-    return [*pieces, source.data[start:].decode()]
+    return Template([*pieces, source.data[start:].decode()])
 
 
 def of(text: str, *, has_placeholder: bool = False) -> Shape:

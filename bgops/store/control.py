@@ -1,13 +1,14 @@
 """Database-wide state: the stored settings, the pause switch, partitions and recurring entries."""
 
+import time
 from collections.abc import Mapping
 from dataclasses import dataclass
 
 from bgops.config import STORED, Recurring
 from bgops.db.encoding import storable
-from bgops.db.session import Session
+from bgops.db.session import Connection, Session
+from bgops.statuses import Status
 from bgops.store import operations
-from bgops.store.operations import Status
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,24 @@ def drop_partition(session: Session) -> int | None:
 
 def delete_expired(session: Session) -> int:
     return int(session.value("control.delete_expired"))
+
+
+def free_staged_rows(connection: Connection) -> None:
+    """Deletes the staged rows of every operation that has ended, in short transactions."""
+    while True:
+        with connection.transaction():
+            if not connection.value("control.free_staged_rows"):
+                return
+
+
+def free_saved_rows(connection: Connection) -> None:
+    """Deletes the saved rows that are no longer kept, resting for as long as it works."""
+    while True:
+        began = time.monotonic()
+        with connection.transaction():
+            if not connection.value("control.free_saved_rows"):
+                return
+        time.sleep(time.monotonic() - began)
 
 
 def lock_recurring(session: Session, entry: Recurring) -> LastTick:

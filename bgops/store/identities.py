@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from bgops.db.queries import query
 from bgops.db.quoting import Sql, literal
 from bgops.db.session import Row, Session
+from bgops.statuses import Status
 from bgops.store import operations
-from bgops.store.operations import Status
 from bgops.stored import from_fields
 
 _LARGEST_ID = 2**63 - 1

@@ -6,7 +6,6 @@ key. It also merges jobs that have succeeded, so that their number stays bounded
 
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
-from enum import IntEnum
 
 from bgops.db.encoding import storable
 from bgops.db.keys import Chunk, Key, Range, RowName
@@ -14,18 +13,12 @@ from bgops.db.queries import query
 from bgops.db.quoting import Sql
 from bgops.db.session import Row, Session
 from bgops.errors import DatabaseError
+from bgops.statuses import JobStatus
 from bgops.store.operations import Record
 
 # An operation's counts are sums over its jobs, and are read at every split.
 _SUCCEEDED_KEPT = 50
 MOST_CANARY_KEYS = 1000
-
-
-class JobStatus(IntEnum):
-    PENDING = 0
-    WAITING = 2
-    SUCCEEDED = 3
-    FAILED = 4
 
 
 class Lost(Exception):
@@ -99,30 +92,24 @@ def split(session: Session, job: Job, at: Key) -> Job:
     return replace(job, last=at)
 
 
-def advance(session: Session, job: Job, chunk: Chunk, first: str, also: str) -> bool:
-    """In one message: runs the SQL `first`, and moves the cursor by compare-and-set.
-
-    Returns the value of the SQL expression `also`.
-    """
+def move_cursor(session: Session, job: Job, chunk: Chunk, *, first: str) -> None:
+    """In one message: runs the SQL `first`, and moves the cursor by compare-and-set."""
     move = query(
-        "jobs.advance",
+        "jobs.move_cursor",
         cursor=job.cursor,
         last=job.last,
         new_cursor=chunk.span.high,
         status=JobStatus.SUCCEEDED if chunk.is_last else JobStatus.PENDING,
         rows=chunk.rows,
-        also=Sql(also),
         **job.where,
     )
-    (row,) = session.run(f"{first}; {move}").rows
-    if not row["has_moved"]:
+    if not session.run(f"{first}; {move}").rows[0]["has_moved"]:
         raise Lost
-    return bool(row["also"])
 
 
-def count_changed(job: Job, changed: int, total: int, tables: Mapping[str, Sequence[int]]) -> str:
+def count_written(job: Job, changed: int, total: int, tables: Mapping[str, Sequence[int]]) -> str:
     """A batch's last statement. It returns `seconds`, the time that its message has taken so far."""
-    return query("jobs.count_changed", rows=changed, total=total, tables=tables or None, **job.where)
+    return query("jobs.count_written", rows=changed, total=total, tables=tables or None, **job.where)
 
 
 def set_aside(session: Session, job: Job, error: DatabaseError, *, rows: int, name: RowName) -> None:
@@ -145,6 +132,15 @@ def _stop(
 
 def give_back(session: Session, job: Job) -> None:
     session.rows("jobs.give_back", owned=job.owned)
+
+
+def give_back_all(session: Session, operation: Record, slot: str) -> None:
+    session.rows("jobs.give_back_all", slot=slot, **_of(operation))
+
+
+def step_has_committed(session: Session, operation: Record) -> bool:
+    """Whether a batch of the present step has committed."""
+    return bool(session.value("jobs.step_has_committed", **_of(operation)))
 
 
 def remaining(session: Session, operation: Record) -> Remaining:

@@ -4,7 +4,6 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 from bgops.db.session import Session
-from bgops.store import layout
 
 STALLED_AFTER_MINUTES = 20
 
@@ -20,9 +19,7 @@ class Notification:
 
 def record_stalls(session: Session, code: Collection[str]) -> None:
     """`code` is what this runner has imported."""
-    session.rows(
-        "notifications.record_stalls", seconds=60 * STALLED_AFTER_MINUTES, handlers=layout.handler_names(code)
-    )
+    session.rows("notifications.record_stalls", seconds=60 * STALLED_AFTER_MINUTES, handlers=sorted(code))
 
 
 def claim(session: Session, events: Collection[str], seconds: float) -> Notification | None:

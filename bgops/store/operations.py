@@ -7,38 +7,15 @@ import socket
 from collections.abc import Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
-from enum import IntEnum
 from functools import cache
 from typing import Any
 
 from bgops.db.encoding import storable
-from bgops.db.keys import Key, Range
+from bgops.db.keys import Key, KeyColumn, Range
 from bgops.db.session import Row, Session
 from bgops.errors import UnknownOperation
-from bgops.store import layout
+from bgops.statuses import Status
 from bgops.stored import from_fields
-
-
-class Status(IntEnum):
-    QUEUED = 0
-    ACTIVE = 1
-    HELD = 2
-    FINISHED = 3
-    FAILED = 4
-    PAUSED = 5
-    CANCELLED = 6
-
-    def __str__(self) -> str:
-        return self.name.lower()
-
-    @property
-    def goes_on(self) -> bool:
-        """Whether it will get further without anyone's help."""
-        return self in (Status.QUEUED, Status.ACTIVE, Status.HELD)
-
-    @property
-    def is_final(self) -> bool:
-        return self in (Status.FINISHED, Status.CANCELLED)
 
 
 @dataclass(frozen=True)
@@ -47,13 +24,8 @@ class Record:
     partition: int
     status: Status
     name: str | None
-    table_name: str
     relation: int
-    family: Sequence[int]
     requires: str | None  # the application's code that a runner must have imported
-    work: Mapping[str, Any]  # `bgops.planning.kinds` turns this and the walker into objects
-    walker: Mapping[str, Any]
-    settings: Mapping[str, str]
     options: Mapping[str, str]
     defaults: Mapping[str, Any]  # from the config that it was queued under
     bounded: bool
@@ -62,7 +34,7 @@ class Record:
     batch_size: int | None
     paused_by: str | None
     has_started: bool
-    method: str
+    bad_rows: int
     key_bounds: Mapping[str, Key] | None
     staging_rounds: int
     staged_rows: int
@@ -72,14 +44,27 @@ class Record:
     step_count: int
     other_rows: int  # the part of `estimated_rows` that belongs to other steps
     later_rows: int
-    request: Mapping[str, Any]  # options such as --cascade, with which a repeat is compared
+    request: Mapping[str, Any]  # the options that its steps are compiled with
     undone_by: int | None
     lagging_slots: Sequence[str]  # of the standbys that it was held for
 
+    # The rest is of one step.
+    table_name: str
+    family: Sequence[int]
+    settings: Mapping[str, str]
+    schema: str | None  # the one that --schemas gave it
+    kind: str | None  # None once its retention has ended, and its steps are erased
+    statement: str
+    definition: Mapping[str, Any]  # `bgops.planning.kinds` turns this into a `Step`
+    # The tables that it names. Unlike the OIDs in its definition, these are still right after a dump and restore.
+    relations: Sequence[int]
+    compilation: int  # how many times it has been compiled since it started, which is 0 before that
+
     @property
-    def key_names(self) -> list[str]:
-        """Every kind of walker stores these, so they can be read even if its kind is unknown."""
-        return [column["name"] for column in self.walker["columns"]] or ["row number"]
+    def key_range(self) -> Range | None:
+        """The keys that its table had when it was queued, unless it had to wait for another operation."""
+        bounds = self.key_bounds
+        return Range(tuple(bounds["low"]), tuple(bounds["high"]), includes_low=True) if bounds else None
 
     @property
     def where(self) -> dict[str, int]:
@@ -105,20 +90,9 @@ def client() -> str:
     return f"{_user_and_host()} pid {os.getpid()}{CHANNEL.get()}"
 
 
-def insert(
-    session: Session,
-    *,
-    work: Mapping[str, Any],
-    walker: Mapping[str, Any],
-    options: Mapping[str, str],
-    step_count: int,
-    **columns: object,
-) -> tuple[int, bool]:
+def insert(session: Session, **columns: object) -> tuple[int, bool]:
     """Returns the id, and whether the operation is due. It is not due while it has a predecessor."""
-    step = layout.to_columns(work, walker, options, has_steps=step_count > 1)
-    operation: int = session.value(
-        "operations.insert", options=options, step_count=step_count, **step, **columns
-    )
+    operation: int = session.value("operations.insert", **columns)
     note(session, operation, "enqueued")
     return operation, session.value("operations.line_up", id=operation)
 
@@ -129,7 +103,7 @@ def load(session: Session, operation: int, step: int | None = None) -> Record:
     if row is None:
         raise unknown(operation)
     row.update(status=Status(row["status"]), first_key=row["first_key"] and tuple(row["first_key"]))
-    return from_fields(Record, row | layout.from_columns(row))
+    return from_fields(Record, row)
 
 
 def unknown(reference: object) -> UnknownOperation:
@@ -142,14 +116,24 @@ def lock(session: Session, record: Record) -> Row | None:
     return session.row("operations.lock", **record.where)
 
 
-def set_bounds(session: Session, record: Record, span: Range | None, estimate: int) -> None:
-    """Fixes the step's key range, as one job that the orchestrator then splits. Only the first call counts."""
+def set_key_bounds(session: Session, record: Record, span: Range | None, estimate: int) -> None:
+    bounds = span and {"low": span.low, "high": span.high}
+    session.rows("operations.set_key_bounds", id=record.id, bounds=bounds, rows=estimate)
+
+
+def set_bounds(
+    session: Session, record: Record, span: Range | None, estimate: int, key: Sequence[KeyColumn]
+) -> None:
+    """Fixes the step's range, as one job that is later split. Only the first call counts."""
+    columns = json.dumps(
+        [{"name": each.name, "collation": each.collation} for each in key], ensure_ascii=False
+    )
     partition = session.value(
         "operations.set_bounds",
         first_key=span and span.low,
         estimated_rows=estimate,
-        method=record.method,
-        columns=json.dumps(record.walker["columns"], ensure_ascii=False),
+        compilation=record.compilation,
+        columns=columns,
         **record.where,
     )
     if partition is not None and span is not None:
@@ -174,14 +158,25 @@ def tune(session: Session, record: Record, options: Mapping[str, str]) -> None:
         return
     session.rows("jobs.wake", partition=record.partition, operation=record.id)
     note(session, record.id, "tuned", ", ".join(f"{name} = {text}" for name, text in options.items()))
-    if layout.has_new_limits(options):
-        session.rows("operations.hide", handler=layout.hidden_name(record.requires), **record.where)
 
 
 def amend(
-    session: Session, record: Record, *, settings: Mapping[str, str], ordered: bool, after_ids: Sequence[int]
+    session: Session,
+    record: Record,
+    *,
+    settings: Mapping[str, str],
+    request: Mapping[str, Any],
+    ordered: bool,
+    after_ids: Sequence[int],
 ) -> None:
-    session.rows("operations.amend", settings=settings, ordered=ordered, after_ids=after_ids, **record.where)
+    session.rows(
+        "operations.amend",
+        settings=settings,
+        request=request,
+        ordered=ordered,
+        after_ids=after_ids,
+        **record.where,
+    )
     session.rows("operations.line_up", id=record.id)
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from bgops.db.queries import query
 from bgops.db.quoting import Sql
 from bgops.db.session import Row, Session
-from bgops.store.operations import Status
+from bgops.statuses import Status
 from bgops.waits import WaitKind
 
 # The order of a listing. Operations that share the slots change status every few seconds, so those statuses are one

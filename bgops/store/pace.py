@@ -40,7 +40,7 @@ class SlotState:
 def slot_state(session: Session, record: Record, slot: str) -> SlotState | None:
     """None once the slot is gone."""
     seen = session.value("operations.slot_state", slot=slot, **record.where)
-    return from_fields(SlotState, seen | {"is_probing": seen["on_trial"]}) if seen else None
+    return from_fields(SlotState, seen) if seen else None
 
 
 def save(

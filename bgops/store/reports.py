@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from bgops.db.session import Connection, Session
+from bgops.statuses import Status
 from bgops.store import operations, overview
 from bgops.stored import from_fields
 
@@ -33,21 +34,20 @@ class Operation:
     created_at: str
     started_at: str | None
     finished_at: str | None
-    # Fields that came after the first release have defaults, as an archived report may lack them.
-    waiting_kind: str | None = None
-    method: str | None = "range"
-    snapshot_at: str | None = None
-    steps: Sequence[Mapping[str, Any]] = ()
-    tables: Sequence[Mapping[str, Any]] = ()
-    queued_by: str | None = None
-    undo_until: str | None = None
-    undo_bytes: int | None = None
-    undone_by: int | None = None
-    duty_cycle: float | None = None
+    waiting_kind: str | None
+    method: str | None
+    snapshot_at: str | None
+    steps: Sequence[Mapping[str, Any]]
+    tables: Sequence[Mapping[str, Any]]
+    queued_by: str | None
+    undo_until: str | None
+    undo_bytes: int | None
+    undone_by: int | None
+    duty_cycle: float | None
 
 
 def _operation(report: Mapping[str, Any], database: str) -> Operation:
-    known = {"steps": [], "tables": [], **report, "database": database}
+    known = {**report, "database": database}
     known["bad_keys"] = [row["key"] for row in report["bad_rows"]]
     return from_fields(Operation, known)
 
@@ -64,11 +64,11 @@ def reports(
     database: str,
     *,
     ended: int | None = None,
-    statuses: Collection[operations.Status] = (),
+    statuses: Collection[Status] = (),
     search: str | None = None,
 ) -> list[Operation]:
     """Of the operations that match, those that have not ended, and the `ended` that ended last, or all of them."""
-    wanted = [int(status) for status in statuses or operations.Status]
+    wanted = [int(status) for status in statuses or Status]
     # For a long list, the planner's estimate would start the JIT, which takes far longer than the query.
     with connection.transaction({"jit": "off"}, read_only=True):
         rows = connection.rows(

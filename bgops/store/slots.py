@@ -8,8 +8,8 @@ from bgops.db.queries import query
 from bgops.db.quoting import Sql
 from bgops.db.session import Row, Session
 from bgops.errors import DatabaseError
-from bgops.store import layout, operations
-from bgops.store.operations import Status
+from bgops.statuses import Status
+from bgops.store import operations
 
 OPERATIONS = "operations"
 
@@ -52,12 +52,7 @@ def survey(session: Session) -> Survey:
 
 def pick_query(partitions: Sequence[int], limit: int, code: Collection[str] = ()) -> str:
     arms = (
-        query(
-            "scheduling.pick_from_partition",
-            partition=number,
-            limit=limit,
-            handlers=layout.handler_names(code),
-        )
+        query("scheduling.pick_from_partition", partition=number, limit=limit, handlers=sorted(code))
         for number in partitions
     )
     return query("scheduling.pick", partitions=Sql("\nUNION ALL\n".join(arms)), limit=limit)
@@ -68,14 +63,14 @@ def pick(session: Session, partitions: Sequence[int], limit: int, code: Collecti
     return [row["id"] for row in session.run(pick_query(partitions, limit, code)).rows]
 
 
-def missing_code(session: Session, code: Collection[str]) -> dict[int, str | None]:
+def missing_code(session: Session, code: Collection[str]) -> dict[int, str]:
     """Returns the first few due operations that need code not in `code`, and what each needs."""
-    rows = session.rows("scheduling.missing_handlers", handlers=layout.handler_names(code))
-    return {row["id"]: layout.required_code(row["handler"]) for row in rows}
+    rows = session.rows("scheduling.missing_handlers", handlers=sorted(code))
+    return {row["id"]: row["handler"] for row in rows}
 
 
 def could_use_more(session: Session, code: Collection[str]) -> list[Row]:
-    return session.rows("scheduling.could_use_more", handlers=layout.handler_names(code))
+    return session.rows("scheduling.could_use_more", handlers=sorted(code))
 
 
 def lock_claimable(session: Session, operation: int, *, most_slots: int) -> tuple[Status, int] | None:
@@ -122,7 +117,7 @@ def renew(
         runner=runner,
         name=operations.client(),
         slots=sorted(slots),
-        handlers=layout.handler_names(code),
+        handlers=sorted(code),
         operations=None if only is None else sorted(only),
     )
     return Renewal(**row)
@@ -140,6 +135,10 @@ def terminate(session: Session, slot: Slot) -> None:
     except DatabaseError as error:
         if error.sqlstate != "42501":
             raise
+
+
+def should_stop(session: Session, slot: Slot) -> bool:
+    return bool(session.value("scheduling.should_stop", id=slot.operation, tag=slot.tag))
 
 
 def blocked_by(session: Session, slot: Slot) -> int | None:

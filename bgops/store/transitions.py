@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from bgops.db.encoding import storable
 from bgops.db.session import Session
 from bgops.errors import Conflict, DatabaseError
-from bgops.store.operations import Status, client
+from bgops.statuses import Status
+from bgops.store.operations import client
 from bgops.waits import WaitKind
 
 

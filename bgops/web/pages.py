@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from bgops.api.status import recurring_entries, registries_and_reconcilers
 from bgops.config import Database
 from bgops.db.session import Row, Session
+from bgops.statuses import Status
 from bgops.store import identities, overview, reports
-from bgops.store.operations import Status
 from bgops.web import charts
 from bgops.web.presenting import present, present_history
 

@@ -56,7 +56,9 @@ def present_history(events: Sequence[Row], operation: Row) -> list[Row]:
 
 def _error(error: str | None, operation: Row) -> str:
     """A snapshot stages values, and the server may quote one in an error. Without a method, some step may be one."""
-    if error and operation["method"] in ("snapshot", None):
+    if error and (
+        operation["method"] == "snapshot" or (not operation["method"] and operation["step_count"] > 1)
+    ):
         return f"The error may quote a staged value, so it is hidden. To read it, run: bgops show {operation['id']}"
     return error or ""
 

@@ -1,4 +1,4 @@
-"""Tests that need Django set up. tests/test_django.py runs them once for each driver."""
+"""Tests that need Django set up. tests/django/test_projects.py runs them once for each driver."""
 
 import os
 from contextlib import suppress

@@ -1,4 +1,4 @@
-"""A project for tests/test_django.py, which runs it in processes of its own, as Django can be set up only once."""
+"""A project that the tests run in processes of their own, as Django can be set up only once."""
 
 import os
 import sys

@@ -2,8 +2,8 @@
 
 import secrets
 import tempfile
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, ExitStack, closing, suppress
+from collections.abc import Mapping
+from contextlib import AbstractContextManager, ExitStack, closing
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -17,8 +17,6 @@ from bgops.embedded import SUPERUSER, Server
 from bgops.embedded.host import LOOPBACK
 from tests.support.connections import ConnectionPool
 from tests.support.database import Database
-from tests.support.environment import shortcuts_are_allowed
-from tests.support.resetting import Snapshot
 from tests.support.waiting import wait_until
 
 _BARE_TEMPLATE = "template_bare"
@@ -26,7 +24,7 @@ _INSTALLED_TEMPLATE = "template_installed"
 
 _END_SESSIONS = """
     SELECT pg_terminate_backend(pid) FROM pg_stat_activity
-    WHERE datname = %s AND pid <> ALL (%s::int[]) AND pid <> pg_backend_pid()"""
+    WHERE datname = %s AND pid <> pg_backend_pid()"""
 _CATALOGS = "SELECT string_agg(tablename, ', ') FROM pg_tables WHERE schemaname = 'pg_catalog'"
 
 
@@ -42,9 +40,7 @@ class Cluster:
         self.port = address.port
         self._superuser_login = address.netloc.rpartition("@")[0]
         self._databases: dict[str, Database] = {}
-        self._spares: list[str] = []
-        self._snapshots: dict[str, Snapshot] = {}
-        self.connections = ConnectionPool(self.port)
+        self.connections = ConnectionPool()
 
     def url(self, database: str, role: str = "app", port: int | None = None) -> str:
         login = self._superuser_login if role == SUPERUSER else role
@@ -94,19 +90,7 @@ class Cluster:
     def copy_of(self, template: str) -> Database:
         name = _new_name()
         self._copy(template, name)
-        return self._open(name, on_close=self._drop)
-
-    def recycled_database(self) -> Database:
-        """A database with bgops that is as good as new. Closing it resets it for the next caller, or drops it."""
-        if not shortcuts_are_allowed():
-            return self.database()
-        if self._spares:
-            return self._open(self._spares.pop(), on_close=self._recycle)
-        name = _new_name()
-        self._copy(self._installed_template, name)
-        with self._as_superuser(name) as connection:
-            self._snapshots[name] = Snapshot(connection)
-        return self._open(name, on_close=self._recycle)
+        return self._open(name)
 
     def close(self) -> None:
         """End what the open databases have started. They are not dropped: the server is about to go."""
@@ -130,30 +114,15 @@ class Cluster:
         self.execute("SELECT", _INSTALLED_TEMPLATE)
         return _INSTALLED_TEMPLATE
 
-    def _open(self, name: str, on_close: Callable[[str], None]) -> Database:
+    def _open(self, name: str) -> Database:
         folder = tempfile.TemporaryDirectory(prefix="bgops-test-")
         cleanup = ExitStack()
-        cleanup.callback(on_close, name)
+        cleanup.callback(self._drop, name)
         self._databases[name] = Database(self, name, Path(cleanup.enter_context(folder)), cleanup)
         return self._databases[name]
 
-    def _recycle(self, name: str) -> None:
-        if name not in self._databases:
-            return
-        # The test may have dropped the database, or closed it to connections.
-        with suppress(psycopg.OperationalError), self._as_superuser(name) as connection:
-            self._end_sessions(connection, name)
-            if self._snapshots[name].restore(connection):
-                del self._databases[name]
-                self._spares.append(name)
-                return
-        del self._snapshots[name]
-        self._drop(name)
-
     def _end_sessions(self, connection: psycopg.Connection, name: str) -> None:
-        """All but the pool's idle ones, which do nothing and hold nothing."""
-        arguments = [name, self.connections.backends()]
-        wait_until(lambda: not connection.execute(_END_SESSIONS, arguments).rowcount, "sessions to end")
+        wait_until(lambda: not connection.execute(_END_SESSIONS, [name]).rowcount, "sessions to end")
 
     def _as_superuser(self, database: str = "postgres") -> AbstractContextManager[psycopg.Connection]:
         return self.connections.borrow(self.url(database, SUPERUSER))

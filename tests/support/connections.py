@@ -1,18 +1,12 @@
-"""Reuses connections. A new backend must load the catalogs, which costs more than most tests' queries do."""
+"""Reuses the connections of a test's own SQL, as a new backend costs more than most of those queries."""
 
-import os
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from typing import Any
-from unittest import mock
 
 import psycopg
-from psycopg import pq
-from psycopg.conninfo import conninfo_to_dict
 
-from bgops.embedded.host import LOOPBACK
 from tests.support.environment import shortcuts_are_allowed
 
 # What ALTER DATABASE and ALTER ROLE have set. Only a new session takes these up.
@@ -43,8 +37,7 @@ class _Pooled:
 class ConnectionPool:
     """Lends connections to one server, each with no state of its last borrower. Any thread may borrow one."""
 
-    def __init__(self, port: int) -> None:
-        self._port = port
+    def __init__(self) -> None:
         self._lock = threading.Lock()
         self._idle: list[_Pooled] = []
 
@@ -59,41 +52,10 @@ class ConnectionPool:
             raise
         self._put_back(pooled)
 
-    @contextmanager
-    def lending_to_bgops(self) -> Iterator[None]:
-        """Within this, the connections that bgops opens from this process to the server come from the pool."""
-        connect_anew, is_over = psycopg.Connection.connect, threading.Event()
-
-        def connect_or_borrow(url: str = "", **options: Any) -> psycopg.Connection:
-            if options != {"autocommit": True, "prepare_threshold": None} or not self._serves(url):
-                return connect_anew(url, **options)
-            pooled = self._take(url)
-            return _LentConnection(
-                pooled, lambda: pooled.connection.close() if is_over.is_set() else self._put_back(pooled)
-            )
-
-        try:
-            with mock.patch.object(psycopg.Connection, "connect", staticmethod(connect_or_borrow)):
-                yield
-        finally:
-            is_over.set()
-
-    def backends(self) -> list[int]:
-        """The process ids of the idle connections."""
-        with self._lock:
-            return [pooled.connection.info.backend_pid for pooled in self._idle]
-
     def close(self, database: str | None = None) -> None:
         """Closes those to one database, or all. PostgreSQL copies or drops only a database that is not in use."""
         while pooled := self._pop(lambda each: database in (None, each.database)):
             pooled.connection.close()
-
-    def _serves(self, url: str) -> bool:
-        # These variables would shape a new session, but not one that is already open.
-        if any(name.startswith("PG") for name in os.environ):
-            return False
-        parameters = conninfo_to_dict(url)
-        return (parameters.get("host"), parameters.get("port")) == (LOOPBACK, str(self._port))
 
     def _pop(self, is_wanted: Callable[[_Pooled], bool]) -> _Pooled | None:
         with self._lock:
@@ -127,29 +89,3 @@ class ConnectionPool:
                     self._idle.append(pooled)
                 return
         connection.close()
-
-
-class _LentConnection(psycopg.Connection):
-    """Closing it gives the session back, unless something might still happen to that session."""
-
-    def __init__(self, pooled: _Pooled, put_back: Callable[[], None]) -> None:
-        super().__init__(pooled.connection.pgconn)
-        self.autocommit, self.prepare_threshold = True, None
-        self._put_back, self._was_interrupted = put_back, False
-
-    def fileno(self) -> int:
-        # bgops asks for the socket in order to shut it down.
-        self._was_interrupted = True
-        return super().fileno()
-
-    def cancel_safe(self, **options: Any) -> None:
-        self._was_interrupted = True
-        super().cancel_safe(**options)
-
-    def close(self) -> None:
-        is_at_rest = not self.closed and self.info.transaction_status == pq.TransactionStatus.IDLE
-        if is_at_rest and not self._was_interrupted:
-            # From here on this object leads nowhere, like any closed connection. libpq rejects the string.
-            self.pgconn = pq.PGconn.connect_start(b"closed")
-            self._put_back()
-        super().close()

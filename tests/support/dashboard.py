@@ -12,14 +12,18 @@ _COPIES = """
     WITH copies AS (
         INSERT INTO bgops.background_operation_workers (
             partition, status, due_at, started_at, finished_at, error, paused_by,
-            table_name, relation, family, definition, walk, settings, ordered, estimated_rows)
+            table_name, relation, family, settings, ordered, estimated_rows)
         SELECT partition, s.status, CASE s.status WHEN 0 THEN now() END, now(),
                CASE WHEN s.status IN (3, 6) THEN now() END, CASE s.status WHEN 4 THEN 'it went wrong' END,
                CASE s.status WHEN 5 THEN 'person' END,
-               table_name, relation, family, definition, walk, settings, false, 50
+               table_name, relation, family, settings, false, 50
         FROM bgops.background_operation_workers, bgops.statuses s, generate_series(1, %s)
         WHERE id = 1 AND s.name = %s
         RETURNING partition, id
+    ), steps AS (
+        INSERT INTO bgops.steps
+        SELECT copy.* FROM copies, bgops.steps s, jsonb_populate_record(s, jsonb_build_object('operation_id', id)) copy
+        WHERE s.operation_id = 1
     )
     INSERT INTO bgops.background_operation_jobs (
         partition, operation_id, last_key, rows_examined, rows_changed, batches)

@@ -107,9 +107,8 @@ class Database:
     def cli(
         self, *args: object, input: str | bytes | None = None, env: Environment | None = None
     ) -> subprocess.CompletedProcess[str]:
-        """Like `bgops`, but in this process: much faster, on pooled connections, and for one thread at a time."""
-        with self.cluster.connections.lending_to_bgops():
-            return in_process.run(args, self.url, self.folder, self._environment(env), input)
+        """Like `bgops`, but in this process: much faster, and for one thread at a time."""
+        return in_process.run(args, self.url, self.folder, self._environment(env), input)
 
     def show(self, operation: object) -> dict[str, Any]:
         return json.loads(_output_of(self.cli("show", operation, "--json")))

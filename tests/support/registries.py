@@ -11,7 +11,7 @@ from typing import Any
 
 import bgops
 from bgops import config
-from bgops.runner.imported import Imported
+from bgops.planning.imported import Imported
 from bgops.runner.modes import Loop
 from bgops.runner.process import Runner
 from tests.support.database import Database

@@ -3,16 +3,11 @@
 import json
 import os
 import signal
-from contextlib import closing
 
 import psutil
 import pytest
 
-from tests.support import counters, wait_until
-from tests.support.connections import connect
-from tests.support.oracle import contents
-
-BGOPS_TABLES = "SELECT tablename FROM pg_tables WHERE schemaname = 'bgops' ORDER BY 1"
+from tests.support import wait_until
 
 REPORTER = """
 import atexit, json, os, sys, threading
@@ -24,58 +19,6 @@ def report():
 atexit.register(report)
 threading.Thread(target=lambda: (threading.main_thread().join(), print("late", file=sys.stderr))).start()
 """
-
-
-def bgops_rows(db):
-    return {table: db.rows(f"TABLE bgops.{table}") for (table,) in db.rows(BGOPS_TABLES)}
-
-
-@pytest.fixture
-def recycling(own_server, monkeypatch):
-    """Autovacuum may analyze bgops's tables at any time, and then the database is rightly not reused."""
-    monkeypatch.delenv("BGOPS_TEST_FRESH", raising=False)
-    return own_server({"autovacuum": "off"})
-
-
-def test_a_recycled_database_has_its_first_rows_and_no_sessions(recycling):
-    with recycling.database() as new:
-        first_rows = bgops_rows(new)
-    with recycling.recycled_database() as used:
-        counters.ok(used, "run", counters.create(used))
-        used.execute("UPDATE bgops.control SET paused_at = now(); CREATE TYPE mood AS ENUM ('sad')")
-        used.execute("CREATE SCHEMA extra; CREATE TABLE extra.t AS SELECT 1 AS id; ANALYZE extra.t")
-        recycling.execute("ANALYZE pg_class", used.name)
-        stray = connect(used.url)
-        stray.execute("SELECT pg_advisory_lock(1)")
-    with closing(stray), recycling.recycled_database() as db, db.session() as session:
-        assert db.name == used.name
-        assert (bgops_rows(db), contents(session)) == (first_rows, {})
-        assert db.rows("SELECT to_regtype('mood'), pg_try_advisory_lock(1)") == [(None, True)]
-        assert db.value("SELECT to_regnamespace('extra')") is None
-        assert counters.enqueue(db, counters.create(db)) == 1
-
-
-@pytest.mark.parametrize(
-    "change",
-    [
-        "COMMENT ON SCHEMA bgops IS 'changed'",
-        "ALTER TABLE bgops.slots ADD extra int",
-        "ALTER TABLE bgops.slots SET (fillfactor = 50)",
-        "ALTER FUNCTION bgops.pause(bigint) STRICT",
-        "DROP VIEW bgops.operations CASCADE",
-        "DROP SCHEMA bgops CASCADE",
-        "GRANT SELECT ON bgops.control TO other",
-        "GRANT CREATE ON SCHEMA public TO other",
-        "ALTER DEFAULT PRIVILEGES GRANT SELECT ON TABLES TO other",
-        "ANALYZE bgops.slots",
-        "ALTER DATABASE {name} SET work_mem = '7MB'",
-        "REVOKE TEMPORARY ON DATABASE {name} FROM PUBLIC",
-    ],
-)
-def test_a_database_with_a_change_that_cannot_be_undone_is_dropped(server, change):
-    with server.recycled_database() as db:
-        db.execute(change.format(name=db.name))
-    assert server.value(f"SELECT count(*) FROM pg_database WHERE datname = '{db.name}'") == 0
 
 
 def test_a_query_inherits_nothing_from_the_one_before_but_sees_new_defaults(db):

@@ -14,6 +14,7 @@ from bgops.pacing.protocol import Check, Delay, Limit, Review
 from bgops.pacing.sizing import FIRST_SIZE
 from bgops.store import jobs, operations, pace
 from bgops.store.pace import SlotState
+from bgops.text import some
 from bgops.units import format_duration
 from bgops.waits import Hold, WaitKind
 
@@ -62,9 +63,8 @@ def _skipped(tables: Sequence[Row]) -> str | None:
     names = [table["name"] for table in tables if table["has_rows"] and not table["may_vacuum"]]
     if not names:
         return None
-    more = f" and {len(names) - _NAMES_SHOWN:,} more" if len(names) > _NAMES_SHOWN else ""
     return (
-        f"this role cannot vacuum {', '.join(names[:_NAMES_SHOWN])}{more} for --vacuum-every; connect as the "
+        f"this role cannot vacuum {some(names, _NAMES_SHOWN)} for --vacuum-every; connect as the "
         "owner or, from PostgreSQL 17, grant MAINTAIN on each table and partition"
     )
 

@@ -1,0 +1,39 @@
+"""A step, with what was learned while compiling it."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from bgops.batches.step import BatchedStep
+from bgops.db.catalog import Table
+from bgops.db.keys import Range
+from bgops.dry_run.findings import Branch
+
+
+@dataclass(frozen=True, kw_only=True)
+class Compiled:
+    step: BatchedStep
+    table: Table  # the one that it walks
+    family: Sequence[int]  # that table with its partitions and children
+    writes: Sequence[int]  # the other tables that it writes, by which it is ordered too
+    rows: int  # about how many it will examine
+    warnings: Sequence[str]
+    functions: Sequence[str] = ()  # the user's own, which it calls by their bare names
+    deletes: bool = False
+    is_cascade: bool = False
+    followed: frozenset[str] = frozenset()  # those of --follow that it uses
+
+    # The rest is for `plan`. Its callables work only in the transaction that compiled the step.
+    reason: str = "each batch reads only its own range of the key"  # why it has this method
+    reads: str = "Every table is read as it is when each batch runs."
+    key: Sequence[str] = ()
+    index: str | None = None
+    span: Range | None = None  # its first and last key, under the method range
+    narrowed_by: Sequence[str] = ()
+    matching: str | None = None  # a query for the rows that the filter matches
+    is_linear: bool = True  # false if every batch reads much besides its own rows, which a warning then says
+    # By table, the joined columns that have no index.
+    unindexed: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    # The statements of a first batch of so many rows, without what saves the rows.
+    first_batch: Callable[[int], list[str]] = lambda _: []
+    # The tables that a DELETE reaches, given the seconds that it may spend counting their rows.
+    outline: Callable[[float], Sequence[Branch]] = lambda _: ()

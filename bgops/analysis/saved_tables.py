@@ -1,0 +1,152 @@
+"""Works out which columns of which tables a step is to save or show, and refuses what could not be undone."""
+
+from collections.abc import Callable, Collection, Mapping
+from typing import TypeVar
+
+from bgops.analysis import keys
+from bgops.analysis.analysis import Analysis
+from bgops.analysis.capturing import Capture
+from bgops.db.catalog import Table, find_table, indexes, unique_key
+from bgops.errors import InvalidStatement
+from bgops.statement import actions, names, returning, tree
+from bgops.statement.tree import Node
+from bgops.steps.saved_tables import INSERT, UPDATE, SavedColumn, SavedTable
+
+T = TypeVar("T")
+
+
+def chosen(analysis: Analysis, describe_all: Callable[[bool], T]) -> T | None:
+    """What a step is to capture, if anything. `describe_all` is told whether the rows are only shown."""
+    saved = describe_all(False) if analysis.options.keep_undo else None
+    if not analysis.shows_rows:
+        return saved
+    try:
+        return describe_all(True)
+    except InvalidStatement:
+        return None
+
+
+def of_statement(analysis: Analysis) -> Capture | None:
+    writes = analysis.facts.shape.writes
+    if analysis.options.keep_undo:
+        require_undoable(analysis, is_cascade=False)
+    if not writes or any(write.tag == "MergeStmt" for write in writes):
+        return None
+    named = {write.parent.ctename if write.parent else returning.MAIN_WRITE: write for write in writes}
+
+    def describe_all(only_shows: bool) -> Capture:
+        return Capture(
+            {name: _of_write(analysis, write, only_shows=only_shows) for name, write in named.items()},
+            {name: _returned(analysis, w) for name, w in named.items() if w.parent and w.returningClause},
+            only_shows,
+        )
+
+    return chosen(analysis, describe_all)
+
+
+def refusal(cause: str, way_out: str = "leave the option out") -> InvalidStatement:
+    return InvalidStatement(f"--keep-undo cannot save {cause}; {way_out}")
+
+
+def _upserts(write: Node) -> bool:
+    return bool(write.onConflictClause and write.onConflictClause.action == "ONCONFLICT_UPDATE")
+
+
+def require_undoable(analysis: Analysis, *, is_cascade: bool) -> None:
+    session, facts = analysis.session, analysis.facts
+    if not facts.shape.writes:
+        raise refusal("what a function writes", "write the change as an UPDATE, DELETE or INSERT")
+    for write in facts.shape.writes:
+        if write.tag == "MergeStmt" or _upserts(write):
+            what = "a MERGE" if write.tag == "MergeStmt" else "ON CONFLICT DO UPDATE"
+            raise refusal(f"the rows of {what}", "write it as a script of an UPDATE and an INSERT ... SELECT")
+        table = facts.tables[write.relation]
+        if table.kind not in "rp" or (
+            write.tag != "InsertStmt" and session.value("catalog.has_heirs", table=table.oid)
+        ):
+            raise refusal(
+                f"the rows of {table.label}, which is a view or has inheritance children",
+                "give a statement for each table",
+            )
+        if not is_cascade and (set_off := actions.set_off(session, facts, write)):
+            way_out = "add --cascade" if write.tag == "DeleteStmt" else "leave the option out"
+            key = set_off[0].key
+            raise refusal(f"what the foreign key {key['name']} does to {key['child_label']}", way_out)
+
+
+def _returned(analysis: Analysis, write: Node) -> list[str]:
+    for output in write.returningClause.exprs:
+        is_star = output.val.tag == "A_Indirection" or (
+            output.val.tag == "ColumnRef" and output.val.words("fields")[-1] == "*"
+        )
+        found = names.names_of_output(analysis.facts, output)
+        if is_star and not (found and all(found)):
+            raise refusal("the rows of a write whose RETURNING has such a *", "name its columns")
+    return names.output_names(analysis.facts, write)
+
+
+def _of_write(analysis: Analysis, write: Node, *, only_shows: bool) -> SavedTable:
+    table = find_table(analysis.session, tree.sql_name(write.relation))
+    is_walked = table == analysis.facts.table and write.tag == "UpdateStmt"
+    found = keys.identifying_key(analysis) if is_walked else None
+    is_usable = found and not any(column.nullable or column.is_domain for column in found.columns)
+    return describe(
+        analysis,
+        table,
+        UPDATE if _upserts(write) else tree.verb(write),
+        assigned=table.columns if _upserts(write) else tree.assigned(write),
+        key={column.name: column.operators[2] for column in found.columns} if found and is_usable else None,
+        is_atomic=len(analysis.facts.shape.writes) > 1,
+        only_shows=only_shows,
+        keeps_key=_upserts(write),
+    )
+
+
+def describe(
+    analysis: Analysis,
+    table: Table,
+    verb: str,
+    *,
+    assigned: Collection[str] = (),
+    key: Mapping[str, str] | None = None,
+    is_atomic: bool = False,
+    only_shows: bool = False,
+    keeps_key: bool = False,
+) -> SavedTable:
+    """`key` has each column's equality operator. Without it, a unique key that is not assigned is looked for."""
+    session = analysis.session
+    columns = {row["name"]: row for row in session.rows("undo.columns", table=table.oid)}
+    best = unique_key(
+        indexes(session, table, only=False),
+        lambda column: (
+            not column.nullable and not column.is_domain and (keeps_key or column.name not in assigned)
+        ),
+    )
+    if key is None and best:
+        key = {column.name: column.operators[2] for column in best.columns}
+    if key is None and (verb == UPDATE or (verb == INSERT and not only_shows)):
+        raise refusal(
+            f"the rows of {table.label}, which has no unique key on NOT NULL columns that this {verb} leaves alone",
+            "add one, or leave the option out",
+        )
+    for name in assigned if not only_shows else ():
+        if columns[name]["is_always_identity"]:
+            raise refusal(f"{name}, which is GENERATED ALWAYS, so that no UPDATE could put its values back")
+    saved = [
+        name
+        for name, row in columns.items()
+        if verb != UPDATE or (name in assigned and not row["is_generated"])
+    ]
+    family = session.value("catalog.reach", table=table.oid, only=False)
+    about = session.one("undo.describe", table=table.oid, tables=family)
+    return SavedTable(
+        name=about["name"],
+        label=about["name"] if analysis.options.schemas else table.label,
+        oid=table.oid,
+        verb=verb,
+        key=[SavedColumn(name, columns[name]["type"], equals) for name, equals in (key or {}).items()],
+        columns=[SavedColumn(name, columns[name]["type"]) for name in saved],
+        search_path=about["search_path"],
+        prints_exactly=only_shows or session.value("catalog.prints_exactly"),
+        is_atomic=is_atomic or (about["refers_to_itself"] and verb != UPDATE),
+    )

@@ -1,0 +1,94 @@
+"""`bgops run --dry-run`: plans a request as `run` would, and has each step try a few batches and roll them back."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from bgops.config import Database
+from bgops.db.errors import is_permanent, with_hint
+from bgops.db.session import Connection, Session
+from bgops.dry_run.bench import Bench
+from bgops.dry_run.findings import Findings, Problem, combined
+from bgops.errors import DatabaseError
+from bgops.options import Options
+from bgops.planning import parts
+from bgops.planning import plan as planning
+from bgops.planning.plan import Plan
+from bgops.planning.requests import Request, Script
+from bgops.steps.protocol import Code
+
+_SECONDS = 8.0
+_MOST_SCHEMAS = 3
+
+
+@dataclass(frozen=True)
+class Prepared:
+    plans: list[Plan]
+    shared: Mapping[str, str]
+    scale: float  # how many times as many steps there are in all
+    warnings: list[str]
+    keeps_undo: bool
+
+
+def prepare(
+    connection: Connection, request: Request | Script, options: Options, database: Database
+) -> Prepared:
+    """In a transaction that only reads."""
+    shared, every = planning.enter(connection, options), parts.of(connection, request, options)
+    schemas = list(dict.fromkeys(part.schema for part in every))
+    chosen = {schemas[len(schemas) * n // _MOST_SCHEMAS] for n in range(_MOST_SCHEMAS)}
+    tried = [part for part in every if part.schema in chosen]
+    plans = planning.make_all(connection, tried, shared, options, database, shows_rows=True)
+    return Prepared(
+        plans, shared, len(every) / len(tried), planning.warnings_of(plans), bool(options.keep_undo)
+    )
+
+
+def run(connection: Connection, prepared: Prepared, code: Code, sample: int) -> Findings:
+    plans, found = prepared.plans, []
+    for place, plan in enumerate(plans):
+        settings, seconds = {**prepared.shared, **plan.settings}, _SECONDS / len(plans)
+        findings = _try(
+            plan,
+            Bench(connection, plan.table, settings, plan.pacing, code=code, sample=sample, seconds=seconds),
+        )
+        earlier = [each for each in plans[:place] if each.schema == plan.schema]
+        if earlier and _may_depend_on(connection, plan, earlier):
+            findings = _without_conclusions(findings, len(earlier) + 1)
+        found.append(findings)
+
+    whole = combined(found, prepared.scale, is_script=len(plans) > len({plan.schema for plan in plans}))
+    if prepared.scale > 1:
+        whole.unknown.append(
+            f"only {_MOST_SCHEMAS} schemas were tried, and the others are taken to be like them"
+        )
+    if prepared.keeps_undo:
+        whole.unknown.append("the estimates leave out the rows that --keep-undo would save")
+    return whole
+
+
+def _try(plan: Plan, bench: Bench) -> Findings:
+    try:
+        return plan.step.try_out(bench)
+    except DatabaseError as error:
+        if not is_permanent(error):
+            raise
+        return Findings(errors=[Problem(plan.table.label, (), error.sqlstate, with_hint(error))])
+    finally:
+        plan.step.close()
+
+
+def _may_depend_on(session: Session, plan: Plan, earlier: Sequence[Plan]) -> bool:
+    """Whether the earlier steps could change what this one does. Triggers and functions may touch any table."""
+    if any(each.compiled.functions or each.step.side_effects for each in (plan, *earlier)):
+        return True
+    written = [oid for each in earlier for oid in (*each.compiled.family, *each.compiled.writes)]
+    used = [table.oid for table in plan.step.dependencies.tables]
+    return bool(session.value("catalog.are_related", tables=written, others=[*used, *plan.compiled.family]))
+
+
+def _without_conclusions(findings: Findings, number: int) -> Findings:
+    """The step was tried on the rows as they are now, so neither its errors nor its counts say what it will do."""
+    note = f"what statement {number} would do cannot be told, as it was tried without what the earlier ones would write"
+    if findings.errors:
+        note += f"; on the rows as they are now, it fails with: {findings.errors[0].error}"
+    return Findings(samples=findings.samples, batches=findings.batches, unknown=[note])

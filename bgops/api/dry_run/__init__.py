@@ -1,1 +1,0 @@
-"""`bgops run --dry-run`: a few real batches from across the table, each rolled back."""

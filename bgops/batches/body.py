@@ -1,0 +1,48 @@
+"""What a batch does inside its transaction. A real batch and a dry run's both run this."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from bgops.batches.protocol import Batches
+from bgops.db.deadline import DeadlineSession
+from bgops.db.keys import Chunk
+from bgops.db.session import Session
+from bgops.dry_run.bench import Written
+
+# Deferred triggers would otherwise run in COMMIT, which no timeout covers.
+RUN_DEFERRED = "SET CONSTRAINTS ALL IMMEDIATE"
+
+_VERBS = ("INSERT", "UPDATE", "DELETE")
+
+
+@dataclass(frozen=True)
+class Outcome:
+    changed: int
+    written: Written
+    counted: int  # the rows that --rate and --canary count
+
+
+def write(step: Batches, timed: DeadlineSession, chunk: Chunk, conditions: Sequence[str]) -> Outcome:
+    """Unless the step makes one simple write, this reads the server's counters before and after it.
+
+    They include what foreign keys, triggers and upserts do, which no statement reports.
+    """
+    before = _counters(timed.connection, step)
+    step.saver.begin_batch(timed)
+    changed = step.write(timed, chunk, conditions)
+    if step.verb:
+        found = {label: [changed if verb == step.verb else 0 for verb in _VERBS] for label in step.tables}
+    else:
+        found = {
+            label: [now - earlier for now, earlier in zip(counts, before[label], strict=True)]
+            for label, counts in _counters(timed.connection, step).items()
+        }
+    written = {label: counts for label, counts in found.items() if any(counts)}
+    counted = sum(map(sum, written.values())) if step.limits_count_every_table else changed
+    return Outcome(changed, written, counted)
+
+
+def _counters(session: Session, step: Batches) -> Written:
+    if step.verb or not step.tables:
+        return {}
+    return {row["label"]: row["counts"] for row in session.rows("catalog.rows_written", tables=step.tables)}

@@ -1,0 +1,163 @@
+"""The tables that a DELETE reaches through foreign keys, the links between them, and SQL about both.
+
+In that SQL, `c` is a link's child and `p` is its parent. A row is known by one text, its id.
+"""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from bgops.db.quoting import identifier, literal
+
+ROOT = 0  # the number of the statement's own table
+
+# What a link does to a child when its parent is deleted.
+DELETE, SET_NULL, SET_DEFAULT, BLOCK = "delete", "set null", "set default", "block"
+
+_ARRAY_TYPES = ("tid", "int8", "uuid", "text")
+# Types whose text no setting changes.
+_PLAIN_TYPES = (*_ARRAY_TYPES, "oid", "int2", "int4", "numeric", "varchar", "bpchar")
+
+
+@dataclass(frozen=True)
+class IdColumn:
+    name: str
+    type: str
+    equals: str = "="
+
+
+BY_PLACE = (IdColumn("ctid", "tid"),)
+BY_PARTITION_AND_PLACE = (IdColumn("tableoid", "oid"), *BY_PLACE)
+
+
+@dataclass(frozen=True)
+class GraphTable:
+    name: str  # with its schema
+    label: str
+    is_partitioned: bool
+    id_columns: Sequence[IdColumn]  # a key or, where that is quicker or there is none, the row's place
+    key: Sequence[str]  # the columns by which a row is named to the user
+    is_deleted: bool  # false if its rows are only updated, or only block
+    is_leaf: bool  # whether its rows can be deleted in one statement, without a look at them first
+    group: int  # tables whose rows can form a cycle have the same group, and parents have lower groups
+
+    @property
+    def source(self) -> str:
+        """A foreign key does not reach inheritance children."""
+        return self.name if self.is_partitioned else f"ONLY {self.name}"
+
+    @property
+    def is_by_place(self) -> bool:
+        return self.id_columns[-1].name == "ctid"
+
+    def id(self, alias: str) -> str:
+        texts = [f'{alias}.{identifier(column.name)}::text COLLATE "C"' for column in self.id_columns]
+        return texts[0] if len(texts) == 1 else f"ARRAY[{', '.join(texts)}]::text"
+
+    def has_id(self, alias: str, text: str) -> str:
+        several = len(self.id_columns) > 1
+        values = [f"({text}::text[])[{n}]" if several else text for n in range(1, len(self.id_columns) + 1)]
+        return " AND ".join(
+            f"{alias}.{identifier(column.name)} {column.equals} {value}::{column.type}"
+            for column, value in zip(self.id_columns, values, strict=True)
+        )
+
+    def among(self, alias: str, ids: str | Iterable[str]) -> str:
+        """`ids` may be the text of an array. It is in a subquery, so the planner expects few rows and uses the key."""
+        array, first = literal(ids if isinstance(ids, str) else list(ids)), self.id_columns[0]
+        if len(self.id_columns) == 1 and first.type in _ARRAY_TYPES and not self.is_partitioned:
+            return (
+                f"{alias}.{identifier(first.name)} = ANY ((SELECT {array}::{first.type}[])::{first.type}[])"
+            )
+        return (
+            f"EXISTS (SELECT FROM unnest((SELECT {array}::text[])) AS bgops_id WHERE "
+            f"{self.has_id(alias, 'bgops_id')})"
+        )
+
+
+@dataclass(frozen=True)
+class Link:
+    name: str
+    child: int
+    parent: int
+    columns: Sequence[str]
+    referenced: Sequence[str]
+    action: str
+    collations: Sequence[str | None]  # the parent's, where the child has another
+    equals: str = "="
+    cleared: Sequence[str] = ()  # the columns that SET NULL or SET DEFAULT changes
+    partition: str | None = None  # if it refers to only this partition of the parent
+    is_declared: bool = True
+    is_indexed: bool = True
+    is_folded: bool = False  # whether a parent with few children through it is staged in their stead
+
+    @property
+    def updates(self) -> bool:
+        return self.action in (SET_NULL, SET_DEFAULT)
+
+    @property
+    def assignments(self) -> str:
+        value = "NULL" if self.action == SET_NULL else "DEFAULT"
+        return ", ".join(f"{identifier(name)} = {value}" for name in self.cleared)
+
+    @property
+    def child_values(self) -> str:
+        return ", ".join(
+            f"c.{identifier(name)}" + (f" COLLATE {collation}" if collation else "")
+            for name, collation in zip(self.columns, self.collations, strict=True)
+        )
+
+    @property
+    def parent_values(self) -> str:
+        return ", ".join(f"p.{identifier(name)}" for name in self.referenced)
+
+    @property
+    def parent_filter(self) -> str:
+        if self.partition is None:
+            return "true"
+        return f"p.tableoid IN (SELECT relid FROM pg_partition_tree({literal(self.partition)}))"
+
+    @property
+    def join(self) -> str:
+        return f"({self.parent_values}) {self.equals} ({self.child_values}) AND {self.parent_filter}"
+
+
+@dataclass(frozen=True)
+class Graph:
+    tables: Sequence[GraphTable]
+    links: Sequence[Link]
+
+    @property
+    def groups(self) -> list[list[int]]:
+        """The tables whose rows are deleted, by group, parents first."""
+        found: dict[int, list[int]] = {}
+        for place, table in enumerate(self.tables):
+            if table.is_deleted:
+                found.setdefault(table.group, []).append(place)
+        return [found[group] for group in sorted(found)]
+
+    @property
+    def has_cycles(self) -> bool:
+        return any(map(self.links_within, self.groups))
+
+    @property
+    def ids_depend_on_settings(self) -> bool:
+        return any(column.type not in _PLAIN_TYPES for table in self.tables for column in table.id_columns)
+
+    def links_within(self, group: Sequence[int]) -> list[Link]:
+        return [link for link in self.links if link.child in group and link.parent in group]
+
+    def part_of(self, link: Link) -> int:
+        """Staged rows are of several parts: one for each table's deletes, and then one for each link's updates."""
+        return len(self.tables) + self.links.index(link)
+
+    def link_of(self, part: int) -> Link | None:
+        return self.links[part - len(self.tables)] if part >= len(self.tables) else None
+
+    def table_of(self, part: int) -> GraphTable:
+        link = self.link_of(part)
+        return self.tables[link.child if link else part]
+
+    def has_parent_among(self, link: Link, parents: Iterable[str]) -> str:
+        parent = self.tables[link.parent]
+        values = f"SELECT {link.parent_values} FROM {parent.source} p WHERE {parent.among('p', parents)}"
+        return f"({link.child_values}) {link.equals} ANY ({values} AND {link.parent_filter})"

@@ -1,1 +1,0 @@
-"""Compiles a DELETE with `--cascade` or `--follow`."""

@@ -1,0 +1,89 @@
+"""Compiles a statement for the method `list`: its matching keys are listed once, and it runs on each part of them."""
+
+from bgops.analysis.analysis import Analysis
+from bgops.analysis.compiled import Compiled
+from bgops.db.catalog import Index
+from bgops.ranges.compiling import other_indexed_columns
+from bgops.staging import listing
+from bgops.staging.rows import StagedRows
+from bgops.staging.statement import StagedStatement, probe
+from bgops.statement import names, rewriting, shape, tree, warnings
+from bgops.steps.key_walk import KeyWalker
+
+# A table with no key is listed again while rows keep moving, at most this many times.
+_KEYLESS_ROUNDS = 10
+
+
+def compile_list(analysis: Analysis, key: Index | None, ranged: KeyWalker | None, reason: str) -> Compiled:
+    """`ranged` is the walk that `range` would have had, if it could run."""
+    facts = analysis.facts
+    is_target = facts.shape.scope.relation is facts.walked
+    terms = [
+        text
+        for term, text in analysis.terms.items()
+        # A term such as random() < 0.1 must be applied only once, which the batch does.
+        if not facts.calls(term, "volatile") and (is_target or rewriting.reads_only_walked_row(facts, term))
+    ]
+    rows = listing.target_rows(analysis, key, terms, bounds_of=ranged)
+    if terms and not (key and rewriting.drop_key_lists(facts, key.names)):
+        identifying = [(each.expression, each.column.name) for each in listing.identity(analysis, key)[0]]
+        rows.unfiltered_listing = shape.template(listing.of_target(analysis, identifying, [])[0])
+    batch, returns_count = batch_sql(analysis, rows, key, drops_key_lists=True)
+    step = StagedStatement(
+        text=analysis.text,
+        method="list",
+        rows=rows,
+        batch=analysis.write(batch, returns_count, probe),
+        unwritten=None if key else listing.unwritten(rows),
+        rounds=1 if key else _KEYLESS_ROUNDS,
+        side_effects=analysis.side_effects,
+        recheck=analysis.recheck,
+    )
+    return listing.compiled(
+        analysis,
+        step,
+        batch,
+        key,
+        warnings=[*analysis.warnings, *warnings.about_reading(facts, analysis.flow, key)],
+        reason=reason,
+        reads="The matching rows are listed once, when it starts. Each batch checks its rows against the whole "
+        "filter again, and reads every table as it is then.",
+    )
+
+
+def batch_sql(
+    analysis: Analysis, rows: StagedRows, key: Index | None, *, drops_key_lists: bool
+) -> tuple[str, bool]:
+    """The user's own statement, limited to some staged rows."""
+    facts = analysis.facts
+    edits = rewriting.keep_on_key_index(facts, other_indexed_columns(analysis, key))
+    if key and drops_key_lists:
+        edits += rewriting.drop_key_lists(facts, key.names)
+    text, returns_count = analysis.runnable(edits)
+    return shape.template(text).fill(f"EXISTS (SELECT FROM {listing.batch_rows(rows)})"), returns_count
+
+
+def is_safe_to_repeat(analysis: Analysis) -> bool:
+    """Whether running it on a row for a second time changes nothing, as far as bgops can see."""
+    facts = analysis.facts
+    write = facts.shape.scope
+    if write.relation is not facts.walked:
+        return False
+    if write.tag == "DeleteStmt":
+        return not any(facts.calls(term, "volatile") for term in facts.shape.filter)
+    # A join chooses the values that are assigned. With a map of old values to new, a second run would map again.
+    joins = [term for term in facts.shape.filter if not rewriting.reads_only_walked_row(facts, term)]
+    deciding = [*write.targetList, *(joins if tree.sources(write) else ())]
+    read = {name for node in deciding for name in names.columns_read(facts, node, facts.walked)}
+    reads_own_result = bool(read & {names.WHOLE_ROW, *analysis.changed_columns})
+    is_steady = not reads_own_result and not facts.calls(write, "volatile")
+    fills_nulls = any(
+        term.nulltesttype == "IS_NULL" and tree.column_of(term.arg, facts.walked) in tree.assigned(write)
+        for term in facts.shape.filter
+    )
+    # A row that was filled no longer matches. If it got NULL, it is still as it was, provided that nothing else is set.
+    return (
+        len(facts.shape.writes) == 1
+        and write is facts.shape.root
+        and (is_steady or (fills_nulls and len(tree.assigned(write)) == 1))
+    )

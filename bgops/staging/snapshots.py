@@ -1,0 +1,193 @@
+"""Compiles an UPDATE or DELETE for the method `snapshot`: what it reads beyond the target row is evaluated once."""
+
+from bgops.analysis import guards, keys
+from bgops.analysis.analysis import Analysis
+from bgops.analysis.compiled import Compiled
+from bgops.db.catalog import Index
+from bgops.errors import InvalidStatement
+from bgops.ranges.compiling import other_indexed_columns
+from bgops.staging import listing, lists
+from bgops.staging.rows import StagedRows
+from bgops.staging.statement import StagedStatement, probe
+from bgops.statement import names, self_reads, shape, snapshots, spans, tree, warnings
+from bgops.statement.facts import gather
+from bgops.statement.shape import MARKER
+from bgops.statement.snapshots import Split
+from bgops.statement.source import Clauses
+from bgops.steps.key_walk import KeyWalker
+
+# An UPDATE that was moved here for its cost stages changed rows twice more, and then runs as written on any left.
+_ROUNDS_WHEN_MOVED = 4
+
+
+def can_split(analysis: Analysis) -> bool:
+    """The other writes of a statement can follow a DELETE's rows, but an UPDATE must stand alone."""
+    found = analysis.facts.shape
+    is_alone = found.scope is found.root and len(found.writes) == 1
+    return found.scope.relation is analysis.facts.walked and (found.scope.tag == "DeleteStmt" or is_alone)
+
+
+def without_locking(analysis: Analysis) -> Analysis:
+    """Staging locks no row, and a batch locks its own."""
+    found = analysis.facts.shape
+    if not (clauses := spans.of_locking_clauses(found.source)):
+        return analysis
+    unlocked = shape.of(found.source.edited([(span, "") for span in clauses]))
+    walked = unlocked.scope.relation or unlocked.root.relation
+    return analysis.rewritten(unlocked, walked)
+
+
+def require_idle_returning(analysis: Analysis) -> None:
+    """A snapshot drops the RETURNING of the statement that it stages, which must therefore do nothing."""
+    found = analysis.facts.shape
+    clause = found.root.returningClause if found.scope is found.root else None
+    if clause and analysis.facts.calls(clause, "volatile"):
+        raise InvalidStatement("a snapshot cannot run the functions in this RETURNING clause; leave it out")
+
+
+def compile_snapshot(analysis: Analysis, reason: str, *, moved_from: KeyWalker | None = None) -> Compiled:
+    """With `moved_from`, the statement would have read fresh values, so rows that change are evaluated again."""
+    if not can_split(analysis):
+        raise InvalidStatement(
+            "--method snapshot runs an UPDATE by itself, a DELETE, or an INSERT ... SELECT with no :batch; "
+            "split this statement into those, or leave the option out"
+        )
+    require_idle_returning(analysis)
+    analysis = without_locking(analysis)
+    facts, key = analysis.facts, keys.identifying_key(analysis)
+    split = snapshots.Splitter(facts, analysis.set_by_foreign_keys).split()
+    watched = split.depends_on | (analysis.changed_columns if moved_from else set())
+    # With no key, any change to a row is noticed anyway.
+    checked = sorted(watched - set(key.names)) if key else []
+    checksum = listing.checksum(analysis, checked) if checked else None
+    values = [(text, snapshots.value_name(n)) for n, text in enumerate(split.values)]
+    values += [(checksum, "bgops_checksum")] if checksum else []
+    rows = listing.target_rows(analysis, key, split.listing_filter, values, bounds_of=moved_from)
+    unchanged = [f"{checksum} = bgops_checksum"] if checksum else []
+    if facts.shape.scope.tag == "UpdateStmt":
+        batch, returns_count = _update(analysis, rows, key, split, unchanged)
+    else:
+        batch, returns_count = _delete(analysis, rows, key, split, unchanged)
+    step = StagedStatement(
+        text=analysis.text,
+        method="snapshot",
+        rows=rows,
+        batch=analysis.write(batch, returns_count, probe),
+        side_effects=analysis.side_effects,
+        recheck=analysis.recheck,
+    )
+    if checksum:
+        step.unwritten = listing.unwritten(rows, _has_changed(analysis, split, checksum))
+    elif key is None:
+        step.unwritten = listing.unwritten(rows)
+    if moved_from:
+        step.rounds = _ROUNDS_WHEN_MOVED
+        step.fresh_batch = analysis.write(*lists.batch_sql(analysis, rows, key, drops_key_lists=False), probe)
+    return listing.compiled(
+        analysis,
+        step,
+        batch,
+        key,
+        warnings=[*_cautions(analysis, key, is_moved=bool(moved_from)), *analysis.warnings],
+        reason=reason,
+        reads=f"{_read_once(analysis)} read once, when it starts. Each row of {facts.table.label} is itself read when "
+        "its batch runs. If it has changed in a column that was read once, it is "
+        + ("evaluated again." if moved_from else "left alone and reported as a bad row."),
+    )
+
+
+def _read_once(analysis: Analysis) -> str:
+    labels = sorted(
+        {
+            table.label
+            for each, table in analysis.facts.tables.items()
+            if each is not analysis.facts.walked and tree.is_read(each)
+        }
+    )
+    return (
+        f"{', '.join(labels)} {'are' if len(labels) > 1 else 'is'}"
+        if labels
+        else "The list of matching rows is"
+    )
+
+
+def _own_filter(analysis: Analysis, key: Index | None, split: Split) -> list[str]:
+    """IS TRUE keeps other indexes from being preferred to the key's."""
+    return [f"{term} IS TRUE" if other_indexed_columns(analysis, key) else term for term in split.own_filter]
+
+
+def _and(terms: list[str]) -> str:
+    return "".join(f" AND {term}" for term in terms)
+
+
+def _update(
+    analysis: Analysis, rows: StagedRows, key: Index | None, split: Split, unchanged: list[str]
+) -> tuple[str, bool]:
+    found = analysis.facts.shape
+    clauses = Clauses.of(found.source, found.scope)
+    target = found.source.text(clauses.target, clauses.target_end)
+    terms = _and([*unchanged, *_own_filter(analysis, key, split), *split.mixed_filter])
+    update = f"UPDATE {target} {split.assignments} FROM {listing.batch_rows(rows)}{terms}"
+    if not unchanged:
+        return update, False
+    count = "SELECT count(*) AS n0, json_agg(bgops_number)::text AS written FROM bgops_rows"
+    return f"WITH bgops_rows AS ({update} RETURNING bgops_number) {count}", True
+
+
+def _delete(
+    analysis: Analysis, rows: StagedRows, key: Index | None, split: Split, unchanged: list[str]
+) -> tuple[str, bool]:
+    found = analysis.facts.shape
+    source, write = found.source, found.scope
+    clauses = Clauses.of(source, write)
+    passed_on = None if write is found.root else write.returningClause
+    if passed_on and any(
+        names.columns_read(analysis.facts, passed_on, item) for item in names.from_items(write)[1:]
+    ):
+        raise InvalidStatement(
+            "RETURNING includes columns of USING, which are not staged; return only those of the deleted "
+            f"rows, such as {tree.visible_name(write.relation)}.*"
+        )
+    end = clauses.end if write is found.root else clauses.returning
+    where = f"WHERE {MARKER}{_and(_own_filter(analysis, key, split))}"
+    rest = shape.of(source.edited([((clauses.sources, end), where)]))
+    if write is not found.root:
+        remaining = gather(analysis.session, rest, rest.scope.relation)
+        guards.require_no_self_read(self_reads.find(analysis.session, remaining), analysis.options)
+    text, returns_count = rest.runnable()
+    staged = f"EXISTS (SELECT FROM {listing.batch_rows(rows)}{_and([*unchanged, *split.mixed_filter])})"
+    return shape.template(text).fill(staged), returns_count
+
+
+def _has_changed(analysis: Analysis, split: Split, checksum: str) -> str:
+    """The end of a query for rows that were passed over, although nothing in the row itself rules them out."""
+    facts = analysis.facts
+    is_steady = not any(facts.calls(term, "volatile") for term in facts.shape.filter)
+    changed = f"{checksum} <> bgops_checksum"
+    # A row can also have changed and changed back. Unless a trigger or policy may keep it, it should have been written.
+    if is_steady and not analysis.side_effects and "row-security" not in analysis.options.allow:
+        changed = f"({changed} OR true{_and(split.mixed_filter)})"
+    return _and([changed, *(split.own_filter if is_steady else ())])
+
+
+def _cautions(analysis: Analysis, key: Index | None, *, is_moved: bool) -> list[str]:
+    facts = analysis.facts
+    found = list(warnings.about_limits(facts))
+    if is_moved:
+        found.append(
+            f"{_read_once(analysis)} read once, at the start, because every batch would otherwise read all of it; "
+            "to read it anew in each batch, give --method range"
+        )
+    if key is None:
+        found.append(
+            f"{facts.table.label} has no key that this statement can use, so the operation fails if the application "
+            "changes one of its rows first, or if the table is rewritten"
+        )
+    elif (
+        analysis.options.key
+        and [keys.column_named(facts.table, n) for n in analysis.options.key] != key.names
+    ):
+        found.append(
+            f"--key is not used, because staged rows are found by the unique key ({', '.join(key.names)})"
+        )
+    return found

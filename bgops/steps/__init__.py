@@ -1,0 +1,1 @@
+"""What every kind of step shares: the protocol, the key walk, and the capture of changed rows."""

@@ -1,0 +1,29 @@
+"""What an operation says when it fails for its bad rows."""
+
+from bgops.db.keys import RowName
+from bgops.db.session import Session
+from bgops.steps.stops import Failure
+from bgops.store import jobs
+from bgops.store.operations import Record
+from bgops.text import plural
+
+
+def at_the_end(session: Session, record: Record, count: int) -> Failure:
+    summary = f"the rest is done, with {plural(count, 'bad row')} set aside"
+    return _failure(session, record, summary, "; the last is", "Correct them")
+
+
+def too_many(session: Session, record: Record) -> Failure:
+    return _failure(session, record, "stopped at a bad row", ",", "Correct it or raise --skip-errors")
+
+
+def _failure(session: Session, record: Record, summary: str, link: str, advice: str) -> Failure:
+    job = jobs.latest_failure(session, record)
+    if job is None:
+        return Failure(f"{summary}. {advice}, then run: bgops retry {record.id}")
+    state = f"SQLSTATE {job['sqlstate']}"
+    row = f"{RowName(**job['bad_row'])}: {job['error']} ({state})"
+    return Failure(
+        f"{summary}{link} {row}. {advice}, then run: bgops retry {record.id}",
+        logged=f"{summary} ({state}); bgops show {record.id} has the keys",
+    )

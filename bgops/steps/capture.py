@@ -1,0 +1,134 @@
+"""Saves the rows that a statement writes, in the statement itself.
+
+An UPDATE's old values come from the statement's own snapshot of the table. If another transaction changed a row in
+between, that is not the version that was overwritten, which shows in its `xmax`. The batch is then rolled back and
+runs again with its rows locked first. Locking them always would cost a record of WAL for each.
+"""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from bgops.db.quoting import identifier, literal
+from bgops.db.session import Result, Session
+from bgops.db.template import Template
+from bgops.dry_run.findings import Change
+from bgops.errors import DatabaseError
+from bgops.steps.saved_tables import ROWS_IN_A_CHUNK, UPDATE, SavedTable
+from bgops.steps.stops import Again
+from bgops.stored import to_fields
+
+# For a dry run, which keeps nothing.
+_MOST_SHOWN = 500
+_IS_OURS = "bgops_old.xmax = (SELECT pg_current_xact_id()::xid)"
+# A multixact that was made during the statement could have the transaction's number, if the two counters are close.
+_IS_AMBIGUOUS = "(SELECT mxid_age(pg_current_xact_id()::xid) BETWEEN 1 AND 100000)"
+
+
+@dataclass(frozen=True)
+class Write:
+    """A batch's statement."""
+
+    sql: Template = field(default_factory=Template)
+    returns_count: bool = False  # whether its row count comes as the value `n0`
+    saves: Sequence[SavedTable] = ()  # one for each of its writes, if it saves or shows their rows
+
+    def count(self, result: Result) -> int:
+        return int(result.rows[0]["n0"]) if self.returns_count else result.count
+
+
+def outputs(table: SavedTable, alias: str) -> str:
+    """What the write must return."""
+    columns = [*table.key, *table.columns] if table.verb == UPDATE else table.columns
+    return ", ".join(f"{alias}.{identifier(column.name)} AS bgops_new{n}" for n, column in enumerate(columns))
+
+
+def collecting(writes: Sequence[tuple[str, SavedTable]], *, only_shows: bool) -> tuple[str, str]:
+    """For WITH queries that return `outputs`: the queries to put after them, and the items for the main SELECT."""
+    queries, items = [], []
+    for n, (name, table) in enumerate(writes):
+        rows, cells = f"bgops_saved{n}", ", ".join(f"c{place}" for place in range(len(table.cells)))
+        queries.append(f"{rows} ({cells}, is_found, is_ours) AS ({_cells(name, table)})")
+        if only_shows:
+            shown = f"SELECT json_build_array(is_found, ARRAY[{cells}]) FROM {rows} LIMIT {_MOST_SHOWN}"
+            items.append(f"to_json(ARRAY({shown})) AS shown{n}")
+            continue
+        arrays = ", ".join(f"array_agg(c{place})" for place in range(len(table.cells)))
+        items.append(
+            f"(SELECT count(bgops.save((TABLE bgops_statement), {literal(to_fields(table))}, cells, current_user)) "
+            f"FROM (SELECT ARRAY[{arrays}] AS cells FROM (SELECT *, (row_number() OVER () - 1) / "
+            f"{ROWS_IN_A_CHUNK} AS chunk "
+            f"FROM {rows}) AS numbered GROUP BY chunk ORDER BY chunk) AS chunks) AS saved{n}"
+        )
+        if table.verb == UPDATE:
+            key = f"ARRAY[{', '.join(f'c{place}' for place in table.key_places)}]"
+            doubtful = f"SELECT FROM {rows} WHERE is_ours IS NOT TRUE"
+            keys = f"SELECT json_agg(json_build_array({key}, is_found, is_ours AND NOT {_IS_AMBIGUOUS})) FROM {rows}"
+            items.append(f"CASE WHEN EXISTS ({doubtful}) OR {_IS_AMBIGUOUS} THEN ({keys}) END AS doubts{n}")
+    queries += [] if only_shows else ["bgops_statement AS MATERIALIZED (SELECT bgops.next_saved_statement())"]
+    return ", ".join(queries), ", ".join(items)
+
+
+def _cells(name: str, table: SavedTable) -> str:
+    if table.verb != UPDATE:
+        return (
+            f"SELECT {', '.join(table.text(f'bgops_new{n}', c) for n, c in enumerate(table.columns))}, true, "
+            f"true FROM {name}"
+        )
+    key = [table.text(f"bgops_new{n}", column) for n, column in enumerate(table.key)]
+    old = [table.text(f"bgops_old.{identifier(column.name)}", column) for column in table.columns]
+    new = [table.text(f"bgops_new{n}", column) for n, column in enumerate(table.columns, len(table.key))]
+    same = " AND ".join(f"t.{identifier(c.name)} {c.equals} bgops_new{n}" for n, c in enumerate(table.key))
+    columns = ", ".join(["xmax", *(identifier(column.name) for column in table.columns)])
+    return (
+        f"SELECT {', '.join([*key, *old, *new])}, bgops_old.xmax IS NOT NULL, {_IS_OURS} FROM {name} "
+        f"LEFT JOIN LATERAL (SELECT {columns} FROM {table.name} t WHERE {same} OFFSET 0) AS bgops_old ON true"
+    )
+
+
+@dataclass
+class Saver:
+    """Runs statements that were made with `collecting`. Each slot has one, which lasts from batch to batch."""
+
+    only_shows: bool = False
+    shown: list[Change] = field(default_factory=list)
+    _to_lock: list[tuple[SavedTable, list[Any]]] = field(default_factory=list)
+    _locked: list[tuple[SavedTable, list[Any]]] = field(default_factory=list)
+
+    def begin_batch(self, session: Session) -> None:
+        wanted, self._to_lock, self._locked = self._to_lock, [], []
+        self._locked = [(table, _lock(session, table, keys)) for table, keys in wanted]
+
+    def run(self, session: Session, text: str, tables: Sequence[SavedTable]) -> Result:
+        result = session.run(text)
+        for n, table in enumerate(tables):
+            for is_found, cells in result.rows[0].get(f"shown{n}") or ():
+                change = table.change(cells)
+                self.shown.append(
+                    change if is_found else Change(change.table, change.key, None, change.after)
+                )
+            if doubts := result.rows[0].get(f"doubts{n}"):
+                self._require_locked(table, doubts)
+        return result
+
+    def _require_locked(self, table: SavedTable, rows: Sequence[Sequence[Any]]) -> None:
+        if not all(is_found for _, is_found, _ in rows):
+            raise DatabaseError(
+                f"a trigger changes the key of {table.label}, so the row could not be undone", "23000"
+            )
+        locked = {tuple(key) for each, keys in self._locked if each.name == table.name for key in keys}
+        if any(not is_ours and tuple(key) not in locked for key, _, is_ours in rows):
+            self._to_lock = [*self._locked, (table, [key for key, _, _ in rows])]
+            raise Again
+
+
+def _lock(session: Session, table: SavedTable, keys: Sequence[Any]) -> list[Any]:
+    same = " AND ".join(
+        f"t.{identifier(c.name)} {c.equals} (wanted ->> {n})::{c.type}" for n, c in enumerate(table.key)
+    )
+    found = session.run(
+        f"SELECT wanted FROM jsonb_array_elements({literal(json.dumps(keys, ensure_ascii=False))}) AS wanted, "
+        f"LATERAL (SELECT FROM {table.name} t WHERE {same} FOR NO KEY UPDATE) AS locked"
+    )
+    return [row["wanted"] for row in found.rows]

@@ -1,0 +1,34 @@
+"""What a step tells `verify` to count."""
+
+from dataclasses import dataclass
+
+from bgops.db.keys import FromItem
+from bgops.db.template import CONDITION, Template
+from bgops.errors import InvalidStatement
+from bgops.steps.key_walk import KeyWalker
+from bgops.store.operations import Record
+
+
+@dataclass(frozen=True)
+class Count:
+    target: FromItem
+    walker: KeyWalker | None  # None if the table is read in one piece
+    matching: Template  # a query for the rows to count, of which there should be none
+    finding: str | None = None  # what to say of those, if they are not simply the filter's
+
+
+def of_condition(target: FromItem, walker: KeyWalker | None, where: str) -> Count:
+    matching = Template([f"SELECT FROM {target.source} WHERE ", CONDITION, f" AND {where}"])
+    return Count(target, walker and walker.unfiltered(), matching)
+
+
+def of_filter(record: Record, target: FromItem, walker: KeyWalker | None, recheck: Template | None) -> Count:
+    if recheck is None:
+        changer = f"operation {record.id}"
+        if record.step_count > 1:
+            changer = f"step {record.step} of {changer}"
+        raise InvalidStatement(
+            f"the rows that {changer} changed would still match its filter; "
+            'say which rows are wrong with --where, as in --where "total_cents IS DISTINCT FROM total * 100"'
+        )
+    return Count(target, walker, recheck)

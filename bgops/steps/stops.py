@@ -1,0 +1,55 @@
+"""Why a slot stops working a step. `bgops.executor.statuses` turns each reason into a status."""
+
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from bgops.errors import DatabaseError
+from bgops.pacing.protocol import CanaryReached
+from bgops.waits import Hold
+
+
+@dataclass(frozen=True)
+class TooManyBadRows:
+    """More rows have failed than --skip-errors allows."""
+
+
+@dataclass(frozen=True)
+class KeysAreWaiting:
+    """So many keys are waiting that the whole operation should wait with them."""
+
+
+@dataclass(frozen=True)
+class Failure:
+    message: str
+    logged: str | None = None  # the message without any row's values, where that differs
+
+
+# None means that the slot has no reason of its own, and what is left of the jobs decides.
+StopReason: TypeAlias = Hold | CanaryReached | TooManyBadRows | KeysAreWaiting | Failure | None
+
+
+class Stop(Exception):
+    def __init__(self, reason: StopReason = None) -> None:
+        self.reason = reason
+
+
+class Failed(Exception):
+    """A piece of a step met an error and was rolled back, or its COMMIT got no reply."""
+
+    def __init__(self, error: DatabaseError) -> None:
+        self.error = error
+
+
+class Again(Exception):
+    """Raised by a batch that wants to be rolled back, and will do it differently the next time."""
+
+
+class SchemaChanged(Exception):
+    """A table is no longer as it was when the step was compiled."""
+
+
+@dataclass(frozen=True)
+class Ending:
+    """How a step that has no work left has ended. With no reason, it has finished."""
+
+    reason: Hold | Failure | None = None

@@ -1,0 +1,1 @@
+"""`bgops undo`: puts back the rows that `--keep-undo` has saved."""

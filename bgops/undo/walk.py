@@ -1,0 +1,83 @@
+"""Walks an operation's saved rows from the last to the first. A cursor is a statement, a chunk and a position in it."""
+
+from dataclasses import dataclass, replace
+
+from bgops.db.keys import Chunk, Key, Range, RowName
+from bgops.db.session import Session
+from bgops.steps.saved_tables import ROWS_IN_A_CHUNK
+from bgops.undo import store
+from bgops.undo.store import Slice
+
+_MOST_CHUNKS = 200
+
+
+@dataclass(frozen=True)
+class SavedWalker:
+    operation: int
+    due_in: int | None = None  # an undo, if only its conflicts that are to be tried again are wanted
+
+    def bounds(self, session: Session) -> Range | None:
+        ends = store.ends(session, self.operation)
+        return Range(*ends, includes_low=True) if ends else None
+
+    def next_chunk(self, session: Session, span: Range, rows: int) -> Chunk:
+        found, taken = self._next_slices(session, span, rows), list[Slice]()
+        for each in found:
+            wanted = rows - sum(len(one.numbers) for one in taken)
+            is_inside = bool(taken) and each.table.is_atomic and taken[-1].statement == each.statement
+            if each.table.is_atomic and not is_inside:
+                whole = self.slices(
+                    session,
+                    Range(
+                        _key(each, each.high),
+                        max(span.high, (str(each.statement), "0", "1"), key=_numbers),
+                        True,
+                    ),
+                )
+                if taken and sum(len(one.numbers) for one in whole) > wanted:
+                    break
+                taken += whole
+            elif not is_inside:
+                if wanted <= 0:
+                    break
+                taken.append(replace(each, low=max(each.low, each.high - wanted + 1)))
+                if taken[-1].low > each.low:
+                    break
+        end = _key(taken[-1], taken[-1].low) if taken else span.high
+        return Chunk(
+            Range(span.low, end, span.includes_low),
+            sum(len(each.numbers) for each in taken),
+            end == span.high,
+        )
+
+    def _next_slices(self, session: Session, span: Range, rows: int) -> list[Slice]:
+        """Most chunks are at least half full, so it first reads only as many as a batch would then need."""
+        found = self.slices(session, span, limit=min(2 * rows // ROWS_IN_A_CHUNK + 2, _MOST_CHUNKS))
+        is_enough = sum(len(each.numbers) for each in found) >= rows
+        return found if is_enough else self.slices(session, span, limit=_MOST_CHUNKS)
+
+    def slices(self, session: Session, span: Range, limit: int | None = None) -> list[Slice]:
+        start, end = _numbers(span.low), _numbers(span.high)
+        trimmed = (
+            replace(
+                each,
+                high=start[2] - (not span.includes_low) if each.chunk == start[1] else each.high,
+                low=end[2] if each.chunk == end[1] else 1,
+            )
+            for each in store.chunks(session, self.operation, start, end, due_in=self.due_in, limit=limit)
+        )
+        return [each for each in trimmed if each.numbers]
+
+    def row_name(self, session: Session, key: Key) -> RowName:
+        row, *_ = replace(self, due_in=None).slices(session, Range(key, key, includes_low=True))
+        if not row.table.key:
+            return RowName(["saved row"], [str(row.numbers[0])], row.table.label)
+        return RowName([column.name for column in row.table.key], store.key_of(session, row), row.table.label)
+
+
+def _numbers(key: Key) -> list[int]:
+    return [int(part) for part in key]
+
+
+def _key(row: Slice, position: int) -> Key:
+    return str(row.statement), str(row.chunk), str(position)

@@ -1,0 +1,1 @@
+"""`bgops verify`: counts the rows that an operation should have left none of."""

@@ -1,1 +1,0 @@
-"""Walkers decide which rows come next."""

@@ -1,1 +1,0 @@
-"""Works decide what a batch does to its rows."""
