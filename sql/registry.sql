@@ -114,8 +114,8 @@ DELETE FROM %(table)s WHERE %(key)s = ANY (%(keys)s);
 -- Whether an operation may still register items. A failed one can be retried, and a cancelled one may have a
 -- batch under way for as long as it has a slot.
 SELECT EXISTS (
-    SELECT FROM bgops.background_operation_workers
-    WHERE starts_with(definition ->> 'text', %(beginning)s)
+    SELECT FROM bgops.background_operation_workers JOIN bgops.steps ON operation_id = id
+    WHERE starts_with(statement, %(beginning)s)
       AND (status = ANY (ARRAY(SELECT status FROM bgops.statuses WHERE name NOT IN ('finished', 'cancelled')))
            OR id = ANY (ARRAY(SELECT operation_id FROM bgops.slots))));
 

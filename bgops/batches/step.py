@@ -42,7 +42,7 @@ class BatchedStep(Batches):
         )
 
     def prepare(self, worker: Worker) -> None:
-        if self.first_size:
+        if self.first_size and not worker.pacer.sizing.fixed:
             worker.pacer.sizing = replace(worker.pacer.sizing, size=self.first_size)
         self.context = BatchContext(worker.connection, worker.code, lambda: worker.pacer.sizing.size)
         self._jobs = JobRunner(worker, self)

@@ -197,7 +197,7 @@ def test_a_table_that_replaces_the_target_is_left_untouched(db, parallel):
     assert runner.wait(30) == 1
     shown = db.show(1)
     assert (shown["status"], slots(db)) == ("failed", 0)
-    assert "was replaced" in shown["error"]
+    assert "and replaced" in shown["error"]
     assert counts(db) == {0: ROWS}
     assert counts(db, "former") == {1: shown["rows_changed"], 0: ROWS - shown["rows_changed"]}
 

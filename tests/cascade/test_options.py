@@ -218,12 +218,12 @@ def test_a_held_key_names_the_command_that_goes_on_while_a_runner_works(db):
     assert deleted(db) == {"tenants": 1, "projects": 4, "tasks": 48}
 
 
-def test_cascade_can_be_added_to_what_the_first_release_queued(first_release, first_db):
-    tenants.create(first_db)
-    first_release.ok(first_db, "enqueue", DELETE)
-    ok(first_db, "install")
-    begin(first_db)
-    assert (go_on(first_db)["status"], sizes(first_db)) == ("finished", ONE_LEFT)
+def test_cascade_can_be_added_to_what_an_earlier_release_queued(old, old_db):
+    tenants.create(old_db)
+    old.ok(old_db, "enqueue", DELETE)
+    ok(old_db, "install")
+    begin(old_db)
+    assert (go_on(old_db)["status"], sizes(old_db)) == ("finished", ONE_LEFT)
 
 
 def test_a_repeat_cannot_change_the_links(db):

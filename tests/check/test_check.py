@@ -125,11 +125,10 @@ def test_a_missing_schema_names_install(bare_db):
     ("change", "level", "fix"),
     [
         ("DROP VIEW bgops.schema_version", "failure", "bgops install"),
-        ("UPDATE bgops.alembic_version SET version_num = '9999'", "failure", "upgrade bgops"),
         (
             "CREATE OR REPLACE VIEW bgops.schema_version AS SELECT '9999'::text AS revision",
-            "warning",
-            "upgrade",
+            "failure",
+            "upgrade bgops",
         ),
     ],
 )
@@ -201,3 +200,9 @@ def test_a_publication_of_all_tables_is_only_a_warning(db):
     db.execute("CREATE PUBLICATION everything FOR ALL TABLES", role="postgres")
     assert "everything" in check(db, level="warning")["publications"]
     assert check(db) == {}
+
+
+def test_an_after_that_each_recurring_run_would_refuse_is_found(db):
+    counters.create(db, rows=5)
+    configure(db, entry("sql", "DELETE FROM t WHERE id = 1") + '\nafter = ["absent"]')
+    assert "absent" in check(db)["recurring sql"]

@@ -146,6 +146,6 @@ def test_a_missing_schema_is_refused_by_all_but_plan(bare_db: Database) -> None:
 
 
 def test_a_schema_newer_than_the_program_is_refused(db: Database) -> None:
-    db.execute(f"{TABLE}; UPDATE bgops.alembic_version SET version_num = '9999'")
+    db.execute(f"{TABLE}; CREATE OR REPLACE VIEW bgops.schema_version AS SELECT '9999'::text AS revision")
     for command in [*COMMANDS, ("install",)]:
         assert "upgrade bgops" in refusal(db, *command), command

@@ -14,7 +14,7 @@ ALL = ("--config", "bgops.toml", "--all-databases")
 
 @pytest.fixture
 def other(db, server):
-    with server.recycled_database() as other:
+    with server.database() as other:
         configure(db, one=db.url, two=other.url)
         counters.create(db, rows=10)
         counters.create(other, rows=20)

@@ -6,7 +6,7 @@ import pytest
 
 from bgops.dry_run import estimates
 from bgops.dry_run.bench import Trial
-from tests.support import counters
+from tests.support import counters, tenants
 from tests.support.methods import METHODS
 from tests.support.oracle import contents
 from tests.support.undoing import FAMILY, TABLE
@@ -59,11 +59,26 @@ def test_it_shows_the_rows_of_other_kinds_of_write(shop, statement, before, afte
 def test_it_shows_every_table_of_a_cascade_and_every_step_of_a_script(shop):
     found = dry_run(shop, "DELETE FROM t WHERE id = 1", "--cascade")
     assert sorted(row["table"] for row in found["sample"]) == ["child", "grandchild", "mention", "t"]
-    found = dry_run(shop, "UPDATE t SET n = 0 WHERE id = 1; DELETE FROM mention WHERE id IS NOT NULL")
-    assert ({row["table"] for row in found["sample"]}, found["estimated_rows_changed"]) == (
-        {"t", "mention"},
-        7,
-    )
+    found = dry_run(shop, "UPDATE t SET n = 0 WHERE id = 1; DELETE FROM keyless WHERE id IS NOT NULL")
+    assert {row["table"] for row in found["sample"]} == {"t", "keyless"}
+    assert found["estimated_rows_changed"] == 7
+
+
+def test_it_cannot_tell_what_a_step_does_after_one_that_writes_its_table(shop):
+    found = dry_run(shop, "UPDATE t SET n = 9 WHERE n = 4; UPDATE t SET n = 1 / (n - 4)")
+    assert (found["errors"], found["estimated_rows_changed"]) == ([], None)
+
+
+def test_it_names_the_row_that_makes_a_listed_filter_fail(shop):
+    found = dry_run(shop, "UPDATE t SET n = 0 WHERE 1 / (n - 4) = 0", "--method", "list", code=1)
+    assert [error["key"] for error in found["errors"]] == [["4"]]
+
+
+def test_it_fails_a_cascade_whose_first_batch_would_fail(db):
+    tenants.create(db)
+    tenants.trigger(db, "AFTER DELETE", "tasks", "RAISE 'tasks are kept'")
+    found = dry_run(db, tenants.DELETE, "--cascade", code=1)
+    assert "tasks are kept" in found["errors"][0]["error"]
 
 
 def test_it_tries_a_handler(shop):

@@ -9,6 +9,7 @@ import bgops
 from tests.support import counters, wait_until
 from tests.support.application import uncommitted_enqueue
 from tests.support.counters import counts, enqueue, ok, statuses
+from tests.support.fixtures.releases import only
 from tests.support.oracle import refusal
 
 TUNED = ("--set", "work_mem=64MB")
@@ -173,8 +174,9 @@ def test_a_predecessor_is_refused_if_the_work_starts_while_it_is_being_added(db,
     assert race(db, "SELECT bgops.set_status(1, 1)", [bump, "--after", 2]) == [2]
 
 
-def test_identities_that_the_first_release_stored_with_tuning_settings_still_match(first_release, first_db):
-    db = first_db
+@only("0001")
+def test_identities_that_the_first_release_stored_with_tuning_settings_still_match(old, old_db):
+    db = old_db
     unnamed, named, done, twice = (counters.create(db, table, 5) for table in ("a", "b", "c", "d"))
     commands = [
         ["enqueue", unnamed, *TUNED, "--set", "app.tenant=1"],
@@ -183,7 +185,7 @@ def test_identities_that_the_first_release_stored_with_tuning_settings_still_mat
         ["run", twice],
         ["enqueue", twice, *TUNED],
     ]
-    first_release.python(
+    old.python(
         db, f"from bgops.cli import main\nfor words in {commands!r}: assert not main([*words, '--url', URL])"
     )
     ok(db, "install")
@@ -194,3 +196,10 @@ def test_identities_that_the_first_release_stored_with_tuning_settings_still_mat
         assert enqueue(db, twice, *tuning, "--again") == 5
     assert "has already finished as operation 3" in refusal(db, "enqueue", done, *TUNED)
     assert "without a name" in refusal(db, "enqueue", twice, "--name", "d")
+
+
+def test_the_same_grouped_copy_with_a_key_continues(db):
+    counters.create(db, rows=30)
+    db.execute("CREATE TABLE totals (id bigint, total bigint)")
+    command = ["INSERT INTO totals SELECT id, sum(n) FROM t GROUP BY id", "--key", "id"]
+    assert enqueue(db, *command) == enqueue(db, *command) == 1

@@ -259,9 +259,3 @@ def test_the_gate_counts_the_rows_that_later_steps_have_now(db):
     db.execute("DELETE FROM b WHERE id > 10")
     alembic("upgrade", "head")
     assert counts(db, "b") == {1: 10}
-
-
-def test_the_first_release_leaves_a_script_alone(first_release, db):
-    enqueue(db, bumps(db, "a", "b"))
-    first_release.ok(db, "schedule")
-    assert (statuses(db), counts(db, "a")) == (["queued"], {0: 20})

@@ -49,12 +49,12 @@ def fail_and_do_the_rest(db):
 @pytest.mark.parametrize(
     ("setup", "change", "cause"),
     [
-        pytest.param(NUMBERS, SWAP, "another column has taken the name id", id="another column"),
+        pytest.param(NUMBERS, SWAP, "another column of public.t has taken the name id", id="another column"),
         pytest.param(SIZES, REORDER, "no longer valid", id="recreated enum"),
         pytest.param(
             NUMBERS,
             "ALTER TABLE t RENAME TO old; CREATE TABLE t (LIKE old INCLUDING ALL); INSERT INTO t TABLE old",
-            "was replaced",
+            "and replaced",
             id="replaced table",
         ),
     ],
@@ -77,7 +77,7 @@ def test_a_restore_under_another_collation_fails_the_operation_and_show_gives_th
 def test_a_new_collation_for_the_column_fails_the_operation_and_show_gives_the_rest(icu_db):
     do_some(icu_db, WORDS.replace("text PRIMARY", 'text COLLATE "en-x-icu" PRIMARY'))
     icu_db.execute('ALTER TABLE t ALTER id TYPE text COLLATE "C"')
-    assert "no longer valid" in fail_and_do_the_rest(icu_db)
+    assert 'to text COLLATE "C"' in fail_and_do_the_rest(icu_db)
 
 
 @pytest.mark.parametrize("setup", [NUMBERS, WORDS, SIZES], ids=["dropped column", "text", "enum"])

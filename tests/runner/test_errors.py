@@ -21,9 +21,9 @@ def bump(batch):
 # The runner gives up on it after a second, instead of after 15.
 SECOND_CONNECTION = """
 import os, bgops, psycopg
-from bgops.handlers import work
+from bgops.handlers import step
 
-work._STUCK_AFTER = 1
+step._STUCK_AFTER = 1
 
 @bgops.handler(table="t")
 def bump(batch):

@@ -143,14 +143,6 @@ def test_a_stall_is_sent_once_and_planned_waits_are_not_stalls(db, receiver):
     assert receiver.events == [("stalled", 1)]
 
 
-def test_a_failure_under_a_runner_of_the_first_release_is_sent(db, receiver, first_release):
-    (db.folder / "bgops.toml").unlink()
-    assert first_release.bgops(db, "run", FAILING).returncode == 1
-    configure(db, receiver.url)
-    db.cli("schedule")
-    assert receiver.events == [("failed", 1)]
-
-
 def test_events_that_nobody_sends_expire(db):
     db.execute(TABLE)
     db.cli("finalize", enqueue(db, "old"))

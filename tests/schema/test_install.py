@@ -92,7 +92,7 @@ def test_the_users_own_version_table_is_untouched(bare_db):
     bare_db.execute("CREATE TABLE alembic_version AS SELECT 'c0ffee' AS version_num")
     assert bare_db.cli("install").returncode == 0
     assert bare_db.rows("TABLE public.alembic_version") == [("c0ffee",)]
-    assert bare_db.rows("TABLE bgops.alembic_version") == [("0001",)]
+    assert bare_db.rows("TABLE bgops.alembic_version") == [(REVISION,)]
     assert bare_db.rows("TABLE bgops.schema_version") == [(REVISION,)]
     in_public = "SELECT relname FROM pg_class WHERE relnamespace = 'public'::regnamespace"
     assert bare_db.rows(in_public) == [("alembic_version",)]
@@ -134,10 +134,10 @@ def test_a_missing_schema_is_refused_with_the_command_to_run(bare_db):
 
 
 def test_a_schema_that_needs_a_newer_program_is_refused_and_left_alone(db):
-    db.execute("UPDATE bgops.alembic_version SET version_num = '9999'")
+    db.execute("CREATE OR REPLACE VIEW bgops.schema_version AS SELECT '9999'::text AS revision")
     for command in ("install", "list", "schedule"):
         assert "upgrade bgops" in refusal(db.cli(command))
-    assert db.rows("TABLE bgops.alembic_version") == [("9999",)]
+    assert db.rows("TABLE bgops.schema_version") == [("9999",)]
 
 
 def test_one_database_that_refuses_does_not_stop_the_others(bare_db, server):

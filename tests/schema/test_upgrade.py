@@ -1,15 +1,13 @@
-"""Upgrading from the first release while its programs keep running."""
+"""Upgrading from each earlier release, whose programs then stop."""
 
 import json
-import subprocess
 
 import psycopg
 import pytest
 
 from tests.support import counters, schema_file, wait_until
-from tests.support.counters import SLOW, await_batch, await_status, counts, field, ok
-from tests.support.fixtures.environment import missing
-from tests.support.released import Release
+from tests.support.counters import await_status, counts, ok
+from tests.support.fixtures.releases import only
 
 APPLICATION = """
 import bgops
@@ -26,46 +24,10 @@ def bump(batch, *, by: int):
     return batch.execute("UPDATE handled SET n = n + %s WHERE :batch", [by])
 """
 
-# A kind of work that the first release does not know, added the way that a new version would.
-NEWER_VERSION = """
-from dataclasses import dataclass
-
-from bgops.planning import kinds, ranges
-from bgops.work.statement import StatementWork
-
-@dataclass(kw_only=True)
-class Newer(StatementWork):
-    kind = "newer"
-
-kinds.WORKS.append(Newer)
-ranges.StatementWork = Newer
-"""
-
-
-@pytest.fixture(scope="module")
-def old(tmp_path_factory):
-    try:
-        return Release.extract(tmp_path_factory.mktemp("release"))
-    except (OSError, subprocess.CalledProcessError):
-        missing("git, and a clone with the project's history")
-
-
-@pytest.fixture(scope="module")
-def old_install(old, server):
-    with server.database(installed=False) as database:
-        old.ok(database, "install", "--grant", "other")
-        assert database.value("SELECT to_regclass('bgops.schema_version')") is None
-        yield database
-
-
-@pytest.fixture
-def old_db(old_install):
-    with old_install.clone() as database:
-        yield database
-
 
 def test_operations_in_every_state_survive_an_upgrade_under_a_working_runner(old, old_db):
-    db, tables = old_db, ["done", "broken", "paused", "cancelled", "held", "active", "late", "new", "handled"]
+    old.ok(old_db, "install", "--grant", "other")
+    db, tables = old_db, ["done", "broken", "paused", "cancelled", "held", "active", "new", "handled"]
     work = {name: counters.create(db, name, rows=5000 if name == "active" else 300) for name in tables}
     (db.folder / "application.py").write_text(APPLICATION)
     db.execute("""
@@ -92,32 +54,33 @@ with psycopg.connect(URL) as conn:
     wait_until(lambda: counters.statuses(db) == every_state, "an operation in every state")
 
     assert "run: bgops install" in db.cli("list").stderr
-    assert ok(db, "install") == "main: upgraded from 0001 to 0002"
+    old.python(
+        db,
+        """
+import application, psycopg
+with psycopg.connect(URL) as conn:
+    application.files.mark(conn, 5)
+    application.totals.mark(conn, {"id": 7})""",
+    )
+    assert ok(db, "install") == f"main: upgraded from {old.revision} to 0003"
+    at_upgrade = counts(db, "active")
 
     listed = json.loads(ok(db, "list", "--json", "--url", db.url_for("other")))
     assert [each["status"] for each in listed] == every_state
-    kinds = [None, "failed", "paused", None, "hold_while", None, "predecessor"]
+    kinds = [None, "failed", "paused", None, "hold_while", "no_runner", "predecessor"]
     assert [each["waiting_kind"] for each in listed] == kinds
-    await_batch(db, 6)
-    old.python(
-        db,
-        f"""
-import application, psycopg
-with psycopg.connect(URL) as conn:
-    assert bgops.enqueue(conn, {work["late"]!r}).id == 8
-    application.files.mark(conn, 5)
-    application.totals.mark(conn, {{"id": 7}})""",
-    )
-    assert "is paused" in old.ok(db, "pause", 6)
+    # The old runner is still up. Neither it nor any other old program changes a row.
+    assert runner.wait(30) == 2
+    for command in (["run", work["new"]], ["finalize", 6], ["schedule", "--for", "1s"]):
+        assert old.bgops(db, *command).returncode != 0
+    assert (counts(db, "active"), counts(db, "new")) == (at_upgrade, {0: 300})
+
     assert counters.enqueue(db, work["done"], "--name", "done") == 1
-    assert counters.enqueue(db, work["new"]) == 9
-    await_status(db, 8, "finished")
-    await_status(db, 9, "finished")
+    new = counters.enqueue(db, work["new"])
+    db.start("schedule", "--loop", "--import", "application", "--url", db.url_for("other"))
+    await_status(db, new, "finished")
     wait_until(lambda: db.rows("SELECT id FROM files WHERE state = 2") == [(5,)], "the item to be synced")
     wait_until(lambda: db.rows("TABLE totals") == [(7,)], "the scope to be refreshed")
-
-    # A runner of each version shares the rest.
-    db.start("schedule", "--loop", "--import", "application", "--url", db.url_for("other"))
     db.execute("ALTER TABLE broken DROP CONSTRAINT refuses")
     ok(db, "tune", 6, "--batch-size", 100, "--sleep", "off", "--parallel", 4)
     for command in (["retry", 2], ["resume", 3], ["tune", 5, "--hold-while", "off"], ["resume", 6]):
@@ -127,12 +90,9 @@ with psycopg.connect(URL) as conn:
         "cancelled": {0}
     }
     assert "no rows still matching" in ok(db, "verify", "done", "--where", "n <> 1")
-    runner.terminate()
-    assert runner.wait(30) == 0
-    assert "ERROR" not in runner.stderr_text.replace("ERROR main:2 failed", "")
 
 
-def test_a_repeat_of_work_that_the_first_release_queued_is_recognised(old, old_db):
+def test_a_repeat_of_work_that_an_earlier_release_queued_is_recognised(old, old_db):
     work = [counters.create(old_db), "--set", "app.tenant=7"]
     old.ok(old_db, "run", *work)
     ok(old_db, "install")
@@ -140,15 +100,16 @@ def test_a_repeat_of_work_that_the_first_release_queued_is_recognised(old, old_d
     assert set(counts(old_db)) == {1}
 
 
-def test_an_upgrade_gives_the_same_schema_as_a_first_install_whoever_runs_it(old_db, bare_db):
+def test_an_upgrade_gives_the_same_schema_as_a_first_install_whoever_runs_it(old, old_db, bare_db):
+    old.ok(old_db, "install", "--grant", "other")
     ok(bare_db, "install", "--grant", "other")
     printed = old_db.clone()
-    script = ok(printed, "install", "--sql", "--from", "0001")
+    script = ok(printed, "install", "--sql", "--from", old.revision)
     printed.execute(script, role="postgres")
     ok(old_db, "install")
     assert schema_file.dump(printed) == schema_file.dump(old_db) == schema_file.dump(bare_db)
     assert ok(printed, "install") == "main: up to date"
-    with pytest.raises(psycopg.errors.RaiseException, match="the database is at 0002"):
+    with pytest.raises(psycopg.errors.RaiseException, match="the database is at 0003"):
         printed.execute(script)
 
 
@@ -160,7 +121,7 @@ def test_a_wrong_use_of_from_is_refused(db, options, message):
     assert (result.returncode, result.stdout, message in result.stderr) == (2, "", True)
 
 
-def test_an_upgrade_waits_for_an_open_transaction_without_blocking_others(old_db):
+def test_an_upgrade_waits_for_an_open_transaction_without_blocking_others(old, old_db):
     application = old_db.connect(autocommit=False)
     application.execute("SELECT FROM bgops.operations")
     upgrade = old_db.start("install")
@@ -169,78 +130,21 @@ def test_an_upgrade_waits_for_an_open_transaction_without_blocking_others(old_db
         reader.execute("SET statement_timeout = '20s'")
         assert reader.execute("SELECT count(*) FROM bgops.operations").fetchone() == (0,)
     application.rollback()
-    assert (upgrade.wait(30), upgrade.stdout_text) == (0, "main: upgraded from 0001 to 0002\n")
+    assert (upgrade.wait(30), upgrade.stdout_text) == (0, f"main: upgraded from {old.revision} to 0003\n")
 
 
+@only("0002")
 def test_an_upgrade_warns_of_a_publication_that_includes_its_tables(old_db):
     old_db.execute("CREATE PUBLICATION everything FOR ALL TABLES", role="postgres")
     assert "the publication everything" in old_db.cli("install").stderr
 
 
-def test_a_new_kind_of_work_is_hidden_from_the_first_release(old, db):
-    (db.folder / "newer.py").write_text(NEWER_VERSION)
-    assert db.bgops("run", counters.create(db), "--canary", 100, "--import", "newer").returncode == 1
-    ok(db, "resume", 1)
-    before = counts(db)
-
-    old.ok(db, "schedule")
-    assert old.bgops(db, "finalize", 1).returncode == 1
-    assert (field(db, 1, "status"), counts(db)) == ("queued", before)
-
-    db.ok("schedule")
-    assert "too old for the work 'newer'" in db.show(1)["waiting_for"]
-    assert (db.show(1)["waiting_kind"], counts(db)) == ("no_runner", before)
-    db.ok("schedule", "--import", "newer")
-    assert set(counts(db)) == {1}
-
-
-def test_tuning_a_new_limit_takes_the_operation_from_a_runner_of_the_first_release(old, db, monkeypatch):
-    counters.enqueue(db, counters.create(db), *SLOW)
-    runner = old.start(db, "schedule", "--loop")
-    await_batch(db, 1)
-    monkeypatch.setattr("bgops.store.layout._LIMITS", {"batch_size", "sleep"})
-    ok(db, "tune", 1, "--rate", "1m")
-    wait_until(lambda: "has not imported bgops>=0.2" in runner.stderr_text, "the old runner to leave it")
-    assert field(db, 1, "status") == "queued"
-    counters.hurry(db, 1)
-    db.ok("schedule")
-    assert set(counts(db)) == {1}
-
-
-@pytest.mark.parametrize(
-    ("change", "reason"),
-    [
-        ("""definition = definition || '{"version": 2}'""", "the work 'statement', version 2"),
-        ("""definition = jsonb_set(definition, '{walker, kind}', '"heap"')""", "the walker 'heap'"),
-        ("""options = '{"max_iops": "500"}'""", "the option --max-iops"),
-    ],
-)
-def test_work_that_a_later_version_stored_is_left_queued_with_the_reason(db, change, reason):
-    counters.enqueue(db, counters.create(db))
-    db.execute(f"UPDATE bgops.background_operation_workers SET {change}")
-    ok(db, "schedule")
-    assert db.cli("finalize", 1).returncode == 1
-    shown = db.show(1)
-    assert (shown["status"], reason in shown["waiting_for"], set(counts(db))) == ("queued", True, {0})
-
-
-def test_a_limit_that_a_later_version_tunes_stops_a_runner_that_cannot_obey_it(db):
-    counters.enqueue(db, counters.create(db), *SLOW)
-    db.start("schedule", "--loop")
-    await_batch(db, 1)
-    db.execute("""UPDATE bgops.background_operation_workers SET options = options || '{"max_iops": "500"}'""")
-    wait_until(lambda: "--max-iops" in (field(db, 1, "waiting_for") or ""), "the runner to hand it back")
-
-
-def test_fields_and_revisions_that_a_later_version_adds_are_ignored(db):
-    counters.enqueue(db, counters.create(db))
-    db.execute("""
-        CREATE OR REPLACE VIEW bgops.schema_version AS SELECT '0003'::text AS revision;
-        ALTER TABLE bgops.background_operation_workers ADD later int;
-        UPDATE bgops.background_operation_workers
-        SET definition = definition || '{"later": 1}',
-            walk = jsonb_set(walk, '{columns, 0, later}', '1') || '{"later": 1}',
-            options = '{"max_iops": "off"}', defaults = '{"max_iops": "500"}'""")
-    assert ok(db, "install") == "main: up to date"
-    ok(db, "schedule")
-    assert set(counts(db)) == {1}
+def test_a_later_revision_is_refused_and_stops_a_runner(db):
+    counters.enqueue(db, counters.create(db), *counters.SLOW)
+    runner = db.start("schedule", "--loop")
+    counters.await_batch(db, 1)
+    db.execute("CREATE OR REPLACE VIEW bgops.schema_version AS SELECT '0004'::text AS revision")
+    assert (runner.wait(30), "upgrade bgops" in runner.stderr_text) == (2, True)
+    for command in (["list"], ["install"], ["finalize", 1], ["enqueue", "UPDATE t SET n = 7"]):
+        result = db.cli(*command)
+        assert (result.returncode, "upgrade bgops" in result.stderr) == (2, True), result.stderr

@@ -13,26 +13,36 @@ UNGRANTED = """
     WHERE pronamespace = 'bgops'::regnamespace AND NOT has_function_privilege('other', oid, 'EXECUTE')"""
 
 
-@pytest.mark.parametrize("start", ["bare_db", "first_db", "db"])
-def test_offline_sql_installs_or_upgrades_and_can_be_repeated(request, start):
-    db = request.getfixturevalue(start)
+def test_offline_sql_installs_and_can_be_repeated(bare_db):
+    run_offline_sql(bare_db)
+
+
+def test_offline_sql_upgrades_and_can_be_repeated(old_db):
+    run_offline_sql(old_db)
+
+
+def test_offline_sql_leaves_an_installed_schema_alone(db):
+    run_offline_sql(db)
+
+
+def run_offline_sql(db):
     script = Project(db, ("install()", "pass"), ("install(grant='other')", "pass"))(
         "upgrade", "head", sql=True
     )
     db.execute(script)
-    assert db.value("SELECT revision FROM bgops.schema_version", role="other") == "0002"
+    assert db.value("SELECT revision FROM bgops.schema_version", role="other") == "0003"
     ok(db, "run", counters.create(db, rows=5))
     assert counts(db) == {1: 5}
 
 
 @pytest.mark.parametrize("how", ["install", "offline SQL", "printed SQL"])
-def test_an_upgrade_waits_for_its_locks_for_longer_than_the_roles_statement_timeout(first_db, how):
-    db = first_db
+def test_an_upgrade_waits_for_its_locks_for_longer_than_the_roles_statement_timeout(old, old_db, how):
+    db = old_db
     script = None
     if how == "offline SQL":
         script = Project(db, ("install()", "pass"))("upgrade", "head", sql=True)
     elif how == "printed SQL":
-        script = ok(db, "install", "--sql", "--from", "0001")
+        script = ok(db, "install", "--sql", "--from", old.revision)
     db.execute(f"ALTER ROLE app IN DATABASE {db.name} SET statement_timeout = '700ms'")
     has_waited = """
         SELECT count(*) FROM pg_stat_activity WHERE datname = current_database()
@@ -42,11 +52,11 @@ def test_an_upgrade_waits_for_its_locks_for_longer_than_the_roles_statement_time
         upgrade = pool.submit(db.connect().execute, script) if script else pool.submit(db.ok, "install")
         wait_until(lambda: upgrade.done() or db.value(has_waited), "the timeout to pass")
     upgrade.result()
-    assert db.value("SELECT revision FROM bgops.schema_version") == "0002"
+    assert db.value("SELECT revision FROM bgops.schema_version") == "0003"
 
 
-def test_grants_to_public_are_carried_over_to_the_new_objects(first_db):
-    db = first_db
+def test_grants_to_public_are_carried_over_to_the_new_objects(old_db):
+    db = old_db
     db.execute("GRANT USAGE ON SCHEMA bgops TO PUBLIC")
     for kind in ("TABLES", "SEQUENCES", "FUNCTIONS"):
         db.execute(f"GRANT ALL ON ALL {kind} IN SCHEMA bgops TO PUBLIC")
@@ -58,7 +68,7 @@ def test_grants_to_public_are_carried_over_to_the_new_objects(first_db):
     assert counts(db) == {1: 5}
 
 
-def test_an_upgrade_grants_nothing_to_public_that_it_did_not_have(first_db):
-    ok(first_db, "install")
-    functions = first_db.value("SELECT count(*) FROM pg_proc WHERE pronamespace = 'bgops'::regnamespace")
-    assert len(first_db.rows(UNGRANTED)) == functions
+def test_an_upgrade_grants_nothing_to_public_that_it_did_not_have(old_db):
+    ok(old_db, "install")
+    functions = old_db.value("SELECT count(*) FROM pg_proc WHERE pronamespace = 'bgops'::regnamespace")
+    assert len(old_db.rows(UNGRANTED)) == functions

@@ -236,14 +236,3 @@ def test_staged_values_come_back_exactly(db, settings):
     work = f"UPDATE t SET {', '.join(f'{name} = s.{name}' for name in names)} FROM src s WHERE s.id = t.id"
     ok(db, "run", work, "--method", "snapshot", *(f"--set={each}" for each in settings))
     assert db.rows("SELECT t::text FROM t ORDER BY id") == db.rows("SELECT src::text FROM src ORDER BY id")
-
-
-def test_staged_operations_are_hidden_from_the_first_release(first_release, db):
-    enqueue(db, counters.create(db, "a", rows=300), "--method", "list")
-    db.cli("run", counters.create(db, "b", rows=300), "--method", "snapshot", "--canary", 10)
-    ok(db, "resume", 2)
-    first_release.ok(db, "schedule")
-    assert first_release.bgops(db, "finalize", 1).returncode == 1
-    assert (counters.statuses(db), counts(db, "a")) == (["queued"] * 2, {0: 300})
-    ok(db, "schedule")
-    assert counts(db, "a") == counts(db, "b") == {1: 300}

@@ -7,9 +7,11 @@ from tests.support import counters, dumps
 from tests.support.counters import counts, enqueue, ok, statuses
 
 
-@pytest.mark.parametrize("revision", ["first_db", "db"], ids=["0001", "0002"])
-def test_install_repairs_a_copy_of_only_the_schema(request, bare_db, revision):
-    source = request.getfixturevalue(revision)
+@pytest.mark.parametrize("is_upgraded", [False, True])
+def test_install_repairs_a_copy_of_only_the_schema(old_db, bare_db, is_upgraded):
+    source = old_db
+    if is_upgraded:
+        ok(source, "install")
     statement = counters.create(source, rows=5)
     dumps.restore(source, bare_db, "--schema-only")
     refused = bare_db.cli("run", statement)
@@ -43,10 +45,10 @@ def test_a_dump_can_leave_out_the_tables_of_operations_that_have_ended(db, bare_
     assert statuses(bare_db) == ["finished", "cancelled", "finished"]
 
 
-def test_that_also_holds_for_operations_that_ended_before_the_upgrade(first_release, first_db, bare_db):
-    first_release.ok(first_db, "run", counters.create(first_db, rows=5))
-    ok(first_db, "install")
-    dumps.restore(first_db, bare_db, "-T", "t")
+def test_that_also_holds_for_operations_that_ended_before_the_upgrade(old, old_db, bare_db):
+    old.ok(old_db, "run", counters.create(old_db, rows=5))
+    ok(old_db, "install")
+    dumps.restore(old_db, bare_db, "-T", "t")
     assert statuses(bare_db) == ["finished"]
 
 

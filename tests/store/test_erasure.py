@@ -6,6 +6,7 @@ import bgops
 from tests.alembic.test_migrations import VERIFIED, Project
 from tests.store.test_partitions import upkeep_after
 from tests.support.counters import enqueue, ok
+from tests.support.fixtures.releases import only
 from tests.support.oracle import refusal
 
 EMAIL = "ann@example.com"
@@ -76,7 +77,7 @@ def test_named_work_is_erased_once_it_is_verified_and_its_gate_still_passes(db, 
     if is_verified_first:
         ok(db, "verify", "fill")
     end_retention(db)
-    assert tables_with_the_email(db) == ([] if is_verified_first else ["identities"])
+    assert tables_with_the_email(db) == ([] if is_verified_first else ["identities", "steps"])
 
     gate(db)
     assert tables_with_the_email(db) == []
@@ -94,10 +95,11 @@ def test_the_gate_still_finds_rows_after_retention(db):
         gate(db)
 
 
-def test_an_upgrade_erases_what_the_first_release_has_kept(first_release, first_db):
-    db = first_db
+@only("0001")
+def test_an_upgrade_erases_what_the_first_release_has_kept(old, old_db):
+    db = old_db
     db.execute(PEOPLE)
-    first_release.ok(db, "run", ERASE)
+    old.ok(db, "run", ERASE)
     db.execute("UPDATE bgops.control SET partition_age = '0', retention = '0'")
     db.execute("SELECT bgops.open_partition()")
     db.execute("SELECT bgops.drop_partition()")

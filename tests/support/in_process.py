@@ -24,7 +24,7 @@ def run(
     stdout, stderr = _stream(), _stream()
     with (
         chdir(folder),
-        _importing_from(folder),
+        importing_from(folder),
         mock.patch.dict(os.environ, env, clear=True),
         mock.patch.multiple(sys, stdin=_stream(as_bytes(stdin)), stdout=stdout, stderr=stderr),
     ):
@@ -52,7 +52,7 @@ def _stream(content: bytes = b"") -> io.TextIOWrapper:
 
 
 @contextmanager
-def _importing_from(folder: Path) -> Iterator[None]:
+def importing_from(folder: Path) -> Iterator[None]:
     """Modules in `folder` are forgotten afterwards, as another test may have its own of the same name."""
     loaded = set(sys.modules)
     invalidate_caches()

@@ -1,4 +1,4 @@
-"""The first release of bgops, taken from git history, to run beside the current code."""
+"""Earlier releases of bgops, taken from git history."""
 
 import io
 import subprocess
@@ -11,24 +11,26 @@ from tests.support import commands
 from tests.support.commands import Process
 from tests.support.database import Database
 
-FIRST_RELEASE = "efb0793"
+# By the revision of their schema.
+COMMITS = {"0001": "efb0793", "0002": "bfe7a57"}
 _ROOT = Path(__file__).parents[2]
 
 
 @dataclass(frozen=True)
 class Release:
     folder: Path
+    revision: str
 
     @classmethod
-    def extract(cls, folder: Path, commit: str = FIRST_RELEASE) -> "Release":
+    def extract(cls, folder: Path, revision: str) -> "Release":
         """Raises OSError without git, and CalledProcessError in a clone that lacks the commit."""
-        command = ["git", "-C", _ROOT, "archive", commit, "bgops", "migrations", "sql"]
+        command = ["git", "-C", _ROOT, "archive", COMMITS[revision], "bgops", "migrations", "sql"]
         archive = subprocess.run(command, capture_output=True, check=True).stdout
         with tarfile.open(fileobj=io.BytesIO(archive)) as files:
             for member in filter(tarfile.TarInfo.isfile, files):
                 (folder / member.name).parent.mkdir(parents=True, exist_ok=True)
                 (folder / member.name).write_bytes(files.extractfile(member).read())
-        return cls(folder)
+        return cls(folder, revision)
 
     def environment(self, db: Database) -> dict[str, str]:
         return {"PYTHONPATH": f"{self.folder}:{db.folder}"}

@@ -12,7 +12,7 @@ from tempfile import TemporaryDirectory
 
 from tests.support import counters, local_cluster
 from tests.support.pgbouncer import find_pgbouncer
-from tests.support.released import Release
+from tests.support.released import COMMITS, Release
 from tests.torture.application import Application
 from tests.torture.faults import Faults
 from tests.torture.site import CAPACITY, Site
@@ -140,10 +140,12 @@ def main() -> int:
     with ExitStack() as cleanup:
         try:
             release = Release.extract(
-                Path(cleanup.enter_context(TemporaryDirectory(prefix="bgops-release-")))
+                Path(cleanup.enter_context(TemporaryDirectory(prefix="bgops-release-"))), max(COMMITS)
             )
         except (OSError, subprocess.CalledProcessError):
-            parser.error("the run begins with the first release, so it needs git and the project's history")
+            parser.error(
+                "the run begins with the previous release, so it needs git and the project's history"
+            )
         cluster = cleanup.enter_context(local_cluster())
         torture = Torture(Site(cluster, release, cleanup), options.seed)
         torture.run(options.faults, options.sabotage)

@@ -7,17 +7,27 @@ from collections.abc import Callable
 
 from tests.support.staging import AT_THE_GATE
 from tests.torture import servers
-from tests.torture.site import RUNNERS, Runner, Site
+from tests.torture.site import LEASE_SECONDS, Runner, Site
 from tests.torture.workload import STAGING_METHODS, Workload
 
-_UPGRADE, _REPLACEMENT = "schema upgraded", "old runner replaced"
-# The steps of the upgrade are at most this many faults apart, so that most of a long run tests the current code.
-_BETWEEN_STEPS = 12
+_UPGRADE = "schema upgraded"
+# The upgrade comes after at most this many faults, so that most of a long run tests the current code.
+_BEFORE_UPGRADE = 30
 _KILL_STAGER, _TERMINATE_STAGER = "SIGKILL while staging", "pg_terminate_backend while staging"
 _KILL_UNDO = "SIGKILL during an operation and its undo"
-_NEED_NEW_RUNNERS = {_KILL_STAGER, _TERMINATE_STAGER, _KILL_UNDO}
 _STAGING_WAIT = 3.0
 _UNDO_WAIT = 40.0
+
+# Each takes a table and a new name.
+_MIGRATIONS = (
+    "ALTER TABLE {0} ADD {1} text DEFAULT 'new'",
+    "ALTER TABLE {0} ADD {1} int; ALTER TABLE {0} DROP {1}",
+    "ALTER TABLE {0} ALTER visits TYPE bigint",
+    "ALTER TABLE {0} ADD CONSTRAINT {1} CHECK (visits >= 0)",
+    "CREATE INDEX {1} ON {0} (visits)",
+    "CREATE TRIGGER {1} BEFORE UPDATE OF visits ON {0} FOR EACH ROW "
+    "EXECUTE FUNCTION suppress_redundant_updates_trigger()",
+)
 
 _STAGING_RUNNERS = f"""
 SELECT runner FROM bgops.slots, ({AT_THE_GATE}) AS staging WHERE right(application_name, 12) = right(id::text, 12)"""
@@ -36,11 +46,11 @@ class Faults:
             "SIGTERM": (6, lambda: self._signal(signal.SIGTERM)),
             "SIGSTOP, SIGCONT after its lease": (
                 5,
-                lambda: self._signal(signal.SIGSTOP, site.lease_seconds + 2),
+                lambda: self._signal(signal.SIGSTOP, LEASE_SECONDS + 2),
             ),
             "SIGSTOP, SIGCONT within its lease": (
                 5,
-                lambda: self._signal(signal.SIGSTOP, chance.uniform(0.2, site.lease_seconds / 2)),
+                lambda: self._signal(signal.SIGSTOP, chance.uniform(0.2, LEASE_SECONDS / 2)),
             ),
             "pg_terminate_backend": (20, self._terminate_backend),
             "reply to COMMIT lost": (24, self._lose_commit_reply),
@@ -53,33 +63,27 @@ class Faults:
             ),
             "synchronous standby silent beyond a lease": (
                 0.3,
-                lambda: servers.silence_standby(site, site.lease_seconds * 2 + 1),
+                lambda: servers.silence_standby(site, LEASE_SECONDS * 2 + 1),
             ),
             "dump and restore": (0.6, lambda: servers.dump_and_restore(site)),
             "read-only primary": (6, lambda: servers.turn_read_only(site, chance.uniform(0.2, 0.8))),
             "table dropped": (5, lambda: self._take_table("dropped")),
             "table replaced": (5, lambda: self._take_table("replaced")),
+            "unrelated schema change": (12, self._migrate),
             _KILL_STAGER: (4, lambda: self._while_staging(self._kill_stager)),
             _TERMINATE_STAGER: (4, lambda: self._while_staging(self._terminate_stager)),
             _KILL_UNDO: (0.3, self._kill_operation_and_undo),
             _UPGRADE: (0, site.upgrade_schema),
-            _REPLACEMENT: (0, site.replace_old_runner),
         }
 
     def deal(self, count: int) -> list[str]:
-        """Every kind once, if there is room, and the rest by weight. The upgrade's steps come early, in order."""
-        steps = [_UPGRADE, *[_REPLACEMENT] * RUNNERS][:count]
+        """Every kind once, if there is room, and the rest by weight."""
         weights = {kind: weight for kind, (weight, _) in self.kinds.items() if weight}
         drawn = self._chance.choices(list(weights), list(weights.values()), k=count)
-        dealt = [*weights, *drawn][: count - len(steps)]
+        dealt = [*weights, *drawn][: count - 1]
         self._chance.shuffle(dealt)
-        apart = max(1, min(count // 10, _BETWEEN_STEPS))
-        for number, step in enumerate(steps, start=2):
-            dealt.insert(number * apart, step)
-        # A fault that needs new runners misses until the last step, and enough of them would keep it from coming.
-        last_step = max(place for place, kind in enumerate(dealt) if kind in steps)
-        early = sorted(dealt[: last_step + 1], key=lambda kind: kind in _NEED_NEW_RUNNERS)
-        return early + dealt[last_step + 1 :]
+        dealt.insert(min(count // 5, _BEFORE_UPGRADE), _UPGRADE)
+        return dealt
 
     def strike(self, kind: str) -> bool:
         return self.kinds[kind][1]()
@@ -98,7 +102,7 @@ class Faults:
             runner.process.freeze()
             runner.frozen_until = time.monotonic() + thaw_after
         # With no other runner at work, the next fault would have to wait out this one's leases.
-        if len(working) == 1 and (number == signal.SIGKILL or (thaw_after or 0) > self._site.lease_seconds):
+        if len(working) == 1 and (number == signal.SIGKILL or (thaw_after or 0) > LEASE_SECONDS):
             self._site.db.execute(_END_LEASES, [f"% pid {runner.process.pid}"])
         return True
 
@@ -120,8 +124,6 @@ class Faults:
 
     def _while_staging(self, strike: Callable[[], bool]) -> bool:
         """Staging is soon over, so this queues an operation that will stage, and watches for it."""
-        if self._site.new_runners < RUNNERS:
-            return False
         self._workload.add(self._chance.choice(STAGING_METHODS))
         deadline = time.monotonic() + _STAGING_WAIT
         while time.monotonic() < deadline:
@@ -140,7 +142,7 @@ class Faults:
 
     def _kill_operation_and_undo(self) -> bool:
         """No other work is queued meanwhile, so the two soon get a slot."""
-        if self._site.new_runners < RUNNERS:
+        if not self._site.is_upgraded:
             return False
         undoing, deadline = self._workload.undoing, time.monotonic() + _UNDO_WAIT
         struck = None
@@ -153,6 +155,13 @@ class Faults:
             self._site.tend_for(0.1)
             undoing.tend()
         return False
+
+    def _migrate(self) -> bool:
+        if not (targets := self._workload.under_way()):
+            return False
+        table, name = self._chance.choice(targets).table, f"added_{self._chance.getrandbits(32)}"
+        self._site.db.execute(self._chance.choice(_MIGRATIONS).format(table, name))
+        return True
 
     def _take_table(self, fate: str) -> bool:
         if not (targets := self._workload.under_way()):

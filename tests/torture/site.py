@@ -16,8 +16,8 @@ from tests.torture.old_snapshot import OldSnapshot
 
 RUNNERS = 4
 CAPACITY = 8
-# The first release's lease is fixed. A shorter one afterwards leaves less of the run spent in waiting.
-_FIRST_LEASE_SECONDS, _SHORT_LEASE_SECONDS = 10, 3
+# A short lease leaves less of the run spent in waiting.
+LEASE_SECONDS = 3
 
 
 @dataclass
@@ -26,13 +26,13 @@ class Runner:
     process: Process
     frozen_until: float | None = None
     is_leaving: bool = False
-    is_old: bool = True  # whether it is started from the first release
+    is_old: bool = True  # whether it was started from the previous release
 
 
 class Site:
     """`db` leads straight to the primary. Every runner goes through the proxy, and one through PgBouncer too.
 
-    It begins with the schema and the runners of the first release.
+    It begins with the schema and the runners of the previous release.
     """
 
     def __init__(self, cluster: LocalCluster, release: Release, cleanup: ExitStack) -> None:
@@ -40,19 +40,15 @@ class Site:
         self.server = cluster.server
         self.db = cluster.database(installed=False)
         self.is_upgraded = False
-        self.lease_seconds = _FIRST_LEASE_SECONDS
         self.snapshot = OldSnapshot()
         self.command("install")
+        self.db.execute(f"UPDATE bgops.control SET lease = '{LEASE_SECONDS}s'")
         counters.configure(self.db, capacity=CAPACITY, time_slice="1s", partition_age="20s", retention="20s")
         self.proxy = cleanup.enter_context(Proxy(self.server.port))
         pooled = cleanup.enter_context(running_pgbouncer(self.proxy.port, pool_size=CAPACITY + 2))
         ports = [pooled, *[self.proxy.port] * (RUNNERS - 1)]
-        self.runners = [Runner(port, self._start(port, is_old=True)) for port in ports]
+        self.runners = [Runner(port, self._start(port)) for port in ports]
         self.deaths: list[str] = []
-
-    @property
-    def new_runners(self) -> int:
-        return sum(not runner.is_old for runner in self.runners)
 
     def command(self, *args: object) -> str:
         """Runs a command of the version that the schema is at, and returns what it printed."""
@@ -85,10 +81,12 @@ class Site:
                 runner.process.thaw()
                 runner.frozen_until = None
             if (code := runner.process.poll()) is not None:
-                if not runner.is_leaving or code not in (0, -signal.SIGKILL):
+                is_too_old = runner.is_old and code == 2 and "upgrade bgops" in runner.process.stderr_text
+                if not is_too_old and (not runner.is_leaving or code not in (0, -signal.SIGKILL)):
                     self.deaths.append(f"exit {code}: {runner.process.stderr_text[-500:]}")
                 self._read_log(runner)
-                runner.process, runner.is_leaving = self._start(runner.port, is_old=runner.is_old), False
+                runner.process, runner.is_leaving = self._start(runner.port), False
+                runner.is_old = not self.is_upgraded
 
     def tend_for(self, seconds: float) -> None:
         deadline = time.monotonic() + seconds
@@ -97,25 +95,13 @@ class Site:
             time.sleep(0.1)
 
     def upgrade_schema(self) -> bool:
+        """The old runners are left up. Each must stop by itself, and `tend` then starts a new one."""
         install = self.db.start("install")
         # It may have to wait for a frozen runner, which must be woken on time.
         while install.poll() is None:
             self.tend_for(0.1)
-        assert "upgraded from 0001" in install.stdout_text, install.stderr_text
+        assert "upgraded from" in install.stdout_text, install.stderr_text
         self.is_upgraded = True
-        return True
-
-    def replace_old_runner(self) -> bool:
-        """Stops one as a deploy would. When it has ended, `tend` starts the current version in its place."""
-        # One that has not yet announced itself may not be handling signals either.
-        started = self.awake_among("SELECT name FROM bgops.runners")
-        if not (runner := next((runner for runner in started if runner.is_old), None)):
-            return False
-        runner.process.terminate()
-        runner.is_leaving, runner.is_old = True, False
-        if not any(runner.is_old for runner in self.runners):
-            self.lease_seconds = _SHORT_LEASE_SECONDS
-            self.db.execute(f"UPDATE bgops.control SET lease = '{self.lease_seconds}s'")
         return True
 
     def new_server(self) -> tuple[Server, Database]:
@@ -144,6 +130,6 @@ class Site:
             log[log.find(sign) :][:1500] for sign in ("Traceback", "fault in bgops") if sign in log
         ]
 
-    def _start(self, port: int, *, is_old: bool) -> Process:
+    def _start(self, port: int) -> Process:
         db, args = self.db.via(port), ("schedule", "--loop")
-        return self._release.start(db, *args) if is_old else db.start(*args)
+        return db.start(*args) if self.is_upgraded else self._release.start(db, *args)

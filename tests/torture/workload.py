@@ -4,7 +4,7 @@ import random
 from dataclasses import dataclass
 
 from tests.support import counters, staging
-from tests.torture.site import CAPACITY, RUNNERS, Site
+from tests.torture.site import CAPACITY, Site
 from tests.torture.undoing import Undoing
 
 # Each operation draws one for `--method`. None leaves the option out.
@@ -44,11 +44,10 @@ class Workload:
         staging.create_gate(site.db, _STAGING_SECONDS)
 
     def top_up(self) -> None:
-        if self._site.new_runners == RUNNERS and not self.undoing.arc:
+        if self._site.is_upgraded and not self.undoing.arc:
             self.undoing.begin()
         while len(self.open) < _OPEN:
-            # Only new runners can stage, and with too few of them such operations would crowd out all others.
-            self.add(self._chance.choice(METHODS) if self._site.new_runners >= RUNNERS / 2 else None)
+            self.add(self._chance.choice(METHODS))
 
     def add(self, method: str | None) -> None:
         db, chance = self._site.db, self._chance
@@ -66,7 +65,7 @@ class Workload:
         options = ["--batch-size", size, "--parallel", chance.choice([1, 1, 2, 4]), "--name", table]
         if method:
             options += ["--method", method]
-        if self._site.is_upgraded and not is_yielding:
+        if not is_yielding:
             options += ["--yielding", "off"]
         self.open.append(Target(table, int(self._site.command("enqueue", statement, *options)), rows))
 

@@ -275,18 +275,6 @@ def test_saved_rows_survive_a_dump(db, bare_db):
     assert rows(bare_db, "mention") == before
 
 
-def test_a_runner_of_the_first_release_leaves_the_work_and_its_undo_alone(db, first_release):
-    statement = counters.create(db, rows=100)
-    command = start_slow_undo(db, run(db, statement))
-    command.close()
-    counters.expire_leases(db)
-    counters.enqueue(db, counters.create(db, "u", rows=5), *KEEP)
-    before = counters.counts(db)
-    first_release.bgops(db, "schedule", "--for", "1s")
-    assert (counters.counts(db), counters.counts(db, "u")) == (before, {0: 5})
-    assert not {"failed", "paused"} & set(counters.statuses(db))
-
-
 def test_a_canary_works_on_a_table_with_no_key_and_on_a_cascade(db):
     db.execute(f"{FAMILY} CREATE TABLE keyless AS TABLE t")
     db.cli("run", "DELETE FROM keyless WHERE n > 0", "--canary", 2, *KEEP)

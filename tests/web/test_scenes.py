@@ -15,7 +15,7 @@ TOKEN = "s3=cret"
 SET = "UPDATE bgops.background_operation_workers SET"
 EMPTY = """
     TRUNCATE bgops.background_operation_workers, bgops.background_operation_jobs, bgops.events, bgops.samples,
-             bgops.identities, bgops.slots, bgops.recurring RESTART IDENTITY;
+             bgops.identities, bgops.slots, bgops.steps, bgops.recurring RESTART IDENTITY;
     UPDATE bgops.control SET paused_at = NULL, paused_by = NULL;
     DROP TABLE IF EXISTS t"""
 BROKEN_WORDS = """[...document.querySelectorAll('.top *, #history td')].flatMap((parent) => [...parent.childNodes])
