@@ -66,7 +66,7 @@ INSERT INTO bgops.conflicts
 SELECT operation_id, number, table_name, key, sqlstate, reason, blocks, is_due FROM bgops.changed_rows
 WHERE reason IS NOT NULL AND NOT EXISTS (SELECT FROM pg_subscription_rel WHERE srrelid = 'bgops.steps'::regclass);
 
--- A runner of an earlier release fails when it next renews its lease, and then sees that it is too old.
+-- A runner of an earlier release fails when it next renews its lease, and picks no more work.
 ALTER TABLE bgops.runners RENAME handlers TO code;
 
 DROP INDEX bgops.operations_sweeping;

@@ -203,6 +203,5 @@ def test_a_publication_of_all_tables_is_only_a_warning(db):
 
 
 def test_an_after_that_each_recurring_run_would_refuse_is_found(db):
-    counters.create(db, rows=5)
     configure(db, entry("sql", "DELETE FROM t WHERE id = 1") + '\nafter = ["absent"]')
     assert "absent" in check(db)["recurring sql"]

@@ -70,7 +70,7 @@ with psycopg.connect(URL) as conn:
     kinds = [None, "failed", "paused", None, "hold_while", "no_runner", "predecessor"]
     assert [each["waiting_kind"] for each in listed] == kinds
     # The old runner is still up. Neither it nor any other old program changes a row.
-    assert runner.wait(30) == 2
+    wait_until(lambda: runner.poll() is not None or "unreachable" in runner.stderr_text, "it to give up")
     for command in (["run", work["new"]], ["finalize", 6], ["schedule", "--for", "1s"]):
         assert old.bgops(db, *command).returncode != 0
     assert (counts(db, "active"), counts(db, "new")) == (at_upgrade, {0: 300})
@@ -139,12 +139,12 @@ def test_an_upgrade_warns_of_a_publication_that_includes_its_tables(old_db):
     assert "the publication everything" in old_db.cli("install").stderr
 
 
-def test_a_later_revision_is_refused_and_stops_a_runner(db):
+def test_a_later_revision_is_refused_by_commands_and_by_a_runner_that_is_up(db):
     counters.enqueue(db, counters.create(db), *counters.SLOW)
     runner = db.start("schedule", "--loop")
     counters.await_batch(db, 1)
     db.execute("CREATE OR REPLACE VIEW bgops.schema_version AS SELECT '0004'::text AS revision")
-    assert (runner.wait(30), "upgrade bgops" in runner.stderr_text) == (2, True)
+    wait_until(lambda: "upgrade bgops" in runner.stderr_text, "the runner to see that it is too old")
     for command in (["list"], ["install"], ["finalize", 1], ["enqueue", "UPDATE t SET n = 7"]):
         result = db.cli(*command)
         assert (result.returncode, "upgrade bgops" in result.stderr) == (2, True), result.stderr

@@ -25,8 +25,8 @@ _MIGRATIONS = (
     "ALTER TABLE {0} ALTER visits TYPE bigint",
     "ALTER TABLE {0} ADD CONSTRAINT {1} CHECK (visits >= 0)",
     "CREATE INDEX {1} ON {0} (visits)",
-    "CREATE TRIGGER {1} BEFORE UPDATE OF visits ON {0} FOR EACH ROW "
-    "EXECUTE FUNCTION suppress_redundant_updates_trigger()",
+    """CREATE TRIGGER {1} BEFORE UPDATE OF visits ON {0}
+       FOR EACH ROW EXECUTE FUNCTION suppress_redundant_updates_trigger()""",
 )
 
 _STAGING_RUNNERS = f"""

@@ -80,8 +80,8 @@ class Site:
             if runner.frozen_until is not None and time.monotonic() > runner.frozen_until:
                 runner.process.thaw()
                 runner.frozen_until = None
+            is_too_old = runner.is_old and self.is_upgraded
             if (code := runner.process.poll()) is not None:
-                is_too_old = runner.is_old and code == 2 and "upgrade bgops" in runner.process.stderr_text
                 if not is_too_old and (not runner.is_leaving or code not in (0, -signal.SIGKILL)):
                     self.deaths.append(f"exit {code}: {runner.process.stderr_text[-500:]}")
                 self._read_log(runner)
@@ -95,13 +95,19 @@ class Site:
             time.sleep(0.1)
 
     def upgrade_schema(self) -> bool:
-        """The old runners are left up. Each must stop by itself, and `tend` then starts a new one."""
+        """The old runners are left up. They must commit nothing, and are then replaced."""
         install = self.db.start("install")
         # It may have to wait for a frozen runner, which must be woken on time.
         while install.poll() is None:
             self.tend_for(0.1)
         assert "upgraded from" in install.stdout_text, install.stderr_text
+        batches = self.batches()
+        time.sleep(LEASE_SECONDS)
+        assert self.batches() == batches, "an old runner has committed a batch after the upgrade"
         self.is_upgraded = True
+        for runner in self.runners:
+            runner.process.kill()
+            runner.frozen_until = None
         return True
 
     def new_server(self) -> tuple[Server, Database]:
