@@ -4,7 +4,7 @@ import os
 
 
 def shortcuts_are_allowed() -> bool:
-    """With BGOPS_TEST_FRESH=1, no server, database or connection is reused, and no command is forked."""
+    """With BGOPS_TEST_FRESH=1, no server or connection is reused, and no command is forked."""
     return os.environ.get("BGOPS_TEST_FRESH") != "1"
 
 
