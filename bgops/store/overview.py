@@ -131,8 +131,6 @@ def totals(session: Session) -> Row:
 
 
 def holds(session: Session) -> dict[str, int]:
-    """Held operations by kind of wait. A kind that this version does not know counts as `other`."""
+    """Held operations by kind of wait. The upgrade from revision 0001 calls a wait `other` if it cannot tell."""
     held = dict.fromkeys([*(kind.label for kind in WaitKind), "other"], 0)
-    for row in session.rows("overview.holds"):
-        held[row["waiting_kind"] if row["waiting_kind"] in held else "other"] += row["count"]
-    return held
+    return held | {row["waiting_kind"]: row["count"] for row in session.rows("overview.holds")}

@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 
 from bgops.db.session import Session
 from bgops.store.operations import Record
-from bgops.stored import from_fields
 
 
 @dataclass(frozen=True)
@@ -40,7 +39,7 @@ class SlotState:
 def slot_state(session: Session, record: Record, slot: str) -> SlotState | None:
     """None once the slot is gone."""
     seen = session.value("operations.slot_state", slot=slot, **record.where)
-    return from_fields(SlotState, seen) if seen else None
+    return SlotState(**seen) if seen else None
 
 
 def save(

@@ -8,7 +8,6 @@ from bgops.db.session import Session
 from bgops.pacing import health
 from bgops.pacing.protocol import Review, ServerCheck
 from bgops.store.pace import SlotState
-from bgops.stored import from_fields
 from bgops.units import format_size
 from bgops.waits import Hold, WaitKind
 
@@ -63,4 +62,4 @@ class SlotLag(ServerCheck):
 
 
 def _slots(session: Session) -> list[LogicalSlot]:
-    return [from_fields(LogicalSlot, row) for row in health.rows(session, "health.logical_slots")]
+    return [LogicalSlot(**row) for row in health.rows(session, "health.logical_slots")]
