@@ -95,6 +95,11 @@ def percent(operation: "Operation") -> str:
     return "" if operation.progress is None else f"{int(operation.progress * 100)}%"
 
 
+def timestamp(text: str | None) -> str:
+    """An ISO 8601 time, to the second."""
+    return (text or "")[:19].replace("T", " ")
+
+
 def time_left(operation: "Operation") -> str:
     return "" if operation.seconds_left is None else format_duration(max(round(operation.seconds_left), 1))
 

@@ -63,13 +63,7 @@ def status(target: Target, table: str, as_json: bool) -> None:
     output.say(output.facts(pairs))
     if found.failures:
         rows = (
-            [
-                f["key"],
-                f["step"],
-                str(f["attempts"]),
-                (f["retry_at"] or "")[:19].replace("T", " "),
-                f["error"] or "",
-            ]
+            [f["key"], f["step"], str(f["attempts"]), output.timestamp(f["retry_at"]), f["error"] or ""]
             for f in found.failures
         )
         output.say("\n" + output.table(["KEY", "FAILED", "TIMES", "NEXT TRY", "ERROR"], rows))

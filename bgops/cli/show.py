@@ -8,6 +8,7 @@ import click
 
 from bgops.cli import output
 from bgops.cli.arguments import Target, connect, connecting_to_several, json_flag, operation_argument
+from bgops.cli.output import timestamp
 from bgops.text import one_line
 from bgops.units import format_size
 
@@ -45,15 +46,13 @@ def show(target: Target, reference: str, as_json: bool) -> None:
         output.say("\n\n".join(section for each in found for section in _sections(*each)))
 
 
-def _time(text: str | None) -> str:
-    return (text or "")[:19].replace("T", " ")
-
-
 def _saved(operation: "Operation") -> str | None:
     if operation.undo_bytes is None:
         return None
     until = (
-        f"until {_time(operation.undo_until)}" if operation.undo_until else "until some time after it ends"
+        f"until {timestamp(operation.undo_until)}"
+        if operation.undo_until
+        else "until some time after it ends"
     )
     return f"{format_size(operation.undo_bytes)}, kept {until}"
 
@@ -70,9 +69,9 @@ def _sections(
             ("Name", operation.name),
             ("Table", not operation.steps and operation.table),
             ("Method", operation.method),
-            ("Queued", f"{_time(operation.created_at)} by {operation.queued_by or 'an unknown user'}"),
-            ("Staged at", _time(operation.snapshot_at)),
-            ("Ended", _time(operation.finished_at)),
+            ("Queued", f"{timestamp(operation.created_at)} by {operation.queued_by or 'an unknown user'}"),
+            ("Staged at", timestamp(operation.snapshot_at)),
+            ("Ended", timestamp(operation.finished_at)),
             ("Status", operation.status),
             ("Why", operation.waiting_for),
             ("Progress", ", ".join(filter(None, [output.percent(operation), rate or None]))),
@@ -112,7 +111,7 @@ def _sections(
         if more := len(operation.bad_rows) - len(shown):
             yield f"and {more:,} more, which --json lists"
     if history:
-        events = ([_time(e["at"]), e["event"], e["actor"], e["detail"] or ""] for e in history)
+        events = ([timestamp(e["at"]), e["event"], e["actor"], e["detail"] or ""] for e in history)
         yield output.table(["WHEN", "WHAT", "WHO", "WHY"], events)
 
 
