@@ -46,8 +46,7 @@ def check_services(report: Report, connection: Connection, imported: Imported) -
 
 
 def _require_registry(connection: Connection, registry: RegistrySpec) -> None:
-    if registry.sync is None:
-        raise Refused(f"the registry {registry.name} has no sync function; decorate one with its .sync")
+    registry.require_sync()
     table, _ = registry_table.require(connection, registry.table, registry.key_type)
     rights = connection.one("check.missing_table_rights", table=table.oid)
     if rights["missing"]:
@@ -77,17 +76,12 @@ def check_operations(report: Report, connection: Connection, database: Database,
         ):
             _require_workable(connection, record, imported)
             pacing = pacer.effective(record.defaults, database.defaults, record.options)
-            warnings.extend(_review(Review(connection, pacing, database, record.relation, record.table_name)))
-
-
-def _review(given: Review) -> list[str]:
-    """Once work is queued, a runner that cannot honour an option warns and goes on, where `enqueue` refuses."""
-    warnings: list[str] = []
-    try:
-        warnings.extend(pacer.review(given))
-    except Refused as refusal:
-        warnings.append(str(refusal))
-    return warnings
+            given = Review(connection, pacing, database, record.relation, record.table_name)
+            try:
+                warnings.extend(pacer.review(given))
+            except Refused as refusal:
+                # Once work is queued, a runner that cannot honour an option warns and goes on, where `enqueue` refuses.
+                warnings.append(str(refusal))
 
 
 def _require_workable(connection: Connection, record: Record, imported: Imported) -> None:

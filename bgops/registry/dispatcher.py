@@ -16,7 +16,7 @@ from bgops.db.errors import is_permanent, skip_if_locked, without_values
 from bgops.db.quoting import set_local
 from bgops.db.session import FAST_BOOKKEEPING, Connection
 from bgops.db.settings import INDEX_ORDER
-from bgops.errors import DatabaseError, InvalidOption, Refused
+from bgops.errors import DatabaseError, Refused
 from bgops.log import Log
 from bgops.registry import source, table
 from bgops.registry.follow import Follower
@@ -64,10 +64,7 @@ class Dispatcher(Service):
 
     def begin(self, connection: Connection) -> None:
         registry = self._registry
-        if registry.sync is None:
-            raise InvalidOption(
-                f"the registry {registry.name} has no sync function; decorate one with its .sync"
-            )
+        registry.require_sync()
         with connection.transaction():
             found, key = table.require(connection, registry.table, registry.key_type)
             self._items = Items(found, key, registry.key_type, self._pool)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from bgops.db.quoting import identifier
+from bgops.errors import InvalidOption
 from bgops.registry.table import KeyType
 from bgops.store import marks
 
@@ -40,3 +41,7 @@ class RegistrySpec:
     def target(self) -> str:
         """The name of its pool, which is also the target of its marks."""
         return marks.registry_target(self.name)
+
+    def require_sync(self) -> None:
+        if self.sync is None:
+            raise InvalidOption(f"the registry {self.name} has no sync function; decorate one with its .sync")
