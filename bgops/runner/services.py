@@ -5,7 +5,6 @@ import math
 import threading
 import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 from bgops.config import Database
 from bgops.db.errors import is_permanent, without_values
@@ -14,16 +13,14 @@ from bgops.log import Log
 from bgops.pacing.clock import backoff
 from bgops.planning.imported import Imported
 from bgops.runner.connections import Connections
-
-if TYPE_CHECKING:
-    from bgops.steps.service import Service
+from bgops.steps.service import Service
 
 # Waiting this long lets one transaction record items that finish at nearly the same time.
 _GATHER = 0.001
 
 
 class ServiceThread(threading.Thread):
-    service: "Service"
+    service: Service
 
     def __init__(
         self, label: dict[str, str], connections: Connections, log: Log, on_idle: Callable[[], None]

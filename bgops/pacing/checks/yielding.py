@@ -4,6 +4,7 @@ import math
 import threading
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 
 from bgops.options import Pacing
 from bgops.pacing import duty, health
@@ -150,9 +151,7 @@ class Yielding(Check):
             if duty.wants_crowding(observer.duty)
             else None
         )
-        new = duty.decide(
-            observer.duty, Samples(**{**vars(samples), "crowding": [] if crowding is None else [crowding]})
-        )
+        new = duty.decide(observer.duty, replace(samples, crowding=[] if crowding is None else [crowding]))
         # An idle server is never written to.
         if new != observer.duty or (observer.is_blind and not is_stored):
             before, observer.duty = observer.duty.share, new
