@@ -113,8 +113,7 @@ def _compile(session: Session, step: Step) -> _Recompiled:
     has_committed = record.step == operations.load(session, record.id).step and jobs.step_has_committed(
         session, record
     )
-    if replaced := next(_replaced_tables(session, step), None):
-        raise _cannot_go_on(record, replaced)
+    _require_same_tables(session, step)
     options = Options.from_stored(record.request, record.name, record.options)
     try:
         compiled = kinds.compile_again(session, step, options, before if has_committed else None)
@@ -122,6 +121,8 @@ def _compile(session: Session, step: Step) -> _Recompiled:
         raise
     except Refused as refusal:
         raise _cannot_go_on(record, _because(changes, str(refusal))) from None
+    # No lock has kept a name from passing to another table meanwhile.
+    _require_same_tables(session, step)
 
     was, now, after = step.dependencies, compiled.step.dependencies, compiled.step.fixed
     if lost := next(was.lost_columns(now), None):
@@ -142,6 +143,11 @@ def _compile(session: Session, step: Step) -> _Recompiled:
     return _Recompiled(
         compiled, changes, has_committed, bool(difference or altered_key or altered), has_same_range
     )
+
+
+def _require_same_tables(session: Session, step: Step) -> None:
+    if replaced := next(_replaced_tables(session, step), None):
+        raise _cannot_go_on(step.record, replaced)
 
 
 def _replaced_tables(session: Session, step: Step) -> Iterator[str]:

@@ -2,6 +2,7 @@
 
 import pytest
 
+from bgops.planning import kinds
 from tests.support import counters, tenants, undoing
 from tests.support.counters import counts, enqueue, field, ok
 from tests.support.methods import METHODS
@@ -76,6 +77,22 @@ def test_a_column_that_is_added_between_batches_is_saved(db, method):
     assert undoing.undo(db, 1) == []
     assert db.rows("TABLE kept EXCEPT TABLE t") == []
     assert db.value("SELECT count(*) FROM kept") > 0
+
+
+def test_a_table_that_is_replaced_while_its_step_is_being_compiled_is_left_alone(db, monkeypatch):
+    counters.create(db, rows=100)
+    half_done(db, BUMP)
+    db.execute("ALTER TABLE t ADD extra int")
+    compile_again = kinds.compile_again
+
+    def replacing_first(*arguments):
+        db.execute(
+            "ALTER TABLE t RENAME TO old; CREATE TABLE t (LIKE old INCLUDING ALL); INSERT INTO t TABLE old"
+        )
+        return compile_again(*arguments)
+
+    monkeypatch.setattr(kinds, "compile_again", replacing_first)
+    assert (go_on(db)["status"], counts(db)) == ("failed", counts(db, "old"))
 
 
 def changing_key(action):
