@@ -886,13 +886,14 @@ BEGIN
               FROM pg_catalog.pg_class c WHERE oid = ANY (tables) ORDER BY oid),
         (SELECT (count(*), sum(xmin::text::bigint)) FROM pg_catalog.pg_attribute WHERE attrelid = ANY (tables) AND attnum > 0),
         (SELECT (count(*), sum(xmin::text::bigint)) FROM pg_catalog.pg_rewrite WHERE ev_class = ANY (tables)),
-        (WITH RECURSIVE family (id, is_partition) AS (
-             SELECT unnest(tables), false
+        (WITH RECURSIVE family (id) AS (
+             SELECT unnest(tables)
              UNION ALL
-             SELECT inhrelid, is_partitioned FROM family, LATERAL (
-                 SELECT inhrelid, (SELECT relkind = 'p' FROM pg_catalog.pg_class WHERE oid = family.id) AS is_partitioned
-                 FROM pg_catalog.pg_inherits WHERE inhparent = family.id OFFSET 0) AS children)
-         SELECT ((SELECT sum(id::bigint) FROM family WHERE NOT is_partition), count(*), sum(xmin::text::bigint))
+             SELECT inhrelid FROM family, LATERAL (
+                 SELECT inhrelid FROM pg_catalog.pg_inherits WHERE inhparent = family.id OFFSET 0) AS children)
+         SELECT ((SELECT sum(id::bigint) FROM family), count(*), sum(xmin::text::bigint),
+                 (SELECT sum(indexrelid::bigint) FROM pg_catalog.pg_index
+                  WHERE indrelid = ANY (ARRAY(SELECT id FROM family)) AND indisunique AND indisvalid))
          FROM pg_catalog.pg_trigger WHERE tgrelid = ANY (ARRAY(SELECT id FROM family)))));
 END $$;
 

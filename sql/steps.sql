@@ -48,7 +48,8 @@ SELECT bgops.require_signature(%(names)s, %(tables)s, %(value)s);
 
 -- name: describe
 -- A foreign key has a trigger on each of its two tables. A partition's copies of triggers and keys are left out, so a new
--- partition changes nothing here. bgops.signature must notice every change to what this returns.
+-- partition changes nothing here, unless it has other unique keys than the rest.
+-- bgops.signature must notice every change to what this returns.
 WITH RECURSIVE family (root, oid) AS (
     SELECT oid, oid FROM unnest(%(tables)s::oid[]) AS oid
     UNION
@@ -62,12 +63,19 @@ WITH RECURSIVE family (root, oid) AS (
     UNION ALL
     SELECT ev_class, 'rule ' || rulename, xmin::text FROM pg_rewrite WHERE ev_class = ANY (%(tables)s::oid[])
     UNION ALL
+    SELECT DISTINCT root, 'set of unique keys', ARRAY(
+        SELECT ARRAY(SELECT pg_get_indexdef(indexrelid, n, true) FROM generate_series(1, indnkeyatts) AS n)::text
+               || (indpred IS NULL)
+        FROM pg_index WHERE indrelid = family.oid AND indisunique AND indisvalid ORDER BY 1)::text
+    FROM family WHERE (SELECT relkind <> 'p' FROM pg_class WHERE oid = family.oid)
+    UNION ALL
     SELECT root, 'child table ' || relname, '' FROM family JOIN pg_class USING (oid) WHERE oid <> root AND NOT relispartition
 )
 SELECT c.oid::bigint, format('%I.%I', nspname, relname) AS name, relkind = 'v' AS is_view,
        (SELECT coalesce(jsonb_object_agg(attname, jsonb_build_object(
                    'number', attnum,
                    'type', concat_ws(' COLLATE ', CASE WHEN atttypid IN ('int2'::regtype, 'int4'::regtype) THEN 'bigint'
+                                                       WHEN atttypid = 'varchar'::regtype THEN 'text'
                                                        ELSE format_type(atttypid, NULL) END,
                                      nullif(nullif(attcollation, 0), 100)::regcollation),
                    'details', concat_ws(' ', atttypid, atttypmod, attnotnull, attgenerated, attidentity))), '{}')

@@ -21,6 +21,7 @@ class Recorder:
         self._session = session
         self._named: dict[str, Table] = {}
         self._states: dict[int, TableState] = {}
+        self._columns: set[tuple[int, str]] = set()
 
     def find(self, name: str) -> Table:
         """Looks up a name that the user has given, which must go on meaning this table."""
@@ -28,6 +29,10 @@ class Recorder:
             self._named[name] = find_table(self._session, name)
             self.watch([self._named[name].oid])
         return self._named[name]
+
+    def name_column(self, table: Table, column: str) -> None:
+        """Notes a column that an option names."""
+        self._columns.add((table.oid, column))
 
     def find_all(self, found: Shape) -> None:
         for mention in tree.tables(found.root):
@@ -51,7 +56,11 @@ class Recorder:
                 table.oid,
                 table.schema,
                 table.name,
-                [column for column in table.columns if column in named[name]],
+                [
+                    column
+                    for column in table.columns
+                    if column in named[name] or (table.oid, column) in self._columns
+                ],
                 table.columns if name in by_position else (),
             )
             for name, table in self._named.items()

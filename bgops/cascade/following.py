@@ -80,6 +80,7 @@ def _column(recorder: Recorder, text: str) -> tuple[Table, str]:
     table = _table(recorder, text, names)
     if column not in table.columns:
         raise InvalidOption(f"--follow names {text}, but {table.label} has only {', '.join(table.columns)}")
+    recorder.name_column(table, column)
     return table, column
 
 

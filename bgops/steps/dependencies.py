@@ -29,7 +29,8 @@ class TableState:
     name: str  # with its schema
     is_view: bool
     columns: Mapping[str, Column]
-    attached: Mapping[str, str]  # a version of each trigger, rule, foreign key and inheritance child
+    # A version of each trigger, rule, foreign key and inheritance child, and of its keys. An upgrade leaves it None.
+    attached: Mapping[str, str] | None = None
 
 
 @dataclass(frozen=True)
@@ -91,12 +92,13 @@ class Dependencies:
 
     def lost_columns(self, later: "Dependencies") -> Iterator[str]:
         """The names that have come to mean another table's column, which changes what the statement does."""
-        now = {each.name: each for each in later.mentions}
+        named = {each.name: each.columns for each in later.mentions}
         for was in self.mentions:
-            if self.state(was.name) and was.name in now:
-                for column in sorted(set(was.columns) ^ set(now[was.name].columns)):
-                    has_or_lacks = "no longer has" if column in was.columns else "now has"
-                    yield f"{was.relname} {has_or_lacks} a column {column}, so that name means something else"
+            if (before := self.state(was.name)) and (after := later.state(was.name)):
+                for column in sorted(set(was.columns) - after.columns.keys()):
+                    yield f"{was.relname} no longer has a column {column}, so that name means something else"
+                for column in sorted(set(named[was.name]) - before.columns.keys()):
+                    yield f"{was.relname} now has a column {column}, so that name means something else"
 
     def altered_columns(self, later: "Dependencies", table: str, columns: Collection[str]) -> Iterator[str]:
         was, now = self.state(table), later.state(table)
@@ -119,8 +121,10 @@ def _changes(was: TableState, now: TableState | None) -> Iterator[str]:
         return
     if now.name != was.name:
         yield f"{was.name} was renamed to {now.name}"
-    before = {**{f"column {name}": column for name, column in was.columns.items()}, **was.attached}
-    after = {**{f"column {name}": column for name, column in now.columns.items()}, **now.attached}
+    before: dict[str, object] = {f"column {name}": column for name, column in was.columns.items()}
+    after: dict[str, object] = {f"column {name}": column for name, column in now.columns.items()}
+    if was.attached is not None:
+        before, after = {**before, **was.attached}, {**after, **(now.attached or {})}
     for part in sorted(before.keys() | after.keys()):
         if part not in after:
             yield f"the {part} of {was.name} was dropped or renamed"

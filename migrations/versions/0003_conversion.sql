@@ -13,10 +13,48 @@ CREATE FUNCTION bgops.as_key_walker(walker jsonb) RETURNS jsonb LANGUAGE sql AS 
     WHERE walker ->> 'kind' IS DISTINCT FROM 'whole table'
 $$;
 
+-- Which tables and columns a statement names was not stored. So it is taken to name each one whose name is a word of it.
+CREATE FUNCTION bgops.guess_dependencies(statement text, search_path text, own jsonb) RETURNS jsonb
+LANGUAGE sql SET search_path = pg_catalog AS $$
+    -- Types are named as the step's own search path shows them.
+    SELECT set_config('search_path', search_path, true);
+    WITH words AS (
+        SELECT ARRAY(SELECT DISTINCT coalesce(replace(found[1], '""', '"'), lower(found[2]))::name
+                     FROM regexp_matches(regexp_replace(statement, '''[^'']*''', '', 'g'), '"((?:[^"]|"")+)"|([[:alpha:]_][\w$]*)', 'g') AS found) AS words
+    ), others AS (
+        SELECT DISTINCT ON (name) name, c.oid::bigint, nspname AS schema, relname
+        FROM words, pg_class c JOIN pg_namespace n ON n.oid = relnamespace,
+             LATERAL (SELECT strpos(', ' || search_path || ',', ', ' || quote_ident(nspname) || ','),
+                             '"' || replace(relname, '"', '""') || '"') AS bare (place, quoted),
+             LATERAL (SELECT quoted WHERE place > 0
+                      UNION ALL SELECT '"' || replace(nspname, '"', '""') || '".' || quoted WHERE nspname = ANY (words)) AS spelled (name)
+        WHERE relname = ANY (words) AND relkind IN ('r', 'p', 'v', 'm', 'f') AND name <> own ->> 'name'
+        ORDER BY name, place
+    ), mentions AS (
+        SELECT own AS mention, (own ->> 'oid')::oid, 0 AS place UNION ALL SELECT to_jsonb(others), oid, 1 FROM others
+    ), described AS (
+        SELECT c.oid::bigint, format('%I.%I', nspname, relname) AS name, relkind = 'v' AS is_view,
+               (SELECT coalesce(jsonb_object_agg(attname, jsonb_build_object(
+                           'number', attnum,
+                           'type', concat_ws(' COLLATE ', CASE WHEN atttypid IN ('int2'::regtype, 'int4'::regtype) THEN 'bigint'
+                                                               WHEN atttypid = 'varchar'::regtype THEN 'text'
+                                                               ELSE format_type(atttypid, NULL) END,
+                                             nullif(nullif(attcollation, 0), 100)::regcollation),
+                           'details', concat_ws(' ', atttypid, atttypmod, attnotnull, attgenerated, attidentity))), '{}')
+                FROM pg_attribute WHERE attrelid = c.oid AND attnum > 0 AND NOT attisdropped) AS columns
+        FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace WHERE c.oid IN (SELECT oid FROM mentions)
+    )
+    SELECT jsonb_build_object('tables', ARRAY(SELECT described FROM described), 'mentions', ARRAY(
+        SELECT mention || jsonb_build_object('columns', ARRAY(
+            SELECT attname FROM pg_attribute, words WHERE attrelid = oid AND attnum > 0 AND attname = ANY (words)))
+        FROM mentions ORDER BY place, mention))
+$$;
+
 CREATE UNLOGGED TABLE bgops.converted_steps AS
 SELECT e.operation_id, number, is_new, schema_name, table_name, full_name, family, kind, work ->> 'text' AS statement,
        own.method, own.is_ordered, CASE WHEN kind = 'undo' THEN 1 ELSE 0 END AS compilation,
-       CASE WHEN is_open AND kind <> 'undo' THEN ARRAY[found.oid] ELSE '{}' END::regclass[] AS relations,
+       ARRAY(SELECT (mention ->> 'oid')::oid FROM jsonb_array_elements(dependencies -> 'mentions') AS mention
+             WHERE is_open AND kind <> 'undo')::regclass[] AS relations,
        -- Most options were not stored, so it is given those that lead to the same method and key.
        jsonb_strip_nulls(jsonb_build_object(
            'method', CASE
@@ -33,9 +71,7 @@ SELECT e.operation_id, number, is_new, schema_name, table_name, full_name, famil
                                   'has_checksum', 'force'), '{}')
        || jsonb_build_object('method', own.method, 'requires', requires, 'is_ordered', own.is_ordered)
        || CASE WHEN kind = 'undo' THEN jsonb_build_object('undoes', walker -> 'operation', 'saved_rows', walker -> 'rows')
-               ELSE jsonb_build_object('recheck', bgops.as_template(work -> 'recheck'), 'dependencies', jsonb_build_object(
-                   'mentions', jsonb_build_array(jsonb_build_object(
-                       'name', walker -> 'table', 'oid', found.oid::bigint, 'schema', named.parts[1], 'relname', named.parts[2])))) END
+               ELSE jsonb_build_object('recheck', bgops.as_template(work -> 'recheck'), 'dependencies', dependencies) END
        || CASE WHEN kind IN ('range', 'handler', 'sweep') THEN jsonb_build_object('walker', bgops.as_key_walker(walker))
                WHEN kind = 'undo' THEN '{}'
                ELSE jsonb_build_object('rows', jsonb_build_object('range_key', bgops.as_key_walker(walker -> 'key'))
@@ -60,7 +96,10 @@ FROM bgops.earlier_steps e, LATERAL (
     SELECT coalesce(relation, (
         SELECT c.oid FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace
         WHERE relname = parts[2] AND (nspname = parts[1] OR c.oid::bigint = ANY (family)) ORDER BY nspname <> parts[1] LIMIT 1), 0) AS oid
-) AS found;
+) AS found, bgops.guess_dependencies(
+    CASE WHEN is_open AND kind <> 'sweep' THEN coalesce(work ->> 'filter', work ->> 'text') ELSE '' END, settings ->> 'search_path',
+    jsonb_build_object('name', walker -> 'table', 'oid', found.oid::bigint, 'schema', named.parts[1], 'relname', named.parts[2])
+) AS dependencies;
 
 DELETE FROM bgops.steps s WHERE NOT EXISTS (SELECT FROM bgops.converted_steps WHERE operation_id = s.operation_id);
 UPDATE bgops.steps s
@@ -128,4 +167,4 @@ DELETE FROM bgops.slots WHERE operation_id IS NOT NULL;
 DELETE FROM bgops.runners;
 
 DROP TABLE bgops.earlier_steps, bgops.converted_steps;
-DROP FUNCTION bgops.as_template, bgops.as_key_walker, bgops.only_fields;
+DROP FUNCTION bgops.guess_dependencies, bgops.as_template, bgops.as_key_walker, bgops.only_fields;

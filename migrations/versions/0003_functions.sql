@@ -3,8 +3,8 @@ DROP FUNCTION bgops.transition, bgops.first_release_wait_kind, bgops.set_status,
 -- No batch commits without moving its cursor, so a runner of an earlier release now commits none.
 ALTER FUNCTION bgops.advance RENAME TO move_cursor;
 
--- A hash of the tables that the names mean, and of these tables' names, columns, triggers, rules and children. A foreign
--- key has a trigger on each of its two tables. Any change to a catalog row gives it another xmin.
+-- A hash of the tables that the names mean, and of these tables' names, columns, triggers, rules, keys and children. A
+-- foreign key has a trigger on each of its two tables. Any change to a catalog row gives it another xmin.
 CREATE FUNCTION bgops.signature(names text[], tables oid[]) RETURNS text LANGUAGE plpgsql STABLE
 SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET jit = off AS $$
 BEGIN
@@ -14,13 +14,14 @@ BEGIN
               FROM pg_catalog.pg_class c WHERE oid = ANY (tables) ORDER BY oid),
         (SELECT (count(*), sum(xmin::text::bigint)) FROM pg_catalog.pg_attribute WHERE attrelid = ANY (tables) AND attnum > 0),
         (SELECT (count(*), sum(xmin::text::bigint)) FROM pg_catalog.pg_rewrite WHERE ev_class = ANY (tables)),
-        (WITH RECURSIVE family (id, is_partition) AS (
-             SELECT unnest(tables), false
+        (WITH RECURSIVE family (id) AS (
+             SELECT unnest(tables)
              UNION ALL
-             SELECT inhrelid, is_partitioned FROM family, LATERAL (
-                 SELECT inhrelid, (SELECT relkind = 'p' FROM pg_catalog.pg_class WHERE oid = family.id) AS is_partitioned
-                 FROM pg_catalog.pg_inherits WHERE inhparent = family.id OFFSET 0) AS children)
-         SELECT ((SELECT sum(id::bigint) FROM family WHERE NOT is_partition), count(*), sum(xmin::text::bigint))
+             SELECT inhrelid FROM family, LATERAL (
+                 SELECT inhrelid FROM pg_catalog.pg_inherits WHERE inhparent = family.id OFFSET 0) AS children)
+         SELECT ((SELECT sum(id::bigint) FROM family), count(*), sum(xmin::text::bigint),
+                 (SELECT sum(indexrelid::bigint) FROM pg_catalog.pg_index
+                  WHERE indrelid = ANY (ARRAY(SELECT id FROM family)) AND indisunique AND indisvalid))
          FROM pg_catalog.pg_trigger WHERE tgrelid = ANY (ARRAY(SELECT id FROM family)))));
 END $$;
 

@@ -148,3 +148,24 @@ def test_a_later_revision_is_refused_by_commands_and_by_a_runner_that_is_up(db):
     for command in (["list"], ["install"], ["finalize", 1], ["enqueue", "UPDATE t SET n = 7"]):
         result = db.cli(*command)
         assert (result.returncode, "upgrade bgops" in result.stderr) == (2, True), result.stderr
+
+
+@pytest.mark.parametrize(
+    "migration",
+    [
+        "ALTER TABLE s RENAME n TO other",
+        "ALTER TABLE s RENAME TO old; CREATE TABLE s AS SELECT 0 AS n",
+        "ALTER TABLE t RENAME n TO old; ALTER TABLE t ADD n int DEFAULT 7",
+    ],
+)
+def test_a_migration_that_follows_the_upgrade_is_noticed(old, old_db, migration):
+    db = old_db
+    counters.create(db, rows=40)
+    db.execute("CREATE TABLE s AS SELECT 7 AS n")
+    old.bgops(
+        db, "run", "DELETE FROM t WHERE id <= 15 OR n IN (SELECT n FROM s)", "--batch-size", 5, "--canary", 10
+    )
+    ok(db, "install")
+    db.execute(migration)
+    ok(db, "resume", 1)
+    assert (db.cli("finalize", 1).returncode, db.value("SELECT count(*) FROM t")) == (1, 30)

@@ -95,6 +95,45 @@ def test_a_table_that_is_replaced_while_its_step_is_being_compiled_is_left_alone
     assert (go_on(db)["status"], counts(db)) == ("failed", counts(db, "old"))
 
 
+@pytest.mark.parametrize("method", ["list", "snapshot"])
+def test_rows_are_not_found_by_a_key_that_is_no_longer_unique(db, method):
+    counters.create(db, rows=40)
+    db.execute("ALTER TABLE t ADD tenant int NOT NULL DEFAULT 1")
+    enqueue(db, BUMP, "--method", method, "--batch-size", 5)
+    db.execute("""ALTER TABLE t DROP CONSTRAINT t_pkey, ADD PRIMARY KEY (tenant, id);
+                  INSERT INTO t SELECT id, 0, 2 FROM t""")
+    ok(db, "finalize", 1)
+    assert counts(db) == {1: 80}
+
+
+def test_a_partition_that_lacks_the_key_of_the_others_fails_it(db):
+    db.execute("""CREATE TABLE t (id int NOT NULL, day int NOT NULL, n int DEFAULT 0) PARTITION BY RANGE (day);
+        CREATE TABLE t1 PARTITION OF t FOR VALUES FROM (1) TO (2); CREATE UNIQUE INDEX ON t1 (id);
+        INSERT INTO t SELECT generate_series(1, 40), 1""")
+    enqueue(db, BUMP, "--batch-size", 1)
+    db.execute(
+        "CREATE TABLE t2 PARTITION OF t FOR VALUES FROM (2) TO (3); INSERT INTO t VALUES (1, 2), (1, 2)"
+    )
+    assert (db.cli("finalize", 1).returncode, counts(db)) == (1, {0: 42})
+
+
+def test_a_followed_column_whose_name_another_takes_fails_it(db):
+    counters.create(db, rows=1)
+    db.execute("""CREATE TABLE c (id int PRIMARY KEY, t bigint, other bigint); CREATE INDEX ON c (t);
+        INSERT INTO c SELECT i, (i <= 50)::int, (i > 50)::int FROM generate_series(1, 100) i""")
+    half_done(db, "DELETE FROM t WHERE id = 1", "--follow", "c.t=t.id")
+    db.execute("ALTER TABLE c RENAME t TO was; ALTER TABLE c RENAME other TO t")
+    assert "taken the name t" in go_on(db)["error"]
+
+
+def test_varchar_may_become_text(db):
+    counters.create(db, rows=100)
+    db.execute("ALTER TABLE t ADD note varchar(5) DEFAULT 'a'")
+    half_done(db, f"{BUMP} AND note = 'a'")
+    db.execute("ALTER TABLE t ALTER note TYPE text")
+    assert (go_on(db)["status"], counts(db)) == ("finished", {1: 100})
+
+
 def changing_key(action):
     return f"""ALTER TABLE tasks DROP CONSTRAINT tasks_project_fkey{action};
                CREATE TABLE kept AS SELECT id FROM tasks"""
