@@ -146,7 +146,7 @@ def _read(path: str) -> str:
         raise InvalidOption(f"cannot read the config file {path}: {error.strerror}") from None
     if len(data) > _LARGEST_FILE:
         raise InvalidOption(f"{path} is over 16 MB; check that it is the config file")
-    return decode(data, path)
+    return re.sub(r"\r+\n?", "\n", decode(data, path))
 
 
 def _parse(text: str, path: str) -> dict[str, Any]:

@@ -6,7 +6,7 @@ Pacing options are stored as the text that was given, so that `show` and psql di
 import difflib
 import math
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from datetime import time, timedelta
 from typing import Any
@@ -17,7 +17,17 @@ from bgops.errors import InvalidOption
 
 METHODS = ("auto", "range", "list", "snapshot")
 _STORED = ("allow", "key", "table", "method", "schemas", "cascade", "follow", "keep_undo", "set")
-GUARDS = ("no-where", "self-read", "row-security", "foreign-table", "delete-trigger")
+# These can be turned off for one trigger, as NAME=TRIGGER.
+_TRIGGER_GUARDS = ("delete-trigger", "undo-trigger")
+GUARDS = (
+    "no-where",
+    "self-read",
+    "row-security",
+    "foreign-table",
+    *_TRIGGER_GUARDS,
+    "outside-effects",
+    "late-writes",
+)
 
 # The headings under which `--help` lists the options.
 WORK, IDENTITY, SIZE, SPEED, HOLDS, SAFETY, CONNECTION = HEADINGS = (
@@ -316,8 +326,8 @@ class Options:
         (),
         "LINK",
         WORK,
-        "With --cascade, also delete through this: a foreign key's name, child.column, child.column=parent.column, "
-        "or all for every key with no action.",
+        "With --cascade, also delete through this: a foreign key's name, child.column, child.column=parent.column "
+        "with an optional WHERE, or all for every key with no action.",
     )
     keep_undo: float | None = _what(
         None,
@@ -333,6 +343,8 @@ class Options:
         (), "SETTING=VALUE", WORK, "A PostgreSQL setting for each batch, such as work_mem=256MB."
     )
     pacing: Mapping[str, str] = field(default_factory=dict)
+    # What a step's batches have seen triggers do to the tables that it reads: by each one's name, the verbs.
+    trigger_writes: Mapping[str, Sequence[str]] = field(default_factory=dict)
 
     @property
     def batch_size(self) -> int | None:
@@ -344,14 +356,19 @@ class Options:
 
     @classmethod
     def from_stored(cls, stored: Mapping[str, Any], name: str | None, pacing: Mapping[str, str]) -> "Options":
-        values = {each: stored[each] for each in _STORED if each in stored}
+        values = {each: stored[each] for each in (*_STORED, "trigger_writes") if each in stored}
         return cls(name=name, pacing=pacing, **values)
 
     @classmethod
     def read(cls, given: Mapping[str, Any]) -> "Options":
         reject_unknown(given, [*WHAT, *PACING], "option")
         allow = [name.strip() for text in _texts(given.get("allow")) for name in text.split(",")]
-        reject_unknown(allow, GUARDS, "--allow name")
+        for guard, equals, trigger in (text.partition("=") for text in allow):
+            reject_unknown([guard], GUARDS, "--allow name")
+            if equals and not (trigger and guard in _TRIGGER_GUARDS):
+                raise InvalidOption(
+                    f"only {' and '.join(_TRIGGER_GUARDS)} take a trigger's name, as in --allow NAME=TRIGGER"
+                )
         method = str(given.get("method") or "auto")
         reject_unknown([method], METHODS, "--method")
         follow = tuple(text.strip() for text in _texts(given.get("follow")))

@@ -22,14 +22,13 @@ _COMMAND = re.compile(r"\b(bgops [a-z]+ )(\d+)(?![\w:])|\bbgops (?:(?:pause|resu
 
 
 def decode(data: bytes, source: str) -> str:
-    """A file's text, with Unix line ends. A legacy encoding is refused, as a guess could corrupt it."""
+    """A file's text, with its own line ends. A legacy encoding is refused, as a guess could corrupt it."""
     try:
         text = data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise InvalidOption(f"{source} is not UTF-8 or UTF-16 text (line {line}); save it as UTF-8") from None
-    text = text.lstrip("\ufeff").removesuffix("\x1a")
-    return re.sub(r"\r+\n", "\n", text) if "\n" in text else text.replace("\r", "\n")
+    return text.lstrip("\ufeff").removesuffix("\x1a")
 
 
 def printable(text: str) -> str:

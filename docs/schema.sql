@@ -69,6 +69,7 @@ CREATE TABLE bgops.background_operation_workers (
     vacuum_since text,
     planned_wait_ended_at timestamp with time zone,
     full_name text,
+    reads regclass[] DEFAULT '{}'::regclass[] NOT NULL,
     CONSTRAINT operation_ended_has_a_time CHECK (((status = ANY (ARRAY[3, 6])) = (finished_at IS NOT NULL))),
     CONSTRAINT operation_failed_has_an_error CHECK (((status <> 4) OR (error IS NOT NULL))),
     CONSTRAINT operation_held_has_an_end CHECK (((status = 2) = (on_hold_until IS NOT NULL))),
@@ -95,7 +96,7 @@ COMMENT ON COLUMN bgops.background_operation_workers.paused_by IS 'person, inter
 
 COMMENT ON COLUMN bgops.background_operation_workers.waiting_kind IS 'The kind of wait, while the operation is held.';
 
-COMMENT ON COLUMN bgops.background_operation_workers.writes IS 'The other tables that it writes.';
+COMMENT ON COLUMN bgops.background_operation_workers.writes IS 'The tables that its steps write, until it ends.';
 
 COMMENT ON COLUMN bgops.background_operation_workers.key_order IS 'What bgops.key_order gave when the range was fixed.';
 
@@ -119,20 +120,24 @@ COMMENT ON COLUMN bgops.background_operation_workers.planned_wait_ended_at IS 'W
 
 COMMENT ON COLUMN bgops.background_operation_workers.full_name IS 'Its first table, with the schema, as it was when queued.';
 
+COMMENT ON COLUMN bgops.background_operation_workers.reads IS 'The tables that its steps read, until it ends.';
+
 CREATE FUNCTION bgops.ahead_of(operation bgops.background_operation_workers) RETURNS SETOF bigint
     LANGUAGE plpgsql STABLE
     AS $$
 DECLARE
-    tables regclass[];
+    written regclass[];
+    used regclass[];
 BEGIN
     IF operation.started_at IS NULL THEN
-        tables := bgops.with_parents(operation.family || operation.writes);
+        written := bgops.with_parents(operation.writes);
+        used := written || bgops.with_parents(operation.reads);
         RETURN QUERY
         SELECT id FROM bgops.background_operation_workers
         WHERE id = ANY (operation.after_ids) AND finished_at IS NULL
         UNION
         SELECT id FROM bgops.background_operation_workers
-        WHERE operation.ordered AND ordered AND finished_at IS NULL AND (family || writes) && tables
+        WHERE operation.ordered AND ordered AND finished_at IS NULL AND (writes && used OR reads && written)
           -- An undo does not wait for the followers of what it undoes, which may never start.
           AND (id < operation.id AND NOT operation.request ? 'undoes' OR started_at IS NOT NULL);
     END IF;
@@ -355,6 +360,16 @@ CREATE FUNCTION bgops.exact_text(value anyelement) RETURNS text
     SELECT concat(value)
 $$;
 
+CREATE FUNCTION bgops.forget_keys(part integer, operation bigint) RETURNS void
+    LANGUAGE sql
+    AS $$
+    UPDATE bgops.background_operation_jobs
+    SET after_key = '{}', cursor_key = '{}', last_key = '{}', canary_keys = NULL, bad_row = NULL
+    WHERE partition = part AND operation_id = operation;
+    UPDATE bgops.background_operation_workers SET first_key = NULL, key_bounds = NULL WHERE partition = part AND id = operation;
+    DELETE FROM bgops.changed_rows WHERE operation_id = operation;
+$$;
+
 CREATE FUNCTION bgops.free_saved_rows() RETURNS boolean
     LANGUAGE plpgsql SECURITY DEFINER
     SET search_path TO 'pg_catalog', 'pg_temp'
@@ -513,11 +528,13 @@ BEGIN
         UPDATE bgops.background_operation_workers
         SET blocked_by = blocker, due_at = CASE WHEN blocker IS NULL THEN created_at END
         WHERE id = operation AND partition = queued.partition;
-        -- Its enqueue could not see this predecessor, so its range was fixed too early.
-        IF blocker IS NOT NULL AND (queued.bounded OR queued.key_bounds IS NOT NULL) THEN
-            UPDATE bgops.background_operation_workers SET bounded = false, key_bounds = NULL
+        -- Its enqueue could not see this predecessor, so its range and its time were fixed too early.
+        IF blocker IS NOT NULL AND (queued.bounded OR queued.key_bounds IS NOT NULL OR queued.settings ? 'bgops.filter_time') THEN
+            UPDATE bgops.background_operation_workers
+            SET bounded = false, key_bounds = NULL, settings = settings - 'bgops.filter_time'
             WHERE id = operation AND partition = queued.partition;
             DELETE FROM bgops.background_operation_jobs WHERE operation_id = operation AND partition = queued.partition;
+            UPDATE bgops.steps SET compilation = 0 WHERE operation_id = operation AND kind <> 'undo';
         END IF;
     END IF;
     RETURN blocker IS NULL;
@@ -690,7 +707,7 @@ BEGIN
             WHERE status = 0 AND started_at IS NULL AND (
                 blocked_by = operation OR operation = ANY (after_ids)
                 OR ended.ordered AND ordered AND id > operation
-                   AND bgops.with_parents(family || writes) && (ended.family || ended.writes))
+                   AND (bgops.with_parents(writes) && (ended.writes || ended.reads) OR bgops.with_parents(reads) && ended.writes))
             ORDER BY id
         LOOP
             PERFORM bgops.set_status(follower, 5, format('operation %s, ahead of it, was cancelled', operation),
@@ -866,9 +883,12 @@ BEGIN
         PERFORM bgops.release_followers(operation, client);
         UPDATE bgops.undo_records SET expires_at = moment + keep WHERE operation_id = operation;
         -- A dump that leaves out a table cannot be restored while a regclass value still names that table.
-        UPDATE bgops.background_operation_workers SET relation = 0, family = '{}', writes = '{}'
+        UPDATE bgops.background_operation_workers SET relation = 0, family = '{}', writes = '{}', reads = '{}'
         WHERE id = operation AND partition = was.partition;
         UPDATE bgops.steps SET relations = '{}' WHERE operation_id = operation;
+    END IF;
+    IF target = 3 THEN
+        PERFORM bgops.forget_keys(was.partition, operation);
     END IF;
     RETURN true;
 END $$;
@@ -1092,12 +1112,15 @@ CREATE TABLE bgops.conflicts (
     sqlstate text NOT NULL,
     reason text NOT NULL,
     blocks text[],
-    is_due boolean DEFAULT false NOT NULL
+    is_due boolean DEFAULT false NOT NULL,
+    is_consequence boolean DEFAULT false NOT NULL
 );
 
 COMMENT ON TABLE bgops.conflicts IS 'The saved rows that an undo has left alone. Those that are due are tried again.';
 
 COMMENT ON COLUMN bgops.conflicts.blocks IS 'Hashes of the values by which children refer to that row.';
+
+COMMENT ON COLUMN bgops.conflicts.is_consequence IS 'Whether it is left alone only because another conflict is.';
 
 CREATE TABLE bgops.control (
     is_only_row boolean DEFAULT true NOT NULL,
@@ -1395,8 +1418,9 @@ CREATE VIEW bgops.operations AS
     w.error,
     (COALESCE(( SELECT jsonb_agg(jsonb_build_object('table', COALESCE((background_operation_jobs.bad_row ->> 'table'::text), step.table_name), 'key', (background_operation_jobs.bad_row -> 'key'::text), 'sqlstate', background_operation_jobs.sqlstate, 'error', background_operation_jobs.error) ORDER BY background_operation_jobs.id) AS jsonb_agg
            FROM bgops.background_operation_jobs
-          WHERE ((background_operation_jobs.partition = w.partition) AND (background_operation_jobs.operation_id = w.id) AND (background_operation_jobs.status = 4))), '[]'::jsonb) || COALESCE(( SELECT jsonb_agg(jsonb_build_object('table', left_alone.table_name, 'key', left_alone.key, 'sqlstate', left_alone.sqlstate, 'error', left_alone.reason) ORDER BY left_alone.number) AS jsonb_agg
-           FROM ( SELECT conflicts.number,
+          WHERE ((background_operation_jobs.partition = w.partition) AND (background_operation_jobs.operation_id = w.id) AND (background_operation_jobs.status = 4))), '[]'::jsonb) || COALESCE(( SELECT jsonb_agg(jsonb_build_object('table', left_alone.table_name, 'key', left_alone.key, 'sqlstate', left_alone.sqlstate, 'error', left_alone.reason) ORDER BY left_alone.is_consequence, left_alone.number) AS jsonb_agg
+           FROM ( SELECT conflicts.is_consequence,
+                    conflicts.number,
                     conflicts.table_name,
                     conflicts.key,
                     conflicts.sqlstate,
@@ -1404,17 +1428,22 @@ CREATE VIEW bgops.operations AS
                    FROM bgops.conflicts
                   WHERE ((conflicts.operation_id = w.id) AND (NOT conflicts.is_due))
                 UNION ALL
-                 SELECT changed_rows.number,
+                 SELECT false,
+                    changed_rows.number,
                     step.table_name,
                     changed_rows.key,
                     '40001'::text,
                         CASE changed_rows.key
                             WHEN '{}'::text[] THEN (changed_rows.rows || ' of the staged rows changed or went before their batch, and cannot be found again'::text)
-                            ELSE 'the row changed after the snapshot, so it was left alone'::text
+                            ELSE
+                            CASE step.kind
+                                WHEN 'cascade'::text THEN 'the row went, or got another key, when it was partly deleted'::text
+                                ELSE 'the row changed after the snapshot, so it was left alone'::text
+                            END
                         END AS "case"
                    FROM bgops.changed_rows
                   WHERE ((changed_rows.operation_id = w.id) AND (NOT changed_rows.is_due))
-          ORDER BY 1
+          ORDER BY 1, 2
          LIMIT 100000) left_alone), '[]'::jsonb)) AS bad_rows,
     COALESCE(( SELECT steps.statement
            FROM bgops.steps
@@ -1475,7 +1504,8 @@ CREATE VIEW bgops.operations AS
           WHERE (statuses.status = w.status)
          LIMIT 1) s)
      CROSS JOIN LATERAL ( SELECT COALESCE(min(steps.table_name), w.table_name) AS table_name,
-            min(steps.method) AS method
+            min(steps.method) AS method,
+            min(steps.kind) AS kind
            FROM bgops.steps
           WHERE ((steps.operation_id = w.id) AND (steps.number = w.step))) step)
      LEFT JOIN LATERAL ( SELECT undo_states.operation_id,
@@ -1524,7 +1554,11 @@ CREATE VIEW bgops.operations AS
                     WHEN (w.paused_by = 'interrupt'::text) THEN ARRAY['paused'::text, format('It was paused by Ctrl-C. Repeat the same bgops run, or run: bgops resume %s'::text, w.id)]
                     WHEN (w.status = 5) THEN ARRAY['paused'::text, format('It is paused%s. To continue, run: bgops resume %s'::text, (' because '::text || w.waiting_for), w.id)]
                     WHEN (control.paused_at IS NOT NULL) THEN ARRAY['paused'::text, 'The whole database is paused. To continue, run: bgops resume --all'::text]
-                    WHEN (w.blocked_by IS NOT NULL) THEN ARRAY['predecessor'::text, ( SELECT format('It is waiting for operation %s%s to finish. That one is %s.'::text, w.blocked_by, ((' ('::text || max(ahead.name)) || ')'::text), COALESCE(max(statuses.name), 'gone'::text)) AS format
+                    WHEN (w.blocked_by IS NOT NULL) THEN ARRAY['predecessor'::text, ( SELECT (format('It is waiting for operation %s%s to finish. That one is %s.'::text, w.blocked_by, ((' ('::text || max(ahead.name)) || ')'::text), COALESCE(max(statuses.name), 'gone'::text)) ||
+                            CASE
+                                WHEN ((max(ahead.status) = 4) AND (w.blocked_by <> ALL (w.after_ids))) THEN ' If their order does not matter, repeat the command with --unordered.'::text
+                                ELSE ''::text
+                            END)
                        FROM (bgops.background_operation_workers ahead
                          JOIN bgops.statuses USING (status))
                       WHERE (ahead.id = w.blocked_by))]

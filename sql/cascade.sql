@@ -12,7 +12,8 @@ SELECT (WITH RECURSIVE copies AS (  -- a partition's copy goes by the name of th
             SELECT k.conname, k.conparentid FROM copies JOIN pg_constraint k ON k.oid = copies.conparentid)
         SELECT conname::text FROM copies WHERE conparentid = 0) AS name,
        c.conrelid::regclass::text AS child, c.confrelid::bigint AS parent,
-       c.confdeltype::text AS on_delete, pairs.*,
+       c.confdeltype::text AS on_delete, c.confupdtype IN ('c', 'n', 'd') AS follows_updates, pairs.*,
+       coalesce((to_jsonb(c) ->> 'conperiod')::boolean, false) AS is_period,
        ARRAY(SELECT attname::text FROM pg_attribute
              WHERE attrelid = c.conrelid AND to_jsonb(attnum) <@ coalesce(
                  nullif(to_jsonb(c) -> 'confdelsetcols', 'null'), to_jsonb(c.conkey))) AS cleared,
@@ -46,32 +47,45 @@ WHERE contype = 'f' AND conparentid = 0 AND (
 ORDER BY 2, 1;
 
 -- name: is_indexed
--- Whether every table that has rows has an index that begins with one of the columns.
+-- Whether every table that has rows has an index that begins with one of the columns, or has one after a `leading` one.
 SELECT NOT EXISTS (
     SELECT FROM pg_class c WHERE oid = ANY (%(tables)s::oid[]) AND relkind = 'r' AND NOT EXISTS (
-        SELECT FROM pg_index JOIN pg_attribute ON attrelid = indrelid AND attnum = indkey[0]
+        SELECT FROM pg_index JOIN pg_attribute ON attrelid = indrelid AND attnum = indkey[
+            (SELECT count(*)::int FROM pg_attribute WHERE attrelid = indrelid AND attnum = indkey[0]
+             AND attname = ANY (%(leading)s::name[]) AND attname <> ALL (%(columns)s::name[]))]
         WHERE indrelid = c.oid AND indisvalid AND attname = ANY (%(columns)s::name[])
           AND (indpred IS NULL OR pg_get_expr(indpred, indrelid) = format('(%I IS NOT NULL)', attname))));
 
 -- name: obstacles
--- What makes bgops's own writes to a table differ from those of a foreign key's action. In tgtype, 1 is for each row,
--- 2 is BEFORE and 8 is DELETE.
-SELECT (SELECT min(name) FROM (
-            SELECT 'the trigger ' || tgname FROM pg_trigger
-            WHERE tgrelid = ANY (%(tables)s::oid[]) AND NOT tgisinternal AND tgenabled IN ('O', 'A') AND tgtype & 11 = 11
-            UNION ALL
-            SELECT 'the rule ' || rulename FROM pg_rewrite WHERE ev_class = %(table)s AND ev_type = '4' AND ev_enabled <> 'D'
-        ) AS found (name)) AS before_delete,
-       row_security_active(%(table)s::oid) AS has_policy, quote_ident(current_user) AS role,
+-- What keeps bgops from writing a table as a foreign key's action would.
+SELECT row_security_active(%(table)s::oid) AS has_policy, quote_ident(current_user) AS role,
        ARRAY(SELECT wanted FROM unnest(%(rights)s::text[]) AS wanted
              WHERE NOT has_table_privilege(%(table)s::oid, wanted)) AS missing;
+
+-- name: possible_links
+-- The columns with no foreign key that are named after one of these tables, or that have a sibling which names a type.
+SELECT c.oid::regclass::text AS child, quote_ident(a.attname) AS column, parent.oid::regclass::text AS parent,
+       quote_ident(key.attname) AS referenced, quote_ident(sibling.attname) AS type_column
+FROM pg_class parent
+JOIN pg_index ON indrelid = parent.oid AND indisprimary AND indnkeyatts = 1
+JOIN pg_attribute key ON (key.attrelid, key.attnum) = (parent.oid, indkey[0])
+JOIN pg_class c ON c.relnamespace = parent.relnamespace AND c.relkind IN ('r', 'p') AND NOT c.relispartition
+JOIN pg_attribute a ON a.attrelid = c.oid AND a.attname ~ '_id$' AND a.attnum > 0 AND (c.oid, a.attnum) <> (parent.oid, key.attnum)
+LEFT JOIN pg_attribute sibling ON sibling.attrelid = c.oid AND sibling.attname = left(a.attname, -2) || 'type'
+WHERE parent.oid = ANY (%(tables)s::oid[])
+  AND (SELECT count(DISTINCT typcategory) = 1 FROM pg_type WHERE oid IN (a.atttypid, key.atttypid))
+  AND CASE WHEN sibling.attname IS NOT NULL THEN parent.oid = (%(tables)s::oid[])[1]
+           ELSE left(a.attname, -3) IN (parent.relname, regexp_replace(parent.relname, 's$', ''),
+                                        regexp_replace(parent.relname, 'es$', ''), regexp_replace(parent.relname, 'ies$', 'y')) END
+  AND NOT EXISTS (SELECT FROM pg_constraint WHERE conrelid = c.oid AND contype = 'f' AND a.attnum = ANY (conkey))
+ORDER BY sibling.attname IS NOT NULL, 1, 2;
 
 -- name: note_partly_deleted
 DELETE FROM bgops.partly_deleted WHERE operation_id = %(id)s AND root = ANY (%(deleted)s::text[]);
 INSERT INTO bgops.partly_deleted SELECT %(id)s, unnest(%(partly)s::text[]) ON CONFLICT DO NOTHING;
 
--- name: is_partly_deleted
-SELECT EXISTS (SELECT FROM bgops.partly_deleted WHERE operation_id = %(id)s AND root = ANY (%(roots)s::text[]));
+-- name: partly_deleted
+SELECT ARRAY(SELECT root FROM bgops.partly_deleted WHERE operation_id = %(id)s AND root = ANY (%(roots)s::text[]));
 
 -- name: stage_again
 INSERT INTO bgops.due_roots SELECT %(id)s, unnest(%(roots)s::text[]) ON CONFLICT DO NOTHING;

@@ -128,7 +128,9 @@ SELECT ARRAY(SELECT DISTINCT attname::text FROM pg_index JOIN pg_attribute ON at
 
 -- name: partition_columns
 -- The columns that decide which partition a row is in, at any level. Each depends on its own table.
-SELECT attname::text AS name, min(format_type(atttypid, -1)) AS type, NOT bool_and(attnotnull) AS nullable
+SELECT attname::text AS name, min(format_type(atttypid, -1)) AS type,
+       NOT bool_and(attnotnull AND NOT EXISTS (
+           SELECT FROM pg_constraint WHERE conrelid = attrelid AND contype = 'n' AND NOT convalidated AND conkey[1] = attnum)) AS nullable
 FROM pg_depend JOIN pg_attribute ON (attrelid, attnum) = (objid, objsubid)
 WHERE classid = 'pg_class'::regclass AND refclassid = classid AND objid = ANY (%(tables)s::oid[]) AND refobjid = objid
   AND refobjsubid = 0 AND deptype = 'i'
@@ -143,6 +145,8 @@ FROM pg_index, LATERAL (
     FROM generate_series(0, indnkeyatts - 1) AS place JOIN pg_attribute ON attrelid = indrelid AND attnum = indkey[place]
 ) AS key
 WHERE indrelid IN (TABLE leaves) AND indisunique AND indisvalid AND indpred IS NULL AND indexprs IS NULL AND not_null
+  AND NOT EXISTS (SELECT FROM pg_constraint
+                  WHERE conrelid = indrelid AND contype = 'n' AND NOT convalidated AND conkey[1] = ANY (indkey))
 GROUP BY names HAVING count(DISTINCT indrelid) = (SELECT count(*) FROM leaves) ORDER BY cardinality(names), names;
 
 -- name: family_extent
@@ -184,8 +188,7 @@ SELECT EXISTS (SELECT FROM pg_inherits JOIN pg_class c ON c.oid = inhparent
 -- Functions are looked up by name alone. If any overload is an aggregate or volatile, the name is treated as
 -- such.
 SELECT proname::text AS name, bool_or(prokind IN ('a', 'w')) AS aggregate, bool_or(provolatile = 'v') AS volatile,
-       bool_and(provolatile = 'i') AS immutable,
-       bool_and(pronamespace = 'pg_catalog'::regnamespace) AS built_in
+       bool_or(proretset) AS returns_set, bool_and(pronamespace = 'pg_catalog'::regnamespace) AS built_in
 FROM pg_proc WHERE proname = ANY (%(functions)s::name[]) GROUP BY proname
 UNION ALL
 SELECT DISTINCT oprname::text, false, true, false, false
@@ -206,7 +209,7 @@ GROUP BY a.attname;
 
 -- name: references
 -- The foreign keys that refer to any of these tables. A partition's copy of a key has its root's name.
-SELECT c.conname::text AS name, c.conrelid::bigint AS child, c.conrelid::regclass::text AS child_label,
+SELECT c.conname::text AS name, c.confrelid::bigint AS parent, c.conrelid::bigint AS child, c.conrelid::regclass::text AS child_label,
        c.conparentid <> 0 AS inherited, c.confdeltype::text AS on_delete, c.confupdtype::text AS on_update,
        ARRAY(SELECT attname::text FROM pg_attribute
              WHERE attrelid = c.conrelid AND attnum = ANY (c.conkey)) AS columns,
@@ -223,16 +226,8 @@ WHERE c.contype = 'f' AND to_jsonb(c) ->> 'conenforced' IS DISTINCT FROM 'false'
 ORDER BY c.conparentid, c.conname;
 
 -- name: surprises
--- What else happens, or fails, when rows of these tables are written. tgtype has 4 for INSERT, 8 for
--- DELETE and 16 for UPDATE.
-SELECT DISTINCT 'trigger' AS kind, tgname::text AS name
-FROM pg_trigger
-WHERE tgrelid = ANY (%(tables)s::oid[]) AND NOT tgisinternal AND tgenabled IN ('O', 'A')
-  AND tgtype & CASE %(verb)s WHEN 'INSERT' THEN 4 WHEN 'DELETE' THEN 8 WHEN 'UPDATE' THEN 16 ELSE 28 END <> 0
-UNION
-SELECT 'rule', rulename::text FROM pg_rewrite WHERE ev_class = ANY (%(tables)s::oid[]) AND ev_type <> '1'
-UNION
-SELECT 'not valid', conname::text FROM pg_constraint
+-- What can make a write to these tables fail.
+SELECT 'not valid' AS kind, conname::text AS name FROM pg_constraint
 WHERE conrelid = ANY (%(tables)s::oid[]) AND contype IN ('c', 'n') AND NOT convalidated AND %(verb)s <> 'DELETE'
   AND to_jsonb(pg_constraint) ->> 'conenforced' IS DISTINCT FROM 'false'
 UNION
@@ -314,3 +309,74 @@ SELECT NOT EXISTS (SELECT FROM pg_namespace WHERE nspname = %(schema)s) AND NOT 
 SELECT %(tables)s::oid[] && %(others)s::oid[] OR EXISTS (
     SELECT FROM pg_constraint
     WHERE contype = 'f' AND ARRAY[conrelid, confrelid] && %(tables)s::oid[] AND ARRAY[conrelid, confrelid] && %(others)s::oid[]);
+
+-- name: filter_time
+-- The time that an operation's filters have, which is this transaction's until one is stored. JSON prints it in ISO form.
+SELECT to_json(moment) #>> '{}' AS now, to_json(moment::date) #>> '{}' AS today,
+       to_json(moment::date + 1) #>> '{}' AS tomorrow, to_json(moment::date - 1) #>> '{}' AS yesterday
+FROM coalesce(nullif(current_setting('bgops.filter_time', true), '')::timestamptz, now()) AS moment;
+
+-- name: has_time_column
+SELECT EXISTS (SELECT FROM unnest(%(tables)s::text[]) AS name JOIN pg_attribute ON attrelid = to_regclass(name)
+               JOIN pg_type t ON t.oid = atttypid WHERE attname = ANY (%(names)s::name[]) AND typcategory = 'D');
+
+-- name: triggers
+-- The user's triggers and rules on these tables. In tgtype, 1 is for each row and 2 is BEFORE. A function in C has only
+-- its arguments to show.
+SELECT DISTINCT ON (name, root) * FROM (
+    SELECT 'trigger' AS kind, tgname::text AS name, coalesce(pg_partition_root(tgrelid), tgrelid)::oid::bigint AS root,
+           tgrelid::regclass::text AS table, tgtype & 3 = 3 AS is_before_row, tgdeferrable AND tginitdeferred AS is_deferred,
+           array_remove(ARRAY[CASE WHEN tgtype & 4 <> 0 THEN 'INSERT' END, CASE WHEN tgtype & 16 <> 0 THEN 'UPDATE' END,
+                              CASE WHEN tgtype & 8 <> 0 THEN 'DELETE' END], NULL) AS verbs,
+           lanname::text AS language, replace(encode(tgargs, 'escape'), '\000', ' ') AS arguments,
+           CASE WHEN lanname IN ('c', 'internal') THEN '' ELSE prosrc END AS source
+    FROM pg_trigger JOIN pg_proc p ON p.oid = tgfoid JOIN pg_language l ON l.oid = prolang
+    WHERE tgrelid = ANY (%(tables)s::oid[]) AND NOT tgisinternal AND tgenabled <> 'D'
+    UNION ALL
+    SELECT 'rule', rulename, coalesce(pg_partition_root(ev_class), ev_class)::oid::bigint, ev_class::regclass::text, false, false,
+           ARRAY[CASE ev_type WHEN '2' THEN 'UPDATE' WHEN '3' THEN 'INSERT' ELSE 'DELETE' END], 'sql', '', pg_get_ruledef(oid)
+    FROM pg_rewrite WHERE ev_class = ANY (%(tables)s::oid[]) AND ev_type <> '1' AND ev_enabled <> 'D'
+) AS found ORDER BY name, root, length("table");
+
+-- name: sources
+-- The text of the user's functions and views that have these names, in any schema, and of the triggers on such tables.
+SELECT DISTINCT CASE WHEN lanname IN ('c', 'internal') OR pronamespace = 'pg_catalog'::regnamespace THEN ''
+                     ELSE concat(prosrc, pg_get_function_sqlbody(p.oid)) END AS source, provolatile = 'v' AS is_volatile
+FROM pg_proc p JOIN pg_language l ON l.oid = prolang
+WHERE proname = ANY (%(called)s::name[]) OR p.oid = ANY (ARRAY(
+    SELECT tgfoid FROM pg_class c JOIN pg_trigger ON tgrelid = c.oid
+    WHERE relname = ANY (%(written)s::name[]) AND NOT tgisinternal))
+UNION
+SELECT pg_get_viewdef(oid), false FROM pg_class WHERE relname = ANY (%(words)s::name[]) AND relkind = 'v'
+  AND relnamespace NOT IN ('pg_catalog'::regnamespace, 'information_schema'::regnamespace);
+
+-- name: lineage
+-- Each table with the one that it is a partition of, or else itself, and with its own name and those of its parents.
+SELECT oid::bigint, coalesce(pg_partition_root(oid), oid)::oid::bigint AS root, oid::regclass::text AS label,
+       ARRAY(WITH RECURSIVE up (id) AS (SELECT c.oid UNION SELECT inhparent FROM pg_inherits JOIN up ON inhrelid = id)
+             SELECT (SELECT relname::text FROM pg_class WHERE oid = id) FROM up) AS names
+FROM pg_class c WHERE oid = ANY (%(tables)s::oid[]);
+
+-- name: exclusive_indexes
+-- The unique and exclusion indexes of a table. Each has its expressions as SQL, and the operators by which two rows clash.
+SELECT indexrelid::regclass::text AS name, (SELECT relname::text FROM pg_class WHERE oid = indexrelid) AS relname,
+       NOT indimmediate AS is_deferrable, coalesce(pg_get_expr(indpred, indrelid), 'true') AS predicate,
+       coalesce((to_jsonb(i) ->> 'indnullsnotdistinct')::boolean, false) AS nulls_are_equal,
+       ARRAY(SELECT pg_get_indexdef(indexrelid, n, true) FROM generate_series(1, indnkeyatts) AS n) AS expressions,
+       ARRAY(SELECT coalesce((SELECT format('OPERATOR(%s.%s)', oprnamespace::regnamespace, oprname)
+                              FROM pg_constraint JOIN pg_operator o ON o.oid = conexclop[n]
+                              WHERE conrelid = indrelid AND conindid = indexrelid), '=')
+             FROM generate_series(1, indnkeyatts) AS n) AS operators,
+       ARRAY(SELECT (SELECT attname::text FROM pg_attribute WHERE (attrelid, attnum) = (indrelid, indkey[n - 1]))
+             FROM generate_series(1, indnkeyatts) AS n) AS columns
+FROM pg_index i WHERE indrelid = %(table)s AND (indisunique OR indisexclusion) AND indisready ORDER BY 1;
+
+-- name: list_partition_columns
+SELECT ARRAY(SELECT DISTINCT attname::text FROM pg_partitioned_table JOIN pg_attribute ON (attrelid, attnum) = (partrelid, partattrs[0])
+             WHERE partrelid = ANY (%(tables)s::oid[]) AND partstrat = 'l');
+
+-- name: tables_named
+-- The tables that source text with these words may name.
+SELECT ARRAY(SELECT c.oid::bigint FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace
+             WHERE relname = ANY (%(words)s::name[]) AND relkind IN ('r', 'p') AND nspname NOT IN ('pg_catalog', 'bgops')
+               AND (pg_table_is_visible(c.oid) OR nspname = ANY (%(words)s::name[])));

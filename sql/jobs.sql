@@ -132,4 +132,5 @@ WHERE partition = %(partition)s AND operation_id = %(operation)s AND slot_id = %
 -- name: step_has_committed
 -- The job that has no keys keeps the counts of earlier steps.
 SELECT EXISTS (SELECT FROM bgops.background_operation_jobs
-               WHERE partition = %(partition)s AND operation_id = %(operation)s AND batches > 0 AND last_key <> '{}');
+               WHERE partition = %(partition)s AND operation_id = %(operation)s AND batches > 0 AND last_key <> '{}'
+                 AND (%(counts_idle)s OR rows_changed > 0 OR written IS NOT NULL));

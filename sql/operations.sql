@@ -6,7 +6,8 @@
 SELECT w.id, w.partition, w.status, w.name, w.relation::oid::bigint AS relation, w.handler AS requires, w.options, w.defaults,
        w.bounded AND coalesce(s.number, 1) = w.step AS bounded, w.first_key, w.estimated_rows, w.batch_size, w.paused_by, w.started_at IS NOT NULL AS has_started,
        w.bad_rows, w.key_bounds, w.staging_rounds, w.staged_rows, w.ordered, w.after_ids, w.step_count, w.other_rows,
-       w.request || coalesce(s.options, '{}') AS request, w.lagging_slots, (SELECT undone_by FROM bgops.undo_records WHERE operation_id = w.id),
+       w.request || coalesce(s.options, '{}') AS request, w.writes::oid[]::bigint[], w.lagging_slots,
+       (SELECT undone_by FROM bgops.undo_records WHERE operation_id = w.id),
        coalesce(s.number, 1) AS step, coalesce(s.later_rows, 0) AS later_rows, coalesce(s.table_name, w.table_name) AS table_name,
        s.family, w.settings || coalesce(s.settings, '{}') AS settings, s.schema_name AS schema, s.kind, s.statement,
        s.definition, s.relations::oid[]::bigint[], s.compilation
@@ -199,6 +200,10 @@ UPDATE bgops.identities SET work = %(work)s WHERE operation_id = %(id)s AND work
 -- name: lock_work
 SELECT pg_advisory_xact_lock(hashtextextended('bgops.enqueue ' || %(table)s, 0));
 
+-- name: replace_identity
+DELETE FROM bgops.identities WHERE operation_id = %(id)s;
+INSERT INTO bgops.identities (identity, fingerprint, work, operation_id) VALUES (%(identity)s, %(fingerprint)s, %(work)s, %(id)s);
+
 -- name: claim_identity
 -- Returns no row if another enqueue took the identity since it was seen to belong to `earlier`.
 INSERT INTO bgops.identities AS i (identity, fingerprint, work, operation_id)
@@ -260,12 +265,12 @@ INSERT INTO bgops.undo_records (operation_id, keep) VALUES (%(id)s, make_interva
 -- name: insert
 -- The statement that locks the table also reads the partition number, so retention cannot drop it in between.
 INSERT INTO bgops.background_operation_workers (
-    partition, due_at, name, table_name, full_name, relation, family, writes, handler, settings, options,
+    partition, due_at, name, table_name, full_name, relation, family, writes, reads, handler, settings, options,
     defaults, ordered, after_ids, step_count, other_rows, request)
 SELECT max(number), clock_timestamp(), %(name)s, %(table_name)s,
        (SELECT format('%s.%I', relnamespace::regnamespace, relname) FROM pg_class WHERE oid = %(relation)s::oid),
        %(relation)s::oid, %(family)s::oid[]::regclass[],
-       %(writes)s::oid[]::regclass[], %(handler)s, %(settings)s::jsonb, %(options)s::jsonb,
+       %(writes)s::oid[]::regclass[], %(reads)s::oid[]::regclass[], %(handler)s, %(settings)s::jsonb, %(options)s::jsonb,
        %(defaults)s::jsonb, %(ordered)s, %(after_ids)s::bigint[], %(step_count)s, %(later_rows)s,
        %(request)s::jsonb
 FROM bgops.partitions

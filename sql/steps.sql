@@ -11,7 +11,7 @@ ON CONFLICT (operation_id, number) DO UPDATE
 SET (kind, table_name, full_name, family, method, is_ordered, definition, relations, compilation, options)
   = (excluded.kind, excluded.table_name, excluded.full_name, excluded.family, excluded.method, excluded.is_ordered,
      excluded.definition, excluded.relations, s.compilation + excluded.compilation,
-     CASE WHEN s.kind = excluded.kind THEN s.options ELSE '{}' END);
+     CASE WHEN s.kind = excluded.kind THEN s.options ELSE s.options - '{method, table, key}'::text[] END);
 
 -- name: tables
 SELECT ARRAY(SELECT full_name FROM bgops.steps WHERE operation_id = %(id)s ORDER BY number);
@@ -30,8 +30,46 @@ SELECT bgops.next_step(%(partition)s, %(id)s, %(step)s);
 -- name: amend
 UPDATE bgops.background_operation_workers
 SET request = request || %(request)s::jsonb, relation = %(relation)s::oid,
-    writes = ARRAY(SELECT DISTINCT unnest(writes || %(writes)s::oid[]::regclass[]))
+    writes = ARRAY(SELECT DISTINCT unnest(writes || %(writes)s::oid[]::regclass[])),
+    reads = ARRAY(SELECT DISTINCT unnest(reads || %(reads)s::oid[]::regclass[]))
 WHERE id = %(id)s AND partition = %(partition)s;
+
+-- name: fix_filter_time
+-- In the transaction that compiled a step with it. Only the first call counts.
+UPDATE bgops.background_operation_workers SET settings = jsonb_build_object('bgops.filter_time', now()) || settings
+WHERE id = %(id)s;
+
+-- name: fix_write_time
+UPDATE bgops.background_operation_workers
+SET settings = jsonb_build_object('bgops.write_time', CASE WHEN request ? 'has_one_time' THEN settings -> 'bgops.filter_time'
+                                                           ELSE to_jsonb(now()) END) || settings
+WHERE id = %(id)s AND partition = %(partition)s;
+
+-- name: outdate
+UPDATE bgops.steps
+SET definition = definition || '{"is_outdated": true}',
+    options = options || jsonb_build_object('trigger_writes', coalesce(options -> 'trigger_writes', '{}') || %(writes)s::jsonb)
+WHERE operation_id = %(id)s AND number = %(step)s AND kind <> 'undo';
+
+-- name: touched
+-- This backend's running counts of rows inserted, updated and deleted, in the user's tables among those that `tables` gives.
+-- Where the server keeps no counts, a table that is locked for writing is taken to have had each kind of write.
+SELECT oid::bigint, coalesce(pg_partition_root(oid), oid)::oid::bigint AS root,
+       CASE WHEN current_setting('track_counts')::boolean
+            THEN ARRAY[pg_stat_get_xact_tuples_inserted(oid), pg_stat_get_xact_tuples_updated(oid), pg_stat_get_xact_tuples_deleted(oid)]
+            ELSE array_fill(%(untracked)s::bigint, '{3}') END AS counts
+FROM pg_class WHERE oid = ANY (%(tables)s) AND relkind = 'r' AND relpersistence <> 't'
+  AND relnamespace NOT IN ('pg_catalog'::regnamespace, coalesce(to_regnamespace('bgops'), 0));
+
+-- name: locked_for_writing
+ARRAY(SELECT relation FROM pg_locks WHERE pid = pg_backend_pid() AND mode = 'RowExclusiveLock');
+
+-- name: scans
+-- This backend's running counts of the scans of each table, with those of its indexes.
+SELECT id::bigint AS oid, (pg_stat_get_xact_numscans(id) + coalesce((
+    SELECT sum(pg_stat_get_xact_numscans(indexrelid)) FROM pg_index WHERE indrelid = id), 0))::bigint AS scans,
+       pg_stat_get_xact_tuples_updated(id) AS updated
+FROM unnest(%(tables)s::oid[]) AS id;
 
 -- name: restart
 DELETE FROM bgops.slots WHERE operation_id = %(id)s AND id IS DISTINCT FROM %(slot)s;
@@ -97,3 +135,30 @@ WITH present (kind, name, schema) AS (
 SELECT kind, name::text, min(schema::text) AS has_it,
        (SELECT min(wanted) FROM unnest(%(schemas)s::text[]) AS wanted WHERE wanted <> ALL (array_agg(schema::text))) AS lacks_it
 FROM present GROUP BY kind, name HAVING count(*) < cardinality(%(schemas)s::name[]) ORDER BY kind DESC, name;
+
+-- name: unfinished_scripts
+-- The failed and cancelled scripts that began with this table and got past their first step, unless they were undone.
+SELECT w.id, ARRAY(
+    SELECT jsonb_build_object('schema', schema_name, 'statement', statement, 'has_changed', CASE
+        WHEN number <> w.step THEN coalesce(s.rows_changed > 0 OR s.written IS NOT NULL, false)
+        ELSE EXISTS (SELECT FROM bgops.background_operation_jobs job WHERE (partition, operation_id) = (w.partition, w.id)
+                     AND last_key <> '{}' AND (job.rows_changed > 0 OR job.written IS NOT NULL)) END)
+    FROM bgops.steps s WHERE operation_id = w.id ORDER BY number) AS steps
+FROM bgops.background_operation_workers w JOIN bgops.steps first ON (first.operation_id, first.number) = (w.id, 1)
+WHERE status IN (%(FAILED)s, %(CANCELLED)s) AND step > 1 AND first.full_name = %(table)s AND handler IS NULL
+  AND EXISTS (SELECT FROM bgops.identities WHERE operation_id = w.id)
+  AND NOT EXISTS (SELECT FROM bgops.undo_records WHERE operation_id = w.id AND undone_by IS NOT NULL)
+ORDER BY id DESC;
+
+-- name: cut
+-- Removes the steps from that one on. If the operation has got so far, it goes back to there.
+SELECT bgops.reopen(%(partition)s, %(id)s, %(later_rows)s) IS NULL WHERE %(first)s <= %(step)s;
+DELETE FROM bgops.steps WHERE operation_id = %(id)s AND number >= %(first)s;
+UPDATE bgops.background_operation_workers
+SET step = least(step, %(first)s), step_count = %(count)s, relation = CASE WHEN step < %(first)s THEN relation ELSE 0 END
+WHERE id = %(id)s AND partition = %(partition)s;
+
+-- name: note_changed_before
+UPDATE bgops.steps SET changed_before = (
+    SELECT coalesce(sum(rows_changed), 0) FROM bgops.steps WHERE operation_id = %(id)s AND number < %(first)s)
+WHERE operation_id = %(id)s AND number = %(first)s;

@@ -16,8 +16,11 @@ SELECT bgops.set_status(id, %(PAUSED)s, concat('operation ', %(id)s, ', ahead of
 FROM (SELECT id FROM bgops.background_operation_workers
       WHERE status = %(QUEUED)s AND started_at IS NULL AND %(id)s = ANY (after_ids) ORDER BY id FOR UPDATE) AS followers;
 
--- name: set_force
+-- name: amend
 UPDATE bgops.steps SET definition = definition || jsonb_build_object('force', %(force)s) WHERE operation_id = %(id)s;
+UPDATE bgops.background_operation_workers
+SET request = request || jsonb_build_object('allow', coalesce(request -> 'allow', '[]') || to_jsonb(%(allow)s::text[]))
+WHERE id = %(id)s AND partition = %(partition)s;
 
 -- name: take_over
 -- A new undo goes on from where a cancelled one stopped.
@@ -33,6 +36,17 @@ RETURNING true;
 -- name: layouts
 SELECT layout, sum(rows)::bigint AS rows, min(id) AS example, count(DISTINCT step) AS steps
 FROM bgops.saved_chunks WHERE operation_id = %(id)s GROUP BY layout ORDER BY min(id);
+
+-- name: layouts_by_step
+SELECT DISTINCT step, layout FROM bgops.saved_chunks WHERE operation_id = %(id)s;
+
+-- name: other_copies
+-- The operations that still keep saved rows of these tables. With `columns`, only where those are among the saved.
+SELECT DISTINCT operation_id AS id, layout ->> 'label' AS label
+FROM bgops.undo_records JOIN bgops.saved_chunks USING (operation_id)
+WHERE state = 'kept' AND coalesce(expires_at > now(), true) AND layout ->> 'name' = ANY (%(tables)s::text[])
+  AND (%(columns)s::text[] IS NULL OR jsonb_path_query_array(layout, '$.columns[*].name') ?| %(columns)s::text[])
+ORDER BY 1, 2;
 
 -- name: is_readable
 SET LOCAL row_security = on;
@@ -81,20 +95,27 @@ WITH taken AS (
 )
 SELECT ARRAY(SELECT number FROM taken);
 
+-- name: due
+SELECT ARRAY(SELECT number FROM bgops.conflicts WHERE operation_id = %(id)s AND is_due AND number = ANY (%(numbers)s::bigint[]));
+
 -- name: add_conflicts
+-- A row that was found to be edited before its turn came is there already.
 WITH added AS (
-    INSERT INTO bgops.conflicts (operation_id, number, key, table_name, sqlstate, reason, blocks)
-    SELECT %(id)s, number, key, %(table)s, %(sqlstate)s, reason, blocks
-    FROM (%(found)s OFFSET 0) AS found (number, key, blocks, reason) WHERE reason IS NOT NULL
+    INSERT INTO bgops.conflicts (operation_id, number, key, table_name, sqlstate, reason, blocks, is_consequence)
+    SELECT %(id)s, number, key, %(table)s, %(sqlstate)s, reason, blocks, is_consequence
+    FROM (%(found)s OFFSET 0) AS found (number, key, blocks, reason, is_consequence) WHERE reason IS NOT NULL
+    ON CONFLICT (operation_id, number) DO UPDATE SET is_due = false
     RETURNING number
 )
 SELECT ARRAY(SELECT number FROM added);
 
 -- name: blocked
-SELECT unnest(blocks) FROM bgops.conflicts WHERE operation_id = %(id)s AND blocks IS NOT NULL AND number > %(after)s;
+SELECT unnest(blocks) FROM bgops.conflicts WHERE operation_id = %(id)s AND blocks IS NOT NULL
+  AND (number > %(after)s OR NOT is_due);
 
 -- name: first_conflict
-SELECT table_name, key, reason FROM bgops.conflicts WHERE operation_id = %(id)s AND NOT is_due ORDER BY number LIMIT 1;
+SELECT table_name, key, reason, count(*) FILTER (WHERE is_consequence) OVER () AS consequences
+FROM bgops.conflicts WHERE operation_id = %(id)s AND NOT is_due ORDER BY is_consequence, number LIMIT 1;
 
 -- name: begin_retry
 UPDATE bgops.background_operation_workers
@@ -104,10 +125,14 @@ WHERE id = %(id)s AND partition = %(partition)s;
 INSERT INTO bgops.background_operation_jobs (partition, operation_id, last_key) VALUES (%(partition)s, %(id)s, %(last)s::text[]);
 
 -- name: columns
-SELECT attname::text AS name, format_type(atttypid, atttypmod) AS type, attgenerated <> '' AS is_generated,
-       attnotnull AND NOT atthasdef AND attidentity = '' AS needs_value, attidentity = 'a' AS is_always_identity,
-       NOT (atthasdef OR atthasmissing) AND attidentity = ''
-           AND (SELECT typdefault IS NULL FROM pg_type WHERE oid = atttypid) AS starts_null
+-- `filler` is what a row that was there when the column was added has in it.
+SELECT attname::text AS name, attnum AS number, format_type(atttypid, atttypmod) AS type, attgenerated <> '' AS is_generated,
+       attgenerated = 'v' AS is_virtual, attnotnull AND NOT atthasdef AND attidentity = '' AS needs_value,
+       attidentity = 'a' AS is_always_identity,
+       has_column_privilege(attrelid, attnum, 'SELECT') AND has_column_privilege(attrelid, attnum, 'UPDATE') AS is_granted,
+       CASE WHEN atthasmissing THEN format('(%L::text[])[1]', attmissingval)
+            WHEN attidentity = '' THEN coalesce((SELECT pg_get_expr(adbin, adrelid) FROM pg_attrdef WHERE (adrelid, adnum) = (attrelid, attnum)),
+                                                (SELECT pg_get_expr(typdefaultbin, 0) FROM pg_type WHERE oid = atttypid), 'NULL') END AS filler
 FROM pg_attribute WHERE attrelid = %(table)s AND attnum > 0 AND NOT attisdropped ORDER BY attnum;
 
 -- name: foreign_keys
@@ -118,7 +143,7 @@ WITH found AS (
       AND to_jsonb(c) ->> 'conenforced' IS DISTINCT FROM 'false'
 )
 SELECT conname::text AS name, conrelid = %(table)s AS is_outgoing, confrelid = ANY (%(tables)s::oid[]) AS is_incoming,
-       confupdtype IN ('c', 'n', 'd') AS acts_on_update,
+       confupdtype IN ('c', 'n', 'd') AS acts_on_update, coalesce((to_jsonb(found) ->> 'conperiod')::boolean, false) AS is_period,
        (SELECT format('%s.%I', relnamespace::regnamespace, relname) FROM pg_class WHERE oid = conrelid) AS child,
        (SELECT format('%s.%I', relnamespace::regnamespace, relname) FROM pg_class WHERE oid = confrelid) AS parent,
        ARRAY(SELECT attname::text FROM unnest(conkey) WITH ORDINALITY AS k (attnum, place)
@@ -130,6 +155,10 @@ SELECT conname::text AS name, conrelid = %(table)s AS is_outgoing, confrelid = A
        has_table_privilege(conrelid, 'SELECT') AND NOT row_security_active(conrelid) AS can_read_child,
        has_table_privilege(confrelid, 'SELECT') AND NOT row_security_active(confrelid) AS can_read_parent
 FROM found WHERE conparentid NOT IN (SELECT oid FROM found) ORDER BY conname;
+
+-- name: catalog
+-- Says in which catalog an OID is valid. A restore gives every table another one, bgops's own included.
+SELECT concat((SELECT system_identifier FROM pg_control_system()), ' ', to_regclass('bgops.saved_chunks')::oid);
 
 -- name: describe
 SELECT format('%s.%I', relnamespace::regnamespace, relname) AS name, current_setting('search_path') AS search_path,

@@ -182,9 +182,8 @@ def _of_django(connection: Any) -> Caller:
     if connection.needs_rollback:
         raise DatabaseError(_FAILED, "25P02")
     try:
-        connection.validate_thread_sharing()
-        connection.close_if_health_check_failed()
-        connection.ensure_connection()
+        # A backend may prepare the session whenever a cursor is made, as django-tenants sets the search path.
+        connection.cursor().close()
     except Error as error:
         raise translate(error) from None
     driver = connection.connection

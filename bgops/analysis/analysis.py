@@ -5,10 +5,12 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-from bgops.analysis import guards
+from bgops.analysis import guards, watching
 from bgops.analysis.capturing import Capture
 from bgops.analysis.compiled import Compiled
+from bgops.analysis.once import Once, find_once, stable_routines
 from bgops.batches.step import BatchedStep
+from bgops.db import routines
 from bgops.db.catalog import require_walkable
 from bgops.db.errors import as_refusal
 from bgops.db.keys import FromItem
@@ -95,13 +97,27 @@ class Analysis:
         return self.set_by_foreign_keys.union(*direct)
 
     @cached_property
-    def set_by_foreign_keys(self) -> set[str]:
-        acting = (
+    def acting(self) -> list[actions.Action]:
+        return [
             each
             for write in self.facts.shape.writes
             for each in actions.set_off(self.session, self.facts, write)
-        )
-        return {name for action in acting if action.key["child"] in self.family for name in action.sets}
+        ]
+
+    @cached_property
+    def set_by_foreign_keys(self) -> set[str]:
+        return {name for action in self.acting if action.key["child"] in self.family for name in action.sets}
+
+    @property
+    def cleared_by_foreign_keys(self) -> set[str]:
+        """Those of them that are only ever set to NULL."""
+        deletes = self.facts.shape.scope.tag == "DeleteStmt"
+        keys = [each.key for each in self.acting if each.key["child"] in self.family and deletes]
+        return {name for key in keys if key["on_delete"] == "n" for name in key["cleared"]}
+
+    @property
+    def updated_by_foreign_keys(self) -> set[int]:
+        return {action.key["child"] for action in self.acting if action.sets}
 
     @cached_property
     def matching(self) -> Template | None:
@@ -112,8 +128,37 @@ class Analysis:
         return list(warnings.about_writing(self.session, self.facts))
 
     @cached_property
+    def triggers(self) -> list[routines.Trigger]:
+        """Those of all the tables that it writes, whatever their verbs."""
+        return routines.triggers(self.session, self.written)
+
+    @cached_property
     def side_effects(self) -> list[str]:
-        return list(warnings.side_effects(self.session, self.facts))
+        facts = self.facts
+        verbs = {tree.verb(write) for write in facts.shape.writes}
+        fired = [each for each in self.triggers if verbs & {"MERGE", *each.verbs}]
+        return [
+            *warnings.side_effects(self.session, facts),
+            *(f"the {each.kind} {each.name}" for each in fired),
+        ]
+
+    @cached_property
+    def once(self) -> Once:
+        return find_once(self.session, self.facts, self.written, self.options.trigger_writes)
+
+    @cached_property
+    def tables_read(self) -> frozenset[int]:
+        facts = self.facts
+        words = {word for _, _, text in stable_routines(self.session, facts) for word in text.names}
+        by_functions = self.session.value("catalog.tables_named", words=sorted(words)) if words else ()
+        return frozenset(by_functions).union(
+            *(facts.reach[each] for each in facts.tables if tree.is_read(each))
+        )
+
+    def triggers_may_set(self, column: str) -> bool:
+        """Whether an update of a walked row may change that column of it through a trigger."""
+        own = routines.triggers(self.session, self.family) if self.triggers else []
+        return any("UPDATE" in each.verbs and each.may_set(column) for each in own)
 
     @property
     def recheck(self) -> Template | None:
@@ -172,9 +217,19 @@ class Analysis:
         table = self.facts.table
         if self.options.schemas:
             table = replace(table, label=self.session.value("catalog.topmost", tables=[table.oid]))
-        others = sorted(self.written - set(self.family))
+        if self.text:
+            step.watch = watching.watch_for(
+                self.session, self.facts, self.options, self.triggers, self.tables_read
+            )
         return Compiled(
-            step=step, table=table, family=self.family, writes=others, functions=self._functions, **learned
+            step=step,
+            table=table,
+            family=self.family,
+            # Nothing tells what a handler or a function writes, so it is taken to be the walked table.
+            writes=sorted(self.written or self.family),
+            reads_tables=sorted(self.tables_read),
+            functions=self._functions,
+            **learned,
         )
 
     @property
@@ -187,10 +242,9 @@ class Analysis:
     def _only_verb(self) -> str | None:
         """What it does to each row that it counts, if it writes nothing else."""
         write, *others = self.facts.shape.writes or [self.facts.shape.root]
-        upserts = write.onConflictClause and write.onConflictClause.action == "ONCONFLICT_UPDATE"
         if (
             others
-            or upserts
+            or tree.upserts(write)
             or not self.text
             or self.side_effects
             or write.tag in ("MergeStmt", "SelectStmt")

@@ -7,6 +7,7 @@ from bgops.batches.step import BatchedStep
 from bgops.db.catalog import Table
 from bgops.db.keys import Range
 from bgops.dry_run.findings import Branch
+from bgops.statement.times import TimeUse
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -14,11 +15,15 @@ class Compiled:
     step: BatchedStep
     table: Table  # the one that it walks
     family: Sequence[int]  # that table with its partitions and children
-    writes: Sequence[int]  # the other tables that it writes, by which it is ordered too
+    writes: Sequence[int]  # by these tables and the next, it is ordered among other operations
+    reads_tables: Sequence[int]
     rows: int  # about how many it will examine
     warnings: Sequence[str]
     functions: Sequence[str] = ()  # the user's own, which it calls by their bare names
+    time_use: TimeUse = field(default_factory=TimeUse)
     deletes: bool = False
+    copies_from: Sequence[int] = ()  # the tables whose rows it inserts elsewhere, and leaves where they are
+    erases: Sequence[str] = ()  # the columns that it overwrites with something unrelated
     is_cascade: bool = False
     followed: frozenset[str] = frozenset()  # those of --follow that it uses
 
@@ -35,5 +40,6 @@ class Compiled:
     unindexed: Mapping[str, Sequence[str]] = field(default_factory=dict)
     # The statements of a first batch of so many rows, without what saves the rows.
     first_batch: Callable[[int], list[str]] = lambda _: []
+    possible_links: Callable[[], list[str]] = list  # what --follow could name, where there is no foreign key
     # The tables that a DELETE reaches, given the seconds that it may spend counting their rows.
     outline: Callable[[float], Sequence[Branch]] = lambda _: ()

@@ -1,6 +1,6 @@
 """Refusals that `--allow` can override, and the server's own check of a statement."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Sequence
 
 from bgops.db.errors import as_refusal
 from bgops.db.quoting import set_local
@@ -67,12 +67,11 @@ def require_local(session: Session, written: Collection[int], options: Options) 
         )
 
 
-def require_no_self_read(causes: Iterator[str], options: Options, *, can_snapshot: bool = False) -> None:
-    if "self-read" not in options.allow and (cause := next(causes, None)):
+def require_no_self_read(causes: Sequence[str], options: Options, *, can_snapshot: bool = False) -> None:
+    if "self-read" not in options.allow and causes:
         way_out = "copy what it reads into another table first"
         if can_snapshot:
             way_out = "give --method snapshot, which reads it once"
         raise InvalidStatement(
-            f"{cause}, so later batches would see earlier ones' writes; {way_out}, "
-            "or give --allow self-read if that cannot change the result"
+            f"{causes[0]}; {way_out}, or give --allow self-read if that cannot change the result"
         )

@@ -1,14 +1,18 @@
 """Works out which columns of which tables a step is to save or show, and refuses what could not be undone."""
 
 from collections.abc import Callable, Collection, Mapping
+from dataclasses import replace
 from typing import TypeVar
 
 from bgops.analysis import keys
 from bgops.analysis.analysis import Analysis
 from bgops.analysis.capturing import Capture
+from bgops.db import routines
 from bgops.db.catalog import Table, find_table, indexes, unique_key
+from bgops.db.session import Row
 from bgops.errors import InvalidStatement
-from bgops.statement import actions, names, returning, tree
+from bgops.statement import actions, copies, names, returning, tree
+from bgops.statement.facts import Facts
 from bgops.statement.tree import Node
 from bgops.steps.saved_tables import INSERT, UPDATE, SavedColumn, SavedTable
 
@@ -35,8 +39,14 @@ def of_statement(analysis: Analysis) -> Capture | None:
     named = {write.parent.ctename if write.parent else returning.MAIN_WRITE: write for write in writes}
 
     def describe_all(only_shows: bool) -> Capture:
+        tables = {write: _of_write(analysis, write, only_shows=only_shows) for write in writes}
+        if len(writes) > 1:
+            pairs = _pairs(analysis.facts, tables)
+            tables = {
+                write: replace(table, paired_by=pairs.get(write, [])) for write, table in tables.items()
+            }
         return Capture(
-            {name: _of_write(analysis, write, only_shows=only_shows) for name, write in named.items()},
+            {name: tables[write] for name, write in named.items()},
             {name: _returned(analysis, w) for name, w in named.items() if w.parent and w.returningClause},
             only_shows,
         )
@@ -44,12 +54,26 @@ def of_statement(analysis: Analysis) -> Capture | None:
     return chosen(analysis, describe_all)
 
 
+def _pairs(facts: Facts, tables: Mapping[Node, SavedTable]) -> dict[Node, list[str]]:
+    """Where one write's rows are inserted elsewhere with their key, each write's columns for that key."""
+    source, *others = sorted(tables, key=lambda write: write.tag == "InsertStmt")
+    copied = {}
+    for insert in others:
+        if insert.tag != "InsertStmt" or not insert.selectStmt:
+            return {}
+        origins = zip(
+            names.output_origins(facts, insert.selectStmt), copies.target_columns(facts, insert), strict=False
+        )
+        copied[insert] = {
+            origin.column: name for origin, name in origins if origin and origin.item is source.relation
+        }
+    shared = [column.name for column in tables[source].key or tables[source].columns]
+    shared = [name for name in shared if all(name in each for each in copied.values())]
+    return {source: shared} | {insert: [each[name] for name in shared] for insert, each in copied.items()}
+
+
 def refusal(cause: str, way_out: str = "leave the option out") -> InvalidStatement:
     return InvalidStatement(f"--keep-undo cannot save {cause}; {way_out}")
-
-
-def _upserts(write: Node) -> bool:
-    return bool(write.onConflictClause and write.onConflictClause.action == "ONCONFLICT_UPDATE")
 
 
 def require_undoable(analysis: Analysis, *, is_cascade: bool) -> None:
@@ -57,7 +81,7 @@ def require_undoable(analysis: Analysis, *, is_cascade: bool) -> None:
     if not facts.shape.writes:
         raise refusal("what a function writes", "write the change as an UPDATE, DELETE or INSERT")
     for write in facts.shape.writes:
-        if write.tag == "MergeStmt" or _upserts(write):
+        if write.tag == "MergeStmt" or tree.upserts(write):
             what = "a MERGE" if write.tag == "MergeStmt" else "ON CONFLICT DO UPDATE"
             raise refusal(f"the rows of {what}", "write it as a script of an UPDATE and an INSERT ... SELECT")
         table = facts.tables[write.relation]
@@ -93,12 +117,12 @@ def _of_write(analysis: Analysis, write: Node, *, only_shows: bool) -> SavedTabl
     return describe(
         analysis,
         table,
-        UPDATE if _upserts(write) else tree.verb(write),
-        assigned=table.columns if _upserts(write) else tree.assigned(write),
+        UPDATE if tree.upserts(write) else tree.verb(write),
+        assigned=table.columns if tree.upserts(write) else tree.assigned(write),
         key={column.name: column.operators[2] for column in found.columns} if found and is_usable else None,
         is_atomic=len(analysis.facts.shape.writes) > 1,
         only_shows=only_shows,
-        keeps_key=_upserts(write),
+        keeps_key=tree.upserts(write),
     )
 
 
@@ -132,21 +156,35 @@ def describe(
     for name in assigned if not only_shows else ():
         if columns[name]["is_always_identity"]:
             raise refusal(f"{name}, which is GENERATED ALWAYS, so that no UPDATE could put its values back")
-    saved = [
-        name
-        for name, row in columns.items()
-        if verb != UPDATE or (name in assigned and not row["is_generated"])
-    ]
     family = session.value("catalog.reach", table=table.oid, only=False)
     about = session.one("undo.describe", table=table.oid, tables=family)
+    triggers = routines.triggers(session, family) if analysis.triggers else []
+    is_batch_wide = any(each.is_deferred for each in triggers)
+
+    def is_saved(name: str, row: Row) -> bool:
+        if verb != UPDATE:
+            return not row["is_virtual"]
+        may_be_set = any(UPDATE in each.verbs and each.may_set(name) for each in triggers)
+        is_usable = row["is_granted"] and not row["is_always_identity"] and name not in (key or ())
+        return not row["is_generated"] and (name in assigned or (may_be_set and is_usable))
+
+    def column(name: str, equals: str = "=", *, by_trigger: bool = False) -> SavedColumn:
+        return SavedColumn(name, columns[name]["type"], equals, columns[name]["number"], by_trigger)
+
     return SavedTable(
         name=about["name"],
         label=about["name"] if analysis.options.schemas else table.label,
         oid=table.oid,
         verb=verb,
-        key=[SavedColumn(name, columns[name]["type"], equals) for name, equals in (key or {}).items()],
-        columns=[SavedColumn(name, columns[name]["type"]) for name in saved],
+        catalog=session.value("undo.catalog"),
+        key=[column(name, equals) for name, equals in (key or {}).items()],
+        columns=[
+            column(name, by_trigger=verb == UPDATE and name not in assigned)
+            for name, row in columns.items()
+            if is_saved(name, row)
+        ],
         search_path=about["search_path"],
         prints_exactly=only_shows or session.value("catalog.prints_exactly"),
-        is_atomic=is_atomic or (about["refers_to_itself"] and verb != UPDATE),
+        is_batch_wide=is_batch_wide,
+        is_atomic=is_atomic or is_batch_wide or (about["refers_to_itself"] and verb != UPDATE),
     )

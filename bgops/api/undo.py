@@ -34,9 +34,9 @@ def begin(session: Session, operation: int, options: Options, database: Database
         statuses.steer(session, operation, "cancel")
     # A batch that began before the pause may still be saving rows.
     jobs.lock_all(session, original)
-    found, warnings = _targets(session, operation)
+    found, warnings = _targets(session, operation, force=force)
     if earlier and earlier.status is not Status.CANCELLED:
-        saved.set_force(session, earlier, force=force)
+        saved.amend(session, earlier, force=force, allow=options.allow)
         return Queued(earlier.id, False, [*warnings, *tune(session, earlier.id, options.pacing, database)])
     undo = _insert(session, original, found, options, database, force=force)
     if earlier and not saved.take_over(session, operations.load(session, undo), earlier.id):
@@ -94,11 +94,13 @@ def _require_kept(session: Session, operation: int, undo: Record | None) -> None
         raise Conflict(f"{why}; only a backup has those values now")
 
 
-def _targets(session: Session, operation: int) -> tuple[list[tuple[Summary, Target]], list[str]]:
+def _targets(
+    session: Session, operation: int, *, force: bool
+) -> tuple[list[tuple[Summary, Target]], list[str]]:
     """The tables that can be restored, and a warning about any that went with their schemas."""
     summaries = saved.summaries(session, operation)
     with session.rolled_back():
-        looked_up = [(each, target.look_up(session, each.table)) for each in summaries]
+        looked_up = [(each, target.look_up(session, each.table, force=force)) for each in summaries]
     found = [(each, now) for each, now in looked_up if now]
     if summaries and not found:
         raise target.incompatibility(summaries[0].table, "its schema has been dropped")
@@ -155,12 +157,13 @@ def _insert(
         table_name=first.table_name,
         relation=targets[0].oid if targets else 0,
         family=family,
-        writes=sorted({oid for each in targets[1:] for oid in each.family}),
+        writes=sorted({oid for each in targets for oid in each.family}),
+        reads=[],
         handler=None,
         settings=first.settings,
         step_count=1,
         later_rows=0,
-        request={"undoes": original.id},
+        request={"undoes": original.id, "allow": [*original.request.get("allow", ()), *options.allow]},
         options={},
         defaults=database.defaults,
         ordered=not options.unordered,

@@ -8,11 +8,7 @@ from bgops.db.deadline import DeadlineSession
 from bgops.db.keys import Chunk
 from bgops.db.session import Session
 from bgops.dry_run.bench import Written
-
-# Deferred triggers would otherwise run in COMMIT, which no timeout covers.
-RUN_DEFERRED = "SET CONSTRAINTS ALL IMMEDIATE"
-
-_VERBS = ("INSERT", "UPDATE", "DELETE")
+from bgops.steps.watch import VERBS, Watch
 
 
 @dataclass(frozen=True)
@@ -29,9 +25,11 @@ def write(step: Batches, timed: DeadlineSession, chunk: Chunk, conditions: Seque
     """
     before = _counters(timed.connection, step)
     step.saver.begin_batch(timed)
+    if step.watch:
+        step.watch.observer.begin(timed)
     changed = step.write(timed, chunk, conditions)
     if step.verb:
-        found = {label: [changed if verb == step.verb else 0 for verb in _VERBS] for label in step.tables}
+        found = {label: [changed if verb == step.verb else 0 for verb in VERBS] for label in step.tables}
     else:
         found = {
             label: [now - earlier for now, earlier in zip(counts, before[label], strict=True)]
@@ -39,7 +37,21 @@ def write(step: Batches, timed: DeadlineSession, chunk: Chunk, conditions: Seque
         }
     written = {label: counts for label, counts in found.items() if any(counts)}
     counted = sum(map(sum, written.values())) if step.limits_count_every_table else changed
+    if step.watch and _look(step, step.watch, timed, changed) and not written:
+        # This records that the batch was not idle, so that its step never starts again from the beginning.
+        written = {label: [0, 0, 0] for label in step.tables}
     return Outcome(changed, written, counted)
+
+
+def _look(step: Batches, watch: Watch, timed: DeadlineSession, changed: int) -> bool:
+    """Returns whether triggers or functions have written anything."""
+    own = step.own_writes(watch, changed)
+    restored = {table for table, _ in own}.union(() if step.saver.only_shows else step.record.writes)
+    has_written = watch.look(timed, own, restored)
+    if statements := step.saver.untried():
+        step.try_undo(timed, step.record, statements, watch.observer)
+        step.saver.note_tried()
+    return has_written
 
 
 def _counters(session: Session, step: Batches) -> Written:

@@ -11,6 +11,7 @@ from bgops.db.keys import Chunk, Key, KeyColumn, Range, RowName
 from bgops.db.session import Connection, Session
 from bgops.steps.capture import Saver
 from bgops.steps.protocol import Code, Step
+from bgops.steps.watch import Watch, Writes
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,10 @@ class Batches(Step):
     side_effects: Sequence[str] = ()  # what else each row sets off, to explain a row that is too slow
     if_too_slow: str | None = None  # advice for such a row
 
+    obstacles: Sequence[
+        str
+    ] = ()  # queries that give a `reason` if batches could not give the statement's result
+    watch: Watch | None = None
     saver: Saver = field(init=False, default_factory=Saver, repr=False)
     context: BatchContext = field(init=False, repr=False)
 
@@ -58,6 +63,10 @@ class Batches(Step):
     @abstractmethod
     def row_name(self, session: Session, key: Key) -> RowName:
         """How the user knows the row at a cursor."""
+
+    def own_writes(self, watch: Watch, changed: int) -> Writes:
+        """What its last `write` has written by its own statements."""
+        return watch.own_writes(changed)
 
     def selection(self, chunk: Chunk, conditions: Sequence[str]) -> Selection | None:
         return None

@@ -1,18 +1,22 @@
 """The life of a step that runs in batches: its range is fixed, jobs tile it, and each batch moves a job's cursor."""
 
 from abc import abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 
+from bgops.batches import transaction
 from bgops.batches.job_runner import JobRunner
 from bgops.batches.protocol import BatchContext, Batches
-from bgops.db.errors import ErrorKind, classify
+from bgops.db.errors import REFUSED, ErrorKind, classify
 from bgops.db.session import Connection, Session
 from bgops.db.settings import for_reading
+from bgops.errors import DatabaseError
 from bgops.steps import bad_rows
 from bgops.steps.key_walk import WALKING
 from bgops.steps.protocol import Worker
-from bgops.steps.stops import Ending, Failed, Failure, Stop
-from bgops.store import jobs, operations
+from bgops.steps.stops import Ending, Failed, Failure, SchemaChanged, Stop, TriggerWrites
+from bgops.store import jobs, operations, steps
 from bgops.waits import Hold, WaitKind
 
 
@@ -46,14 +50,56 @@ class BatchedStep(Batches):
             worker.pacer.sizing = replace(worker.pacer.sizing, size=self.first_size)
         self.context = BatchContext(worker.connection, worker.code, lambda: worker.pacer.sizing.size)
         self._jobs = JobRunner(worker, self)
+        if self.has_first_look and not jobs.step_has_committed(worker.connection, self.record):
+            with self._learning(worker.connection):
+                self.look_first(worker)
+        if self.uses_time and "bgops.write_time" not in self.record.settings:
+            worker.wait_for_allowance()
+            with worker.connection.transaction():
+                steps.fix_write_time(worker.connection, self.record)
+            self._reload(worker.connection)
         if not self.record.bounded:
             self.fix_range(worker)
             self._reload(worker.connection)
 
+    @property
+    def has_first_look(self) -> bool:
+        return bool(self.obstacles)
+
+    def look_first(self, worker: Worker) -> None:
+        """Fails the step before its first batch, if it would otherwise have to stop half done."""
+        connection = worker.connection
+        settings = transaction.settings(self.record, worker.slot, worker.pacer.pacing.lock_timeout)
+        for query in self.obstacles:
+            with (
+                worker.long_statement(),
+                connection.transaction(settings, {"statement_timeout": 0}, read_only=True),
+            ):
+                try:
+                    with connection.interruptible():
+                        found = connection.run(query).rows
+                except DatabaseError as error:
+                    # Batches name the row that such an error comes from.
+                    if classify(error) is not ErrorKind.BAD_ROW:
+                        raise
+                    found = []
+                if found:
+                    raise DatabaseError(found[0]["reason"], REFUSED)
+
+    @contextmanager
+    def _learning(self, connection: Connection) -> Iterator[None]:
+        try:
+            yield
+        except TriggerWrites as seen:
+            with connection.transaction():
+                steps.outdate(connection, self.record, seen.tables)
+            raise SchemaChanged from None
+
     def do_next(self, worker: Worker) -> bool:
         try:
-            if self._jobs.work_next():
-                return True
+            with self._learning(worker.connection):
+                if self._jobs.work_next():
+                    return True
         except Failed as failed:
             if classify(failed.error) is ErrorKind.DEADLINE:
                 raise Stop(Hold(WaitKind.DEADLINE, self.if_nothing_fits, seconds=5.0)) from None

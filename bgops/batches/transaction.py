@@ -18,6 +18,7 @@ from bgops.pacing.pacer import Allowance
 from bgops.pacing.sizing import BatchStats
 from bgops.steps.key_walk import WALKING, after_walking
 from bgops.steps.stops import Failed
+from bgops.steps.watch import RUN_DEFERRED
 from bgops.store import jobs
 from bgops.store.jobs import Job
 from bgops.store.operations import Record
@@ -116,7 +117,7 @@ def run(
             worked_at = time.monotonic()
             counting = jobs.count_written(job, outcome.changed, outcome.counted, outcome.written)
             check = "" if checks_first else f"{step.signature.check}; "
-            deferred = connection.commit_after(f"{timed.limit()}; {body.RUN_DEFERRED}; {check}{counting}")[
+            deferred = connection.commit_after(f"{timed.limit()}; {RUN_DEFERRED}; {check}{counting}")[
                 "seconds"
             ]
     except DatabaseError as error:

@@ -15,6 +15,7 @@ from bgops.dry_run.findings import Findings, Problem
 from bgops.errors import DatabaseError
 from bgops.steps.key_walk import WALKING, after_walking
 from bgops.steps.stops import Again
+from bgops.steps.watch import RUN_DEFERRED
 from bgops.units import format_duration
 
 _FIRST_SIZE, _LARGEST_SIZE = 500, 20_000
@@ -104,7 +105,9 @@ class Trials:
                 "the WAL is unknown, because no row was written or the server does not tell its position"
             )
 
-    def _attempt(self, span: Range, rows: int, *, shows: bool = True) -> tuple[Chunk, Trial | DatabaseError]:
+    def _attempt(
+        self, span: Range, rows: int, *, shows: bool = True, is_repeat: bool = False
+    ) -> tuple[Chunk, Trial | DatabaseError]:
         bench, step, chunk = self._bench, self._step, None
         step.saver.shown.clear()
 
@@ -112,7 +115,7 @@ class Trials:
             assert chunk
             timed = DeadlineSession(bench.connection, bench.deadline)
             outcome = body.write(step, timed, chunk, conditions)
-            timed.run(body.RUN_DEFERRED)
+            timed.run(RUN_DEFERRED)
             return outcome.changed, outcome.written
 
         try:
@@ -131,6 +134,8 @@ class Trials:
                 shown = before.changes() if before else list(step.saver.shown)
         except Again:
             assert chunk
+            if not is_repeat:
+                return self._attempt(span, rows, shows=shows, is_repeat=True)
             return chunk, DatabaseError("the batch reached its deadline", "57014")
         except DatabaseError as error:
             if chunk is None or classify(error) is ErrorKind.TRANSIENT:

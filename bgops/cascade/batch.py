@@ -4,7 +4,7 @@ The staged rows only say what to look at, and in which order. A row is written o
 under a root that still matches the filter. A root is a row that the statement itself matched when it was staged.
 """
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -12,6 +12,7 @@ from bgops.cascade import late, paths
 from bgops.cascade.graph import DELETE, ROOT, Graph
 from bgops.cascade.paths import Node, Paths, Rows
 from bgops.cascade.store import RootStore, StoredRoots
+from bgops.cascade.triggers import Suspect
 from bgops.cascade.writing import PartWriter
 from bgops.db.deadline import DeadlineSession
 from bgops.db.errors import ErrorKind, classify
@@ -22,9 +23,10 @@ from bgops.db.template import Template
 from bgops.errors import DatabaseError
 from bgops.staging.rows import numbers
 from bgops.staging.step import StagedStep
-from bgops.staging.store import loaded
+from bgops.staging.store import ChangedRow, loaded
 from bgops.steps.saved_tables import SavedTable
 from bgops.steps.stops import Again
+from bgops.steps.watch import Watch, Writes
 
 # The places of the staged columns. `bgops.cascade.listing` says what they hold.
 PART, ID, ROOT_ID, WEIGHT = range(4)
@@ -71,7 +73,13 @@ class CascadeBatches(StagedStep):
     # A query for the roots that match now. It gives each one's `id`, and as `root` its id with a checksum of the
     # columns that were read once, if any were.
     matching: Template = field(default_factory=Template)
+    # The same with more of the filter, for a root that has lost no row yet.
+    matching_at_first: Template | None = None
     has_checksum: bool = False
+    oids: Sequence[int] = ()  # for each of the graph's tables, as a `Watch` knows it
+    suspects: Sequence[Suspect] = ()
+    has_deferred: bool = False  # whether a parent and its few children must go in one batch
+    _writer: PartWriter | None = field(init=False, default=None)
     has_triggers: bool = False
     calls_functions: bool = False  # whether the filter calls one that may read the children
     saves: Sequence[SavedTable | None] = ()  # for each of the graph's parts, if it saves or shows its rows
@@ -88,20 +96,21 @@ class CascadeBatches(StagedStep):
 
     def write(self, transaction: DeadlineSession, chunk: Chunk, conditions: Sequence[str]) -> int:
         transaction.run(set_local(_BY_INDEX))
+        self._writer = None
         batch, (first, last) = self._read(transaction), numbers(chunk.span)
-        has_folded_rows = chunk.rows > last - first + 1
+        has_folded_rows = chunk.rows > last - first + 1 and not self.has_deferred
         if has_folded_rows and self._too_slow_in_round == self.store.rounds:
             self._roots.stage_again(transaction, batch.owners.values())
             return 0
         try:
-            return self._write(transaction, batch, self._limit(chunk))
+            return self._write(transaction, batch, self._limit(chunk), last)
         except DatabaseError as error:
             if not (has_folded_rows and first == last and classify(error) is ErrorKind.DEADLINE):
                 raise
             self._too_slow_in_round = self.store.rounds
             raise Again from None
 
-    def _write(self, transaction: Session, batch: _BatchRows, limit: int) -> int:
+    def _write(self, transaction: Session, batch: _BatchRows, limit: int, number: int) -> int:
         graph = self.graph
         staged, unlocked, owners = batch.parents, batch.unlocked, batch.owners
         own_roots = staged[ROOT] & owners.keys()
@@ -109,7 +118,8 @@ class CascadeBatches(StagedStep):
         present.update(paths.lock(transaction, graph, ROOT, owners.keys() - own_roots, "SHARE"))
         if present - owners.keys():
             raise DatabaseError(_REWRITTEN, "23000")
-        matching = self.matching_roots(transaction, present)
+        self._note_vanished(transaction, owners.keys() - present, number)
+        matching = self._still_matching(transaction, present)
         roots = {root for root, text in matching.items() if text == owners[root]}
         locked: Rows = defaultdict(set, {ROOT: own_roots & present})
         if roots:
@@ -119,10 +129,10 @@ class CascadeBatches(StagedStep):
         kept = {root for root in own_roots & present if (ROOT, root) not in under}
         if kept & matching.keys():
             raise DatabaseError(_CHANGED, "23000")
-        if kept and self._roots.any_is_partly_deleted(transaction, kept):
+        if kept and self._roots.partly_deleted(transaction, kept):
             raise DatabaseError(_STOPPED_MATCHING, "23000")
 
-        writer = PartWriter(transaction, graph, self.saver, self.saves)
+        writer = self._writer = PartWriter(transaction, graph, self.saver, self.saves, self.suspects)
         reached = self._write_unlocked(writer, unlocked, parents_of, under)
         to_delete: Rows = defaultdict(
             set, {t: {row for row in ids if (t, row) in under} for t, ids in locked.items()}
@@ -145,10 +155,39 @@ class CascadeBatches(StagedStep):
                 "it gets new children faster than they are deleted; stop what adds them", "23000"
             )
         if (partly := reached - deleted) and self._stopped_matching(transaction, partly):
+            # If a trigger has done that, the step is compiled again to read the filter once.
+            if self.watch:
+                self.watch.look(transaction, self.own_writes(self.watch, changed), self.oids)
             raise DatabaseError(_OWN_TRIGGERS, "23000")
         self._roots.note_progress(transaction, partly=partly, deleted=deleted)
         self._counts_first = closure is None
         return max(changed, 0)
+
+    def own_writes(self, watch: Watch, changed: int) -> Writes:
+        """The foreign keys' own actions find nothing left to do, unless they pass an update on."""
+        own = Counter[tuple[int, str]]()
+        for part, count in self._writer.by_part.items() if self._writer else ():
+            own[self.oids[self.graph.place_of(part)], "UPDATE" if self.graph.link_of(part) else "DELETE"] += (
+                count
+            )
+        return {(oid, "DELETE"): 0 for oid in self.oids if oid} | dict(own)
+
+    def _still_matching(self, session: Session, roots: set[str]) -> dict[str, str]:
+        matching = self.matching_roots(session, roots)
+        if self.matching_at_first and (
+            whole := matching.keys() - self._roots.partly_deleted(session, matching)
+        ):
+            condition = self.graph.tables[ROOT].among(self.rows.qualifier, whole)
+            spared = whole - {row["id"] for row in session.run(self.matching_at_first.fill(condition)).rows}
+            return {root: text for root, text in matching.items() if root not in spared}
+        return matching
+
+    def _note_vanished(self, session: Session, roots: set[str], number: int) -> None:
+        """A root that has got another key cannot be told from one that someone else has deleted."""
+        may_change = any(link.parent == ROOT and link.follows_updates for link in self.graph.links)
+        if may_change and (vanished := sorted(self._roots.partly_deleted(session, roots))):
+            self._roots.note_progress(session, partly=(), deleted=vanished)
+            self.store.add_changed(session, [ChangedRow(number, (vanished[0],), len(vanished))], is_due=False)
 
     def _finish(
         self, session: Session, writer: PartWriter, to_delete: Rows, closure: late.Closure, limit: int

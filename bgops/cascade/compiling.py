@@ -7,14 +7,15 @@ from bgops.analysis import guards, keys, saved_tables
 from bgops.analysis.analysis import Analysis
 from bgops.analysis.compiled import Compiled
 from bgops.analysis.dependencies import Recorder
-from bgops.cascade import outline, reading, roots, saving
+from bgops.cascade import outline, reading, roots, saving, triggers
 from bgops.cascade.graph import BLOCK, ROOT, Graph, Link
 from bgops.cascade.listing import Listing
 from bgops.cascade.reading import Reach
 from bgops.cascade.step import CascadeStep
-from bgops.db.catalog import estimated_rows, indexes, require_walkable
+from bgops.db.catalog import estimated_rows, indexes, require_walkable, roots_of
 from bgops.db.keys import FromItem
 from bgops.db.quoting import identifier
+from bgops.db.template import Template
 from bgops.errors import InvalidOption, InvalidStatement
 from bgops.staging import snapshots
 from bgops.staging.rows import CYCLE, StagedColumn, StagedRows
@@ -54,12 +55,15 @@ def compile_cascade(analysis: Analysis, recorder: Recorder) -> Compiled | None:
     if not reach.links and not (analysis.fixed and analysis.fixed.kind == CascadeStep.kind):
         return None
     analysis = snapshots.without_locking(analysis)
+    analysis = replace(analysis, written=analysis.written | set(reach.oids_written))
     if (key := keys.identifying_key(analysis)) is None:
         raise InvalidStatement(
             f"--cascade needs a primary key or a NOT NULL unique key on {analysis.facts.table.label}, and no "
             "inheritance children; add such a key, or leave the option out"
         )
-    graph = reading.checked_graph(session, reach, key, options)
+    reading.require_writable(session, reach, options)
+    fired = triggers.of(session, reach, key, options.allow)
+    graph = fired.graph
     _require_comparable(analysis, graph)
     if graph.ids_depend_on_settings and not session.value("catalog.prints_exactly"):
         raise InvalidStatement(
@@ -72,13 +76,24 @@ def compile_cascade(analysis: Analysis, recorder: Recorder) -> Compiled | None:
         raise InvalidStatement(f"with --cascade, this DELETE needs the method {method}; leave out --method")
     listing = Listing(graph, found.listing.fill())
     every_row = listing.unordered()
-    for text in filter(None, [every_row, listing.blockers(), found.matching.fill()]):
+    for text in filter(
+        None,
+        [
+            every_row,
+            listing.blockers(),
+            found.matching.fill(),
+            (found.matching_at_first or Template()).fill(),
+        ],
+    ):
         analysis.require_runnable(text)
     _require_unprotected(analysis, reach, graph, listing)
     if options.keep_undo:
         saved_tables.require_undoable(analysis, is_cascade=True)
     saves = saved_tables.chosen(
-        analysis, lambda shows: saving.saved_tables(analysis, graph, only_shows=shows)
+        analysis,
+        lambda shows: saving.saved_tables(
+            analysis, graph, only_shows=shows, is_batch_wide=fired.has_deferred
+        ),
     )
 
     rows = StagedRows(
@@ -90,7 +105,7 @@ def compile_cascade(analysis: Analysis, recorder: Recorder) -> Compiled | None:
         estimated_rows=estimated_rows(session, every_row),
         range_key=keys.key_walker(analysis, key).unfiltered(),
     )
-    triggers = list(_triggers(analysis, reach))
+    roots_by_oid = roots_of(session, [table.oid for table in reach.tables])
     step = CascadeStep(
         text=analysis.text,
         method=method,
@@ -100,7 +115,18 @@ def compile_cascade(analysis: Analysis, recorder: Recorder) -> Compiled | None:
         matching=found.matching,
         has_checksum=found.has_checksum,
         recheck=analysis.recheck,
-        has_triggers=bool(triggers),
+        matching_at_first=found.matching_at_first,
+        oids=[
+            roots_by_oid[table.oid] if place in reach.written else 0
+            for place, table in enumerate(reach.tables)
+        ],
+        has_triggers=any(fired.by_table.values()),
+        suspects=fired.suspects,
+        has_deferred=fired.has_deferred,
+        tried_first=sorted(
+            {each.table for each in fired.suspects}
+            | {place for place, some in fired.by_table.items() if some and options.keep_undo}
+        ),
         calls_functions=any(not each["built_in"] for each in analysis.facts.functions.values()),
         saves=saves or (),
         side_effects=[
@@ -115,15 +141,15 @@ def compile_cascade(analysis: Analysis, recorder: Recorder) -> Compiled | None:
         "rows still lie under a row that matches"
     )
     if found.is_read_once:
-        reads += ", but what the filter reads of the tables that it deletes from is read only once"
-    return replace(analysis, written=analysis.written | set(reach.oids_written)).compiled(
+        reads += ", but a term that its own deletes could change is read only once"
+    return analysis.compiled(
         step,
         is_simple=False,
         rows=rows.estimated_rows,
         warnings=[
             *_shared_values(analysis, reach),
             *_unindexed(graph),
-            *triggers,
+            *_surprises(analysis, reach),
             *warnings.about_limits(analysis.facts),
             *warnings.about_statement(analysis.facts),
         ],
@@ -134,6 +160,7 @@ def compile_cascade(analysis: Analysis, recorder: Recorder) -> Compiled | None:
         reads=f"{reads}.",
         followed=frozenset(reach.followed),
         outline=lambda seconds: outline.of(session, graph, found.listing.fill(), seconds),
+        possible_links=lambda: outline.possible_links(session, reach),
         is_cascade=True,
     )
 
@@ -165,7 +192,7 @@ def _require_unprotected(analysis: Analysis, reach: Reach, graph: Graph, listing
                 )
 
 
-def _triggers(analysis: Analysis, reach: Reach) -> Iterator[str]:
+def _surprises(analysis: Analysis, reach: Reach) -> Iterator[str]:
     for place in reach.written:
         verb = "DELETE" if place in reach.deleted else "UPDATE"
         yield from warnings.surprises(
@@ -204,9 +231,8 @@ def _unindexed(graph: Graph) -> Iterator[str]:
 def _orphans(analysis: Analysis, reach: Reach, graph: Graph, link: Link) -> Count:
     """Rows with no parent. If the filter says which values the parents had, only those with such a value count."""
     facts, child, parent = analysis.facts, graph.tables[link.child], graph.tables[link.parent]
-    where = (
-        f"{link.child_values} IS NOT NULL AND NOT EXISTS (SELECT FROM {parent.source} p WHERE {link.join})"
-    )
+    has_parent = f"EXISTS (SELECT FROM {parent.source} p WHERE {link.join})"
+    where = f"{link.child_values} IS NOT NULL AND {link.condition} AND NOT {has_parent}"
     terms = [
         text
         for term, text in analysis.terms.items()

@@ -1,8 +1,9 @@
 """Reads the links that `--follow` names."""
 
 import re
+import shlex
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from bgops.analysis.dependencies import Recorder
 from bgops.cascade.graph import BLOCK, DELETE, SET_NULL
@@ -10,6 +11,8 @@ from bgops.db.catalog import Table
 from bgops.db.quoting import identifier, name_parts
 from bgops.db.session import Row, Session
 from bgops.errors import InvalidOption, InvalidStatement
+from bgops.statement import recheck, shape, spans
+from bgops.statement.facts import gather
 
 ALL = "all"
 
@@ -17,6 +20,7 @@ ALL = "all"
 # that RESTRICTs does not block if it is itself deleted, while one that PROTECTs always does.
 MODEL_ACTIONS = {"CASCADE": DELETE, "SET_NULL": SET_NULL, "RESTRICT": BLOCK, "PROTECT": BLOCK}
 _MODEL_LINK = re.compile(rf"(?s)(.*) \(on_delete ({'|'.join(MODEL_ACTIONS)})\)")
+_ENDS = re.compile(r'(?si)((?:"[^"]*"|[^="])*)=((?:"[^"]*"|[^"])*?)(?:\s+(WHERE\b.*))?')
 
 
 def model_link(child_column: str, parent_column: str, on_delete: str) -> str:
@@ -34,6 +38,8 @@ class ColumnLink:
     parent: Table
     referenced: str
     on_delete: str | None = None  # one of MODEL_ACTIONS
+    condition: str = "true"  # about the child, which it calls `c`
+    condition_columns: Sequence[str] = ()
 
     @property
     def action(self) -> str:
@@ -65,14 +71,58 @@ def read(session: Session, recorder: Recorder, texts: Sequence[str], schema: str
     keys, by_columns = {}, []
     for text in texts:
         of_model = _MODEL_LINK.fullmatch(text)
-        left, equals, right = (of_model[1] if of_model else text).partition("=")
-        if equals:
-            child, parent = _column(recorder, left.strip()), _column(recorder, right.strip())
-            by_columns.append(ColumnLink(text, *child, *parent, of_model[2] if of_model else None))
+        ends = _ENDS.fullmatch(of_model[1] if of_model else text)
+        if ends:
+            link = ColumnLink(text, *_column(recorder, ends[1].strip()), *_column(recorder, ends[2].strip()))
+            by_columns.append(
+                replace(link, on_delete=of_model[2])
+                if of_model
+                else _with_condition(session, recorder, link, ends[3])
+            )
         elif text != ALL:
             key = _foreign_key(session, recorder, text, schema)
             keys[key["child"], key["name"]] = text
     return Following(ALL in texts, keys, by_columns)
+
+
+def _with_condition(session: Session, recorder: Recorder, link: ColumnLink, where: str | None) -> ColumnLink:
+    child, sibling = link.child, re.sub("_id$", "_type", link.column)
+    if where is None:
+        if sibling != link.column and sibling in child.columns:
+            example = shlex.quote(f"{link.text} WHERE {sibling} = 'TYPE'")
+            raise InvalidOption(
+                f"--follow {link.text} would also delete rows of {child.label} that belong to other tables, as it has "
+                f"a column {sibling}; say which type you mean, as in --follow {example}, or add WHERE true"
+            )
+        return link
+    found = shape.read(
+        f"DELETE FROM {child.sql_name} WHERE {recheck.condition(where, 'the WHERE of --follow')}"
+    )
+    facts = gather(session, found, found.root.relation)
+    references = [each for term in found.filter for each in term.find("ColumnRef")]
+    columns = [each.words("fields")[-1] for each in references]
+    if (
+        any(found.root.find("SubLink"))
+        or facts.calls(found.root, "volatile")
+        or not set(columns) <= set(child.columns)
+    ):
+        raise InvalidOption(
+            f"the WHERE of --follow {link.text} may read only columns of {child.label}, with no subquery and no "
+            "volatile function; correct it, or delete those rows with a statement of their own"
+        )
+    edits = [
+        (spans.of_column(found.source, each), f"c.{identifier(name)}")
+        for each, name in zip(references, columns, strict=True)
+    ]
+    for name in columns:
+        recorder.name_column(child, name)
+    terms = (
+        found.source.edited([each for each in edits if start <= each[0][0] < stop], start, stop)
+        for start, stop in found.terms.values()
+    )
+    return replace(
+        link, condition=" AND ".join(f"({term})" for term in terms), condition_columns=sorted(set(columns))
+    )
 
 
 def _column(recorder: Recorder, text: str) -> tuple[Table, str]:

@@ -86,6 +86,10 @@ class Link:
     equals: str = "="
     cleared: Sequence[str] = ()  # the columns that SET NULL or SET DEFAULT changes
     partition: str | None = None  # if it refers to only this partition of the parent
+    condition: str = "true"  # what a child must also meet, for a link that --follow gives with a WHERE
+    condition_columns: Sequence[str] = ()
+    is_period: bool = False  # whether its last columns are ranges that overlap, as in a PERIOD key
+    follows_updates: bool = True  # whether a parent that has children can get another key
     is_declared: bool = True
     is_indexed: bool = True
     is_folded: bool = False  # whether a parent with few children through it is staged in their stead
@@ -118,7 +122,27 @@ class Link:
 
     @property
     def join(self) -> str:
-        return f"({self.parent_values}) {self.equals} ({self.child_values}) AND {self.parent_filter}"
+        same = f"({self.parent_values}) {self.equals} ({self.child_values})"
+        if self.is_period:
+            *equal, (own, other) = zip(
+                map(identifier, self.columns), map(identifier, self.referenced), strict=True
+            )
+            same = " AND ".join([*(f"p.{b} = c.{a}" for a, b in equal), f"p.{other} && c.{own}"])
+        return f"{same} AND {self.parent_filter} AND {self.condition}"
+
+    def has_parent_in(self, parents: str, where: str = "true") -> str:
+        """A condition on `c`. `parents` is a FROM item, and `where` chooses among its rows."""
+        if self.is_period:
+            return f"EXISTS (SELECT FROM {parents} p WHERE {where} AND {self.join})"
+        values = f"SELECT {self.parent_values} FROM {parents} p WHERE {where} AND {self.parent_filter}"
+        return f"({self.child_values}) {self.equals} ANY ({values}) AND {self.condition}"
+
+    def has_child_in(self, children: str, where: str) -> str:
+        """The same for `p`."""
+        if self.is_period:
+            return f"EXISTS (SELECT FROM {children} c WHERE {where} AND {self.join})"
+        values = f"SELECT {self.child_values} FROM {children} c WHERE {where} AND {self.condition}"
+        return f"({self.parent_values}) {self.equals} ANY ({values}) AND {self.parent_filter}"
 
 
 @dataclass(frozen=True)
@@ -143,6 +167,16 @@ class Graph:
     def ids_depend_on_settings(self) -> bool:
         return any(column.type not in _PLAIN_TYPES for table in self.tables for column in table.id_columns)
 
+    def above(self, place: int) -> set[int]:
+        """The tables whose deleted rows lead to this one's."""
+        found = {link.parent for link in self.links if link.child == place and link.action != BLOCK}
+        while (
+            more := {link.parent for link in self.links if link.child in found and link.action == DELETE}
+            - found
+        ):
+            found |= more
+        return found
+
     def links_within(self, group: Sequence[int]) -> list[Link]:
         return [link for link in self.links if link.child in group and link.parent in group]
 
@@ -153,11 +187,13 @@ class Graph:
     def link_of(self, part: int) -> Link | None:
         return self.links[part - len(self.tables)] if part >= len(self.tables) else None
 
-    def table_of(self, part: int) -> GraphTable:
+    def place_of(self, part: int) -> int:
         link = self.link_of(part)
-        return self.tables[link.child if link else part]
+        return link.child if link else part
+
+    def table_of(self, part: int) -> GraphTable:
+        return self.tables[self.place_of(part)]
 
     def has_parent_among(self, link: Link, parents: Iterable[str]) -> str:
         parent = self.tables[link.parent]
-        values = f"SELECT {link.parent_values} FROM {parent.source} p WHERE {parent.among('p', parents)}"
-        return f"({link.child_values}) {link.equals} ANY ({values} AND {link.parent_filter})"
+        return link.has_parent_in(parent.source, parent.among("p", parents))

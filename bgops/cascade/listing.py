@@ -32,6 +32,7 @@ from collections.abc import Iterator, Sequence
 
 from bgops.cascade.graph import BLOCK, DELETE, ROOT, Graph, Link
 from bgops.db.quoting import identifier, literal
+from bgops.staging.ordering import children_first
 
 # A setting that says how many children a parent may be listed in place of.
 FEW_CHILDREN = "bgops.few_children"
@@ -48,7 +49,7 @@ def carried(graph: Graph, place: int) -> list[str]:
         if link.parent == place:
             names += link.referenced
         if link.child == place and _reads_child_again(graph, link):
-            names += link.columns
+            names += [*link.columns, *link.condition_columns]
     return list(dict.fromkeys(names))
 
 
@@ -188,8 +189,7 @@ class Listing:
         """FROM clauses for the rows that go because of a row outside their group."""
         source = self._graph.tables[place].source
         clauses = [
-            f"FROM {source} c WHERE ({link.child_values}) {link.equals} ANY "
-            f"(SELECT {link.parent_values} FROM bgops_found{link.parent} p WHERE {link.parent_filter})"
+            f"FROM {source} c WHERE {link.has_parent_in(f'bgops_found{link.parent}')}"
             for link in self._from_above(place, group)
             if link.action == DELETE
         ]
@@ -328,12 +328,3 @@ class Listing:
                 f"JOIN {nodes} first ON first.node = ordered.start "
                 f"JOIN {owners} owned ON owned.node = c.bgops_node JOIN {nodes} owner ON owner.node = owned.start)"
             )
-
-
-def children_first(count: str, starts: str, edges: str) -> str:
-    """FROM items that call bgops.children_first as `search`. `edges` is a query for `parent` and `child`."""
-    return (
-        "(SELECT coalesce(array_agg(parent), '{}') AS parents, coalesce(array_agg(child), '{}') AS children "
-        f"FROM ({edges} ORDER BY parent, child) AS sorted) AS edges, "
-        f"bgops.children_first(({count}), ARRAY({starts}), parents, children) AS search"
-    )

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from bgops.cascade.graph import DELETE, ROOT, Graph, Link
 from bgops.cascade.listing import Listing, carried
+from bgops.cascade.reading import Reach
 from bgops.db.catalog import ask, estimated_rows
 from bgops.db.quoting import identifier
 from bgops.db.session import Session
@@ -73,3 +74,16 @@ def index_command(graph: Graph, link: Link) -> str:
     if child.is_partitioned:
         return f"CREATE INDEX CONCURRENTLY ON each partition of {child.label} ({columns})"
     return f"CREATE INDEX CONCURRENTLY ON {child.label} ({columns})"
+
+
+def possible_links(session: Session, reach: Reach) -> list[str]:
+    """Columns that look like links to a deleted table, and are not followed, each as --follow would take it."""
+    followed = {(reach.tables[link.child].label, identifier(link.columns[0])) for link in reach.links}
+    return [
+        f"{row['child']}.{row['column']}={row['parent']}.{row['referenced']}"
+        + (f" WHERE {row['type_column']} = '...'" if row["type_column"] else "")
+        for row in session.rows(
+            "cascade.possible_links", tables=[reach.tables[place].oid for place in reach.deleted]
+        )
+        if not followed & {(row["child"], row["column"]), (row["child"], identifier(row["column"]))}
+    ]

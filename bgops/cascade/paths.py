@@ -38,11 +38,9 @@ class Paths:
     def lock_parents(self, link: Link, ids: str) -> list[str]:
         """For rows that are not locked. The statement that writes them must check their parent again."""
         child, parent = self._graph.tables[link.child], self._graph.tables[link.parent]
-        values = f"SELECT {link.child_values} FROM {child.source} c WHERE {child.among('c', ids)}"
+        is_parent = link.has_child_in(child.source, child.among("c", ids))
         return id_list(
-            self._session,
-            f"SELECT {parent.id('p')} FROM {parent.source} p "
-            f"WHERE ({link.parent_values}) {link.equals} ANY ({values}) AND {link.parent_filter} FOR SHARE OF p",
+            self._session, f"SELECT {parent.id('p')} FROM {parent.source} p WHERE {is_parent} FOR SHARE OF p"
         )
 
     def climb(self, locked: Mapping[int, Iterable[str]]) -> None:
@@ -89,7 +87,13 @@ class Paths:
 
         def outputs(alias: str) -> str:
             return ", ".join(
-                [f"{table.id(alias)} AS bgops_id", *(f"{alias}.{identifier(n)}" for n in link.columns)]
+                [
+                    f"{table.id(alias)} AS bgops_id",
+                    *(
+                        f"{alias}.{identifier(n)}"
+                        for n in dict.fromkeys([*link.columns, *link.condition_columns])
+                    ),
+                ]
             )
 
         above = id_list(

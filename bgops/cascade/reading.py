@@ -1,6 +1,6 @@
 """Reads from the catalog which tables a DELETE reaches, and refuses those where children first would differ."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from graphlib import TopologicalSorter
 
@@ -56,7 +56,10 @@ def reach(session: Session, recorder: Recorder, root: Table, follow: Sequence[st
     for parent in found.deleted:  # which grows meanwhile
         for link in _links(session, found, parent, wanted):
             is_indexed = session.value(
-                "cascade.is_indexed", tables=found.families[link.child], columns=link.columns
+                "cascade.is_indexed",
+                tables=found.families[link.child],
+                columns=link.columns,
+                leading=link.condition_columns,
             )
             found.links.append(replace(link, is_indexed=is_indexed))
             if link.action == DELETE and link.child not in found.deleted:
@@ -84,7 +87,18 @@ def _links(session: Session, found: Reach, parent: int, wanted: following.Follow
             parent=parent,
             action=action,
             partition=None if is_whole else session.value("catalog.label", table=key["parent"]),
-            **{name: key[name] for name in ("columns", "referenced", "collations", "equals", "cleared")},
+            **{
+                name: key[name]
+                for name in (
+                    "columns",
+                    "referenced",
+                    "collations",
+                    "equals",
+                    "cleared",
+                    "is_period",
+                    "follows_updates",
+                )
+            },
         )
     found.followed |= declared
     for each in wanted.by_columns:
@@ -108,6 +122,8 @@ def _links(session: Session, found: Reach, parent: int, wanted: following.Follow
                 action=each.action,
                 collations=[None],
                 cleared=[each.column] if each.action == SET_NULL else (),
+                condition=each.condition,
+                condition_columns=each.condition_columns,
                 is_declared=False,
             )
 
@@ -130,17 +146,23 @@ def _action(key: Row) -> str:
     return BLOCK if cannot_be_null else _ACTIONS[key["on_delete"]]
 
 
-def checked_graph(session: Session, found: Reach, root_key: Index, options: Options) -> Graph:
+def require_writable(session: Session, found: Reach, options: Options) -> None:
     guards.require_local(session, found.oids_written, options)
-    may_keep = [place for place in range(len(found.tables)) if _check(session, found, place, options)]
-    return graph_of(session, found, root_key, may_keep)
+    for place in range(len(found.tables)):
+        _check(session, found, place, options)
 
 
-def graph_of(session: Session, found: Reach, root_key: Index | None, may_keep: Sequence[int] = ()) -> Graph:
-    """`may_keep` has the tables where a trigger or a rule may keep a row from being deleted."""
+def graph_of(
+    session: Session,
+    found: Reach,
+    root_key: Index | None,
+    by_id: Collection[int] = (),
+    unfolded: Collection[int] = (),
+) -> Graph:
+    """The rows of the tables in `by_id` are locked and deleted by their ids. Those of `unfolded` are always staged."""
     groups, tables = _groups(found), []
     for place, table in enumerate(found.tables):
-        is_leaf = place != ROOT and place not in may_keep and not found.is_parent(place)
+        is_leaf = place != ROOT and place not in by_id and not found.is_parent(place)
         key = (
             root_key
             if place == ROOT
@@ -165,16 +187,17 @@ def graph_of(session: Session, found: Reach, root_key: Index | None, may_keep: S
             )
         )
     return Graph(
-        tables, [replace(link, is_folded=_can_fold(session, found, tables, link)) for link in found.links]
+        tables,
+        [
+            replace(link, is_folded=link.child not in unfolded and _can_fold(found, tables, link))
+            for link in found.links
+        ],
     )
 
 
-def _can_fold(session: Session, found: Reach, tables: Sequence[GraphTable], link: Link) -> bool:
-    """A child that a trigger can fail must be staged, so that it can be named."""
+def _can_fold(found: Reach, tables: Sequence[GraphTable], link: Link) -> bool:
     is_only_way = sum(each.child == link.child for each in found.links) == 1
-    if not (link.action == DELETE and link.is_indexed and is_only_way and tables[link.child].is_leaf):
-        return False
-    return not session.rows("catalog.surprises", tables=found.families[link.child], verb="DELETE")
+    return link.action == DELETE and link.is_indexed and is_only_way and tables[link.child].is_leaf
 
 
 def _is_plain(column: KeyColumn) -> bool:
@@ -199,12 +222,11 @@ def _groups(found: Reach) -> dict[int, int]:
     return {table: order.index(leader[table]) for table in found.deleted}
 
 
-def _check(session: Session, found: Reach, place: int, options: Options) -> bool:
-    """Returns whether a trigger or a rule may keep a deleted row of the table."""
+def _check(session: Session, found: Reach, place: int, options: Options) -> None:
     table, is_deleted = found.tables[place], place in found.deleted
     # Locking a row needs the right to update it.
     rights = ["SELECT", *(["UPDATE"] if place in found.written else []), *(["DELETE"] if is_deleted else [])]
-    row = session.one("cascade.obstacles", table=table.oid, tables=found.families[place], rights=rights)
+    row = session.one("cascade.obstacles", table=table.oid, rights=rights)
     if row["missing"]:
         raise Denied(
             f"--cascade reads and writes {table.label} itself, which a foreign key's action needs no grant for; have "
@@ -215,17 +237,6 @@ def _check(session: Session, found: Reach, place: int, options: Options) -> bool
             f"a row security policy may hide rows of {table.label} from --cascade, while a foreign key's action "
             "reaches them all; use a role that bypasses it, or leave out --cascade"
         )
-    if (
-        is_deleted
-        and found.is_parent(place)
-        and row["before_delete"]
-        and "delete-trigger" not in options.allow
-    ):
-        raise InvalidStatement(
-            f"{row['before_delete']} on {table.label} runs before a row is deleted, and may keep the row or read its "
-            "children, but --cascade deletes those first; give --allow delete-trigger if it does neither"
-        )
-    return is_deleted and bool(row["before_delete"])
 
 
 def _is_child(found: Reach, place: int) -> bool:

@@ -21,15 +21,15 @@ from bgops.staging.sampling import SampledRows
 _ROWS_TRIED, _ROWS_SHOWN = 1000, 100
 
 
-class _SampledRoots:
+class SampledRoots:
     """Each batch is rolled back, so no root is ever partly deleted."""
 
     def note_progress(
         self, session: Session, *, partly: Collection[str], deleted: Collection[str]
     ) -> None: ...
 
-    def any_is_partly_deleted(self, session: Session, roots: Collection[str]) -> bool:
-        return False
+    def partly_deleted(self, session: Session, roots: Collection[str]) -> set[str]:
+        return set()
 
     def stage_again(self, session: Session, roots: Collection[str]) -> None:
         raise DatabaseError("more lies under these rows than one batch may write", CHILDREN_FIRST)
@@ -43,7 +43,7 @@ def try_out(bench: Bench, step: CascadeBatches) -> Findings:
     if blocked is None:
         findings.unknown.append("whether a row would block it is unknown, as looking takes too long")
 
-    step.sampled_roots = _SampledRoots()
+    step.sampled_roots = SampledRoots()
     tried = {
         table: _try_table(bench, step, listing, table, findings)
         for group in reversed(graph.groups)
@@ -101,17 +101,21 @@ def _try_table(
 
 
 def _as_staged(bench: Bench, step: CascadeBatches, table: int, ids: list[str]) -> list[list[str]]:
-    """The rows as staging would store them. Finding their roots from below is quicker than the whole listing."""
-    if not ids:
-        return []
     try:
         with bench.rolled_back():
-            paths = Paths(bench.connection, step.graph, ())
-            paths.climb({table: ids})
-            roots = step.matching_roots(bench.connection, paths.climbed[ROOT])
+            return as_staged(bench.connection, step, table, ids)
     except DatabaseError as error:
         if classify(error) not in (ErrorKind.LOCKED, ErrorKind.DEADLINE):
             raise
         return []
+
+
+def as_staged(session: Session, step: CascadeBatches, table: int, ids: list[str]) -> list[list[str]]:
+    """The rows as staging would store them. Finding their roots from below is quicker than the whole listing."""
+    if not ids:
+        return []
+    paths = Paths(session, step.graph, ())
+    paths.climb({table: ids})
+    roots = step.matching_roots(session, paths.climbed[ROOT])
     under = paths.under(roots)
     return [[str(table), row, roots[under[table, row]], "1", ""] for row in ids if (table, row) in under]

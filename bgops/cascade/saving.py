@@ -11,7 +11,9 @@ from bgops.db.catalog import find_table
 from bgops.steps.saved_tables import DELETE, UPDATE, SavedTable
 
 
-def saved_tables(analysis: Analysis, graph: Graph, *, only_shows: bool) -> list[SavedTable | None]:
+def saved_tables(
+    analysis: Analysis, graph: Graph, *, only_shows: bool, is_batch_wide: bool
+) -> list[SavedTable | None]:
     """One for each of the graph's parts."""
     session = analysis.session
     tables = [find_table(session, table.name) for table in graph.tables]
@@ -50,4 +52,9 @@ def saved_tables(analysis: Analysis, graph: Graph, *, only_shows: bool) -> list[
         found[graph.part_of(link)] = describe(
             analysis, table, UPDATE, assigned=link.cleared, only_shows=only_shows
         )
-    return found
+    is_batch_wide |= any(each and each.is_batch_wide for each in found)
+    return (
+        [each and replace(each, is_atomic=True, is_batch_wide=True) for each in found]
+        if is_batch_wide
+        else found
+    )

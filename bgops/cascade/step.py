@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from itertools import accumulate
 from typing import Self
 
-from bgops.cascade import sampling
+from bgops.cascade import first_look, sampling
 from bgops.cascade.batch import ID, PART, ROOT_ID, WEIGHT, CascadeBatches
 from bgops.cascade.listing import FEW_CHILDREN, Listing
 from bgops.db.keys import Chunk, Key, Range, RowName
@@ -21,9 +21,12 @@ from bgops.errors import DatabaseError
 from bgops.staging.rows import numbers
 from bgops.staging.store import StoredRows
 from bgops.steps.counts import Count
-from bgops.steps.protocol import Fixed
+from bgops.steps.protocol import Fixed, Worker
+from bgops.steps.stops import Failure
 from bgops.store import jobs
 from bgops.stored import to_fields
+from bgops.text import plural
+from bgops.waits import Hold
 
 _MOST_FOLDED = 10_000
 
@@ -36,6 +39,9 @@ class CascadeStep(CascadeBatches):
 
     is_ordered: bool = True
     roots_again: Template = field(default_factory=Template)  # takes a query for the roots that are due
+    tried_first: Sequence[
+        int
+    ] = ()  # the tables whose triggers are tried on a few rows before the first batch
     orphans: Sequence[Count] = ()  # for `verify`, the rows that a link with no foreign key has left behind
 
     @property
@@ -56,6 +62,25 @@ class CascadeStep(CascadeBatches):
             stored.run_on_column(session, "cascade.stage_rest_again", first, last, ROOT_ID)
         session.rows("cascade.end_jobs", **self.record.where)
 
+    @property
+    def has_first_look(self) -> bool:
+        return bool(self.tried_first)
+
+    def look_first(self, worker: Worker) -> None:
+        first_look.try_triggers(worker, self, self.tried_first)
+
+    def why_unfinished(self, session: Session) -> Hold | Failure | None:
+        changed = StoredRows(self.record).changed(session)
+        if self.record.bad_rows or not changed.bad:
+            return super().why_unfinished(session)
+        rows = f"{plural(changed.bad, 'row')} of {self.record.table_name}"
+        summary = f"the rest is done, but {rows} went missing when partly deleted"
+        return Failure(
+            f"{summary}, such as {', '.join(changed.example or ())}. If one has only got another key, delete it under "
+            f"that key. Then run: bgops retry {self.record.id}",
+            logged=summary,
+        )
+
     def listings(self, session: Session, largest_batch: float) -> list[str]:
         if self.record.bounded:
             # A root may be staged again because a parent was too slow together with its children.
@@ -65,7 +90,7 @@ class CascadeStep(CascadeBatches):
                 int(min(largest_batch - 1, _MOST_FOLDED)),
                 self.rows.listing.fill(self.within_range(session)),
             )
-        session.run(set_local({FEW_CHILDREN: few}))
+        session.run(set_local({FEW_CHILDREN: _MOST_FOLDED if self.has_deferred else few}))
         listing = Listing(self.graph, roots)
         if (blockers := listing.blockers()) and (found := session.run(blockers).rows):
             raise DatabaseError(found[0]["reason"], "23503")

@@ -12,7 +12,7 @@ class RootStore(Protocol):
         self, session: Session, *, partly: Collection[str], deleted: Collection[str]
     ) -> None: ...
 
-    def any_is_partly_deleted(self, session: Session, roots: Collection[str]) -> bool: ...
+    def partly_deleted(self, session: Session, roots: Collection[str]) -> set[str]: ...
 
     def stage_again(self, session: Session, roots: Collection[str]) -> None: ...
 
@@ -26,8 +26,12 @@ class StoredRoots:
             "cascade.note_partly_deleted", id=self.operation, partly=list(partly), deleted=list(deleted)
         )
 
-    def any_is_partly_deleted(self, session: Session, roots: Collection[str]) -> bool:
-        return bool(session.value("cascade.is_partly_deleted", id=self.operation, roots=list(roots)))
+    def partly_deleted(self, session: Session, roots: Collection[str]) -> set[str]:
+        return (
+            set(session.value("cascade.partly_deleted", id=self.operation, roots=list(roots)))
+            if roots
+            else set()
+        )
 
     def stage_again(self, session: Session, roots: Collection[str]) -> None:
         session.rows("cascade.stage_again", id=self.operation, roots=list(roots))

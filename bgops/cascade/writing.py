@@ -3,8 +3,10 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
+from bgops.cascade import triggers
 from bgops.cascade.graph import ROOT, Graph
 from bgops.cascade.late import Closure
+from bgops.cascade.triggers import Suspect
 from bgops.db.session import Session
 from bgops.errors import DatabaseError
 from bgops.steps import capture
@@ -14,21 +16,34 @@ from bgops.steps.saved_tables import SavedTable
 
 class PartWriter:
     def __init__(
-        self, session: Session, graph: Graph, saver: Saver, saved: Sequence[SavedTable | None]
+        self,
+        session: Session,
+        graph: Graph,
+        saver: Saver,
+        saved: Sequence[SavedTable | None],
+        suspects: Sequence[Suspect],
     ) -> None:
         """`saved` says for each part how its rows are saved. It is empty if they are not."""
         self._session, self._graph, self._saver, self._saved = session, graph, saver, saved
+        self._suspects = suspects
         self.written: Counter[int] = Counter()  # by table
+        self.by_part: Counter[int] = Counter()
 
     def write(self, conditions: Mapping[int, str]) -> list[int]:
         """Writes the rows of each part that pass its condition, in one statement, and returns their counts.
 
         Foreign keys are checked at the end of a statement, so the rows of a cycle can go in this way.
         """
-        counts = self._run({part: self._statement(part, condition) for part, condition in conditions.items()})
+        tables = {part: self._graph.place_of(part) for part in conditions}
+        with triggers.watching(
+            self._session, [each for each in self._suspects if each.table in tables.values()]
+        ):
+            counts = self._run(
+                {part: self._statement(part, condition) for part, condition in conditions.items()}
+            )
         for part, count in zip(conditions, counts, strict=True):
-            link = self._graph.link_of(part)
-            self.written[link.child if link else part] += count
+            self.written[tables[part]] += count
+            self.by_part[part] += count
         return counts
 
     def _run(self, statements: Mapping[int, str]) -> list[int]:

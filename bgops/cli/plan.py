@@ -30,6 +30,7 @@ class _Details:
     explained: list[str]
     matching: int | None
     outline: Sequence["Branch"]
+    possible_links: list[str]
 
 
 @dataclass(frozen=True)
@@ -70,15 +71,21 @@ def _look(request: "Request | Script", options: Options, database: Database) -> 
         def look() -> _Look:
             shared, found = planning.enter(connection, options), parts.of(connection, request, options)
             plans, details = planning.make_all(connection, found, shared, options, database), []
-            for part, made in zip(found, plans, strict=True):
-                if part.schema == found[0].schema:
-                    with part.entered(connection, shared):
+            for made in plans:
+                if made.schema == found[0].schema:
+                    with made.part.entered(connection, shared):
                         explained, matching = (
                             planning.explain(connection, made),
                             planning.matching_rows(connection, made),
                         )
                         details.append(
-                            _Details(made, explained, matching, made.compiled.outline(_COUNTING_SECONDS))
+                            _Details(
+                                made,
+                                explained,
+                                matching,
+                                made.compiled.outline(_COUNTING_SECONDS),
+                                made.compiled.possible_links(),
+                            )
                         )
             return _Look(database, plans, details, planning.warnings_of(plans))
 
@@ -115,6 +122,7 @@ def _as_json(look: _Look) -> dict[str, Any]:
         "batch_sql": made.first_batch,
         "explain": first.explained,
         "tree": [dataclasses.asdict(branch) for each in look.details for branch in each.outline],
+        "possible_links": [link for each in look.details for link in each.possible_links],
         "steps": steps if len(steps) > 1 else [],
         "warnings": look.warnings,
     }
@@ -139,6 +147,9 @@ def _sections(look: _Look, *, in_full: bool, qualified: bool) -> Iterator[str]:
     for number, details in enumerate(look.details, 1):
         yield output.facts([("Step", len(look.plans) > 1 and number), *_summary(details)])
         yield _tree(details.outline)
+        if links := details.possible_links:
+            hint = "These columns look like links, but have no foreign key. --follow would delete their rows too:"
+            yield output.facts([("Links", "\n".join([hint, *links]))])
         if in_full or (len(look.plans) == 1 and not details.plan.compiled.is_cascade):
             yield output.facts(
                 (label, value if in_full else _shortened(value)) for label, value in _workings(details)

@@ -29,7 +29,7 @@ _LINES_AT_ONCE = 200
 @operation_argument
 @click.option("--force", is_flag=True, help="Also overwrite values that have been edited since.")
 @click.option("--discard", is_flag=True, help="Undo nothing, and delete the saved rows.")
-@declared({"unordered": options.WHAT["unordered"]})
+@declared({name: options.WHAT[name] for name in ("allow", "unordered")})
 @pacing_options
 @json_flag
 @connecting

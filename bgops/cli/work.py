@@ -112,4 +112,9 @@ def _read(file: str) -> str:
         raise InvalidOption(f"cannot read {source}: {error.strerror}") from None
     if len(data) > _LARGEST_FILE:
         raise InvalidStatement(f"{source} is over 1 MB; load its long list into a table and join to that")
-    return decode(data, source)
+    text = decode(data, source)
+    if "\r" in text:
+        from bgops.statement import scripts
+
+        scripts.require_no_bare_return(text, source)
+    return text

@@ -108,3 +108,8 @@ def ask(session: Session, text: str, seconds: float) -> Row | None:
 def estimated_rows(session: Session, select: str) -> int:
     (plan,) = session.run(f"EXPLAIN (FORMAT JSON) {select}").rows[0].values()
     return int(plan[0]["Plan"]["Plan Rows"])
+
+
+def roots_of(session: Session, tables: Iterable[int]) -> dict[int, int]:
+    """For each table, the one that it is a partition of, or else itself."""
+    return {row["oid"]: row["root"] for row in session.rows("catalog.lineage", tables=sorted(tables))}

@@ -6,6 +6,9 @@ from enum import Enum, auto
 
 from bgops.errors import DatabaseError, Denied, InvalidStatement
 
+# The SQLSTATE of a guard that is met only once an operation runs.
+REFUSED = "BG002"
+
 
 class ErrorKind(Enum):
     BAD_ROW = auto()

@@ -1,7 +1,9 @@
 """`update` and `delete`: the SQL of a QuerySet, queued instead of run."""
 
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from decimal import Decimal
 from typing import Any, Unpack
 
 import psycopg
@@ -14,6 +16,8 @@ from bgops.api.enqueue import EnqueueOptions, enqueue
 from bgops.django import relations
 from bgops.errors import InvalidOption, InvalidStatement
 from bgops.store.reports import Operation
+
+_NUMBER_TYPES: dict[type, str] = {Decimal: "numeric", float: "float8"}
 
 
 def update(queryset: QuerySet, values: Mapping[str, Any], **options: Unpack[EnqueueOptions]) -> Operation:
@@ -100,7 +104,20 @@ def _text(query: Any, connection: Any) -> str | None:
         text, values = query.get_compiler(connection=connection).as_sql()
     except EmptyResultSet:
         return None
+    if connection.features.uses_server_side_binding:
+        text = _with_number_types(text, values)
     return str(connection.ops.compose_sql(text, values))
+
+
+def _with_number_types(text: str, values: Sequence[object]) -> str:
+    """A bound number has its own type, while `Decimal(100)` in the text would be an integer."""
+    remaining = iter(values)
+
+    def typed(found: re.Match[str]) -> str:
+        name = _NUMBER_TYPES.get(type(next(remaining))) if found[0] == "%s" else None
+        return f"CAST(%s AS {name})" if name else found[0]
+
+    return re.sub("%[%s]", typed, text)
 
 
 @contextmanager

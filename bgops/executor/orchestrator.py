@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from bgops.db.errors import ErrorKind, classify, with_hint
+from bgops.db.errors import REFUSED, ErrorKind, classify, with_hint
 from bgops.db.session import FAST_BOOKKEEPING, Connection
 from bgops.errors import DatabaseError
 from bgops.executor import statuses
@@ -196,6 +196,8 @@ class Orchestrator:
                 return Hold(WaitKind.DEADLINE, "preparing its step takes too long", seconds=5.0)
             case ErrorKind.DENIED:
                 return Hold(WaitKind.RIGHTS, str(error), seconds=2 * RECHECK)
+        if error.sqlstate == REFUSED:
+            return Failure(str(error), f"a guard has refused it; bgops show {self._record.id} says why")
         # Any class of error can quote a row, because a trigger chooses its own SQLSTATE.
         logged = f"SQLSTATE {error.sqlstate}; bgops show {self._record.id} has the error"
         return Failure(f"{with_hint(error)} (SQLSTATE {error.sqlstate})", logged)

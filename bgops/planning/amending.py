@@ -73,6 +73,8 @@ def amend(
             ordered=not options.unordered,
             after_ids=after,
         )
+    if request:
+        steps.outdate(session, record, {})
     return [*warnings, *tune(session, operation, options.pacing, database)]
 
 

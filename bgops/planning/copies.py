@@ -8,13 +8,15 @@ from bgops.analysis.compiled import Compiled
 from bgops.db.catalog import estimated_rows
 from bgops.errors import InvalidStatement
 from bgops.planning import methods
-from bgops.staging.inserts import compile_insert
-from bgops.statement import copies, ordering, shape
+from bgops.staging.inserts import compile_insert, compile_ordered_copy, self_references
+from bgops.statement import copies, ordering, shape, tree
 from bgops.statement.locate import find_named
 
 # With no ORDER BY, SQL leaves open which duplicate is kept and which row gets which serial number. Up to this many
 # rows are staged all the same, as that costs little and gives what the plain statement would have.
 _CHEAP_TO_STAGE = 100_000
+# Ordering rows that refer to each other takes memory in the server, and fails beyond ten million.
+_MOST_PUT_IN_ORDER = 5_000_000
 
 
 def compile_copy(analysis: Analysis) -> Compiled:
@@ -27,8 +29,20 @@ def compile_copy(analysis: Analysis) -> Compiled:
             raise InvalidStatement("--method snapshot cannot run a MERGE; leave the option out")
         return compile_insert(analysis, methods.GIVEN)
     may_stage = is_insert and method == "auto"
-    if may_stage and not analysis.options.key and (decided := _decided_by_order(analysis)):
-        return compile_insert(analysis, f"the order of its rows decides {decided}")
+    if may_stage and (links := self_references(analysis)) and _estimated_rows(analysis) <= _MOST_PUT_IN_ORDER:
+        return compile_insert(
+            analysis, f"its rows can refer to each other through {links[0]['name']}, so parents go first"
+        )
+    if is_insert and method != "range" and not analysis.options.key:
+        decided = _decided_by_order(analysis)
+        reason = f"the order of its rows decides {decided}"
+        is_sorted_list = method == "list" and root.selectStmt.sortClause
+        if (decided or is_sorted_list) and (
+            ordered := _ordered_copy(analysis, reason if may_stage else methods.GIVEN)
+        ):
+            return ordered
+        if decided and may_stage:
+            return compile_insert(analysis, reason)
     refusal = InvalidStatement("its rows do not come from a table in its FROM")
     for attempt in _with_ranges(analysis):
         try:
@@ -47,7 +61,8 @@ def compile_copy(analysis: Analysis) -> Compiled:
         else:
             return compiled
     if may_stage:
-        return compile_insert(analysis, f"it cannot be run range by range ({str(refusal).partition(';')[0]})")
+        reason = f"it cannot be run range by range ({str(refusal).partition(';')[0]})"
+        return _ordered_copy(analysis, reason) or compile_insert(analysis, reason)
     if is_insert:
         raise InvalidStatement(
             f"--method {method} cannot run this INSERT: {refusal}. Without --method it can run"
@@ -56,6 +71,16 @@ def compile_copy(analysis: Analysis) -> Compiled:
         f"this MERGE cannot be shown to be safe in batches: {str(refusal).partition(';')[0]}; make its source a table "
         "whose unique key is what it joins on, or split it into an UPDATE and an INSERT ... SELECT"
     )
+
+
+def _ordered_copy(analysis: Analysis, reason: str) -> Compiled | None:
+    attempt = next(_with_ranges(analysis), None)
+    return compile_ordered_copy(attempt, reason) if attempt else None
+
+
+def _estimated_rows(analysis: Analysis) -> int:
+    insert = copies.cut(analysis.facts)
+    return estimated_rows(analysis.session, f"{insert.prefix} SELECT FROM ({insert.select}) AS q")
 
 
 def _with_ranges(analysis: Analysis) -> Iterator[Analysis]:
@@ -79,9 +104,6 @@ def _with_ranges(analysis: Analysis) -> Iterator[Analysis]:
 def _decided_by_order(analysis: Analysis) -> str | None:
     facts = analysis.facts
     decided = ordering.decided_by_order(analysis.session, facts, facts.shape.root)
-    conflict = facts.shape.root.onConflictClause
-    if not decided or (conflict and conflict.action == "ONCONFLICT_UPDATE"):
+    if not decided or tree.upserts(facts.shape.root) or len(facts.shape.writes) > 1:
         return None
-    insert = copies.cut(facts)
-    rows = estimated_rows(analysis.session, f"{insert.prefix} SELECT FROM ({insert.select}) AS q")
-    return decided if rows <= _CHEAP_TO_STAGE and len(facts.shape.writes) == 1 else None
+    return decided if _estimated_rows(analysis) <= _CHEAP_TO_STAGE else None

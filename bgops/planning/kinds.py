@@ -15,6 +15,7 @@ from bgops.staging.statement import StagedStatement
 from bgops.steps.protocol import Fixed, Step
 from bgops.store.operations import Record
 from bgops.stored import from_fields, to_fields
+from bgops.undo import trial
 from bgops.undo.step import UndoStep
 
 if TYPE_CHECKING:
@@ -34,8 +35,11 @@ KINDS: dict[type[Step], str | None] = {
 
 def load(record: Record) -> Step:
     (cls,) = (each for each in KINDS if each.kind == record.kind)
-    step = from_fields(cls, {**record.definition, "text": record.statement})
-    step.record = record
+    return attached(from_fields(cls, {**record.definition, "text": record.statement}), record)
+
+
+def attached(step: Step, record: Record) -> Step:
+    step.record, step.try_undo = record, trial.try_undo
     return step
 
 
@@ -73,6 +77,8 @@ def store(
         settings=settings or {},
         later_rows=later_rows,
     )
+    if is_compiled and step.uses_time:
+        session.rows("steps.fix_filter_time", id=operation)
 
 
 def compile_again(session: Session, step: Step, options: Options, fixed: Fixed | None) -> "Compiled":

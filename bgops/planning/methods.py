@@ -12,8 +12,8 @@ from bgops.errors import InvalidStatement
 from bgops.planning import list_reasons
 from bgops.ranges import compiling as ranges
 from bgops.ranges.compiling import Ranged
-from bgops.staging import lists, snapshots
-from bgops.statement import ordering, rewriting, self_reads, tree
+from bgops.staging import lists, moving_rows, snapshots
+from bgops.statement import ordering, rewriting, tree
 
 GIVEN = "it was given with --method"
 
@@ -26,7 +26,7 @@ def compile_marked(analysis: Analysis) -> Compiled:
     guards.require_filter(facts, options)
     if analysis.fixed and analysis.fixed.method == "snapshot" and analysis.fixed.stages_again:
         # It was moved to a snapshot for its cost, and its last round still runs the statement as written.
-        guards.require_no_self_read(self_reads.find(analysis.session, facts), options)
+        guards.require_no_self_read(analysis.once.causes, options)
         return snapshots.compile_snapshot(
             analysis, GIVEN, moved_from=keys.key_walker(analysis, keys.choose_key(analysis))
         )
@@ -37,8 +37,8 @@ def compile_marked(analysis: Analysis) -> Compiled:
         options.method == "auto" and not facts.shape.has_placeholder and "self-read" not in options.allow
     )
     may_snapshot = is_free and snapshots.can_split(analysis)
-    if may_snapshot and (cause := next(self_reads.find(analysis.session, facts), None)):
-        return snapshots.compile_snapshot(analysis, f"{cause}, so batches would see each other's writes")
+    if may_snapshot and analysis.once.causes:
+        return snapshots.compile_snapshot(analysis, analysis.once.causes[0])
     return compile_row_by_row(analysis, may_move=may_snapshot and facts.shape.scope.tag == "UpdateStmt")
 
 
@@ -46,9 +46,9 @@ def compile_row_by_row(analysis: Analysis, *, may_move: bool = False) -> Compile
     """Runs the statement as written on some rows at a time."""
     session, facts, options = analysis.session, analysis.facts, analysis.options
     analysis.flow.check()
-    guards.require_no_self_read(
-        self_reads.find(session, facts), options, can_snapshot=snapshots.can_split(analysis)
-    )
+    guards.require_no_self_read(analysis.once.causes, options, can_snapshot=snapshots.can_split(analysis))
+    if _may_list(analysis) and (lasting := moving_rows.lasting_key(analysis)):
+        return moving_rows.compile_list(analysis, lasting)
     try:
         key = keys.choose_key(analysis)
     except InvalidStatement as error:
@@ -56,6 +56,17 @@ def compile_row_by_row(analysis: Analysis, *, may_move: bool = False) -> Compile
             raise
         return _without_walkable_key(analysis, error)
     ordering.require_order_is_kept(session, facts, analysis.flow, key)
+    if changed := _set_by_triggers(analysis, key):
+        identifying = keys.identifying_key(analysis)
+        if options.method == "range" or not identifying or not _may_list(analysis):
+            raise InvalidStatement(
+                f"a trigger may change {changed}, which is part of the key that it walks, so rows could be processed "
+                "twice; leave out --method, or use --key to name an indexed column that no trigger changes"
+            )
+        walker = keys.key_walker(analysis, key)
+        return lists.compile_list(
+            analysis, identifying, walker, f"a trigger may change {changed}, which is in the key"
+        )
     if options.method == "auto" and (listed := _for_long_list(analysis, key)):
         return listed
     ranged = ranges.compile_range(analysis, key)
@@ -81,6 +92,13 @@ def compile_row_by_row(analysis: Analysis, *, may_move: bool = False) -> Compile
     return replace(
         ranged.compiled, warnings=[warning, *ranged.compiled.warnings], reason=reason, is_linear=False
     )
+
+
+def _set_by_triggers(analysis: Analysis, key: Index) -> str | None:
+    """A column of the key by which an updated row may move ahead of the cursor."""
+    if analysis.fixed or not analysis.changed_columns:
+        return None
+    return next(filter(analysis.triggers_may_set, key.names), None)
 
 
 def _may_list(analysis: Analysis) -> bool:

@@ -56,14 +56,16 @@ def _statements(request: Request | Script) -> Iterator[Part]:
     if isinstance(request, Script):
         for name, text in request.texts.items():
             try:
-                found = scripts.split(text)
+                found = scripts.split(scripts.up_half(text))
             except InvalidStatement as error:
                 raise InvalidStatement(f"{name}: {error}") from None
             if not found:
                 raise InvalidStatement(f"{name} has no statement; leave it out")
             yield from _in_script(found, f" of {name}")
-    elif isinstance(request, Statement) and len(found := scripts.split(request.text)) > 1:
-        yield from _in_script(found, "")
+    elif isinstance(request, Statement):
+        text = scripts.up_half(request.text)
+        found = scripts.split(text)
+        yield from _in_script(found, "") if len(found) > 1 else [Part(replace(request, text=text))]
     else:
         yield Part(request)
 

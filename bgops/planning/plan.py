@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 
 from bgops.analysis.compiled import Compiled
 from bgops.batches.step import BatchedStep
@@ -12,14 +13,14 @@ from bgops.db.catalog import Table, estimated_rows
 from bgops.db.errors import as_refusal
 from bgops.db.quoting import identifier
 from bgops.db.session import Session
-from bgops.errors import InvalidOption
+from bgops.errors import InvalidOption, InvalidStatement
 from bgops.options import Options, Pacing
 from bgops.pacing import pacer
 from bgops.pacing.protocol import Review
 from bgops.planning import schemas
 from bgops.planning.parts import Part
-from bgops.planning.requests import Subject
-from bgops.statement import warnings
+from bgops.planning.requests import Statement, Subject
+from bgops.statement import moves, warnings
 
 # The size of the batch that is shown and explained, unless --batch-size gives one.
 TYPICAL_BATCH = 5000
@@ -35,6 +36,7 @@ class Plan:
     pacing: Pacing
     first_batch: list[str]
     warnings: list[str]
+    part: Part
 
     @property
     def step(self) -> BatchedStep:
@@ -75,13 +77,21 @@ def make_all(
     shows_rows: bool = False,
 ) -> list[Plan]:
     """A plan for each part. `whole` is what `parts.subject` gave, if it was asked."""
-    plans, pacing = [], pacer.effective({}, database.defaults, options.pacing)
+    is_located = len(parts) == 1 and parts[0].schema is None
+
+    def plan_of(part: Part) -> Plan:
+        return make(
+            session, part, shared, options, database, whole if is_located else None, shows_rows=shows_rows
+        )
+
+    plans: list[Plan] = []
     for part in parts:
-        with part.entered(session, shared):
-            is_located = whole and len(parts) == 1 and part.schema is None
-            subject = whole if whole and is_located else part.request.locate(session, options, part.schema)
-            compiled = subject.compile(shows_rows)
-            plans.append(_make(session, subject, compiled, part, part.settings(shared), pacing, database))
+        plans.append(plan_of(part))
+        if len(plans) > 1 and (move := _as_move(plans[-2], plans[-1])):
+            # Such a statement is refused if its rows depend on each other, and the next check then says what to do.
+            with suppress(InvalidStatement):
+                plans[-2:] = [plan_of(replace(part, request=Statement(move, is_in_script=True)))]
+        _require_no_late_writes(plans, options)
     if options.schemas:
         _require_schemas_alike(session, plans, options.schemas)
     if options.cascade and not any(plan.compiled.deletes for plan in plans):
@@ -106,6 +116,24 @@ def warnings_of(plans: Sequence[Plan]) -> list[str]:
             "leaves the earlier ones done",
         )
     return list(dict.fromkeys(found))
+
+
+def make(
+    session: Session,
+    part: Part,
+    shared: Mapping[str, str],
+    options: Options,
+    database: Database,
+    subject: Subject | None = None,
+    *,
+    shows_rows: bool,
+) -> Plan:
+    with part.entered(session, shared):
+        subject = subject or part.request.locate(session, options, part.schema)
+        pacing = pacer.effective({}, database.defaults, options.pacing)
+        return _make(
+            session, subject, subject.compile(shows_rows), part, part.settings(shared), pacing, database
+        )
 
 
 def _make(
@@ -133,7 +161,32 @@ def _make(
             ]
         if size < (pacing.batch_size or 0):
             first_batch = compiled.first_batch(min(pacing.batch_size or 0, _LARGEST_SHOWN))
-    return Plan(table, compiled, settings, part.schema, pacing, first_batch, found)
+    return Plan(table, compiled, settings, part.schema, pacing, first_batch, found, part)
+
+
+def _as_move(copy: Plan, delete: Plan) -> str | None:
+    is_possible = copy.schema == delete.schema and copy.compiled.copies_from and delete.compiled.deletes
+    return (
+        moves.as_one(copy.step.text, delete.step.text)
+        if is_possible and not delete.compiled.is_cascade
+        else None
+    )
+
+
+def _require_no_late_writes(plans: Sequence[Plan], options: Options) -> None:
+    """The last step must not delete what an earlier one has copied, unless it goes by the copy."""
+    *earlier, last = plans
+    if "late-writes" in options.allow or not last.compiled.deletes:
+        return
+    for copy in (plan.compiled for plan in earlier if plan.schema == last.schema):
+        if set(copy.copies_from) & set(last.compiled.writes) and set(copy.writes).isdisjoint(
+            last.compiled.reads_tables
+        ):
+            raise InvalidStatement(
+                f"{last.part.place} deletes from a table that an earlier one copies, so a row that the application "
+                "writes in between would be lost; move the rows in one statement, as in WITH moved AS (DELETE ... "
+                "RETURNING *) INSERT ... SELECT * FROM moved, or give --allow late-writes if nothing writes to them"
+            )
 
 
 def _require_schemas_alike(session: Session, plans: Sequence[Plan], pattern: str) -> None:

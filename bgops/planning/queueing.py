@@ -5,14 +5,17 @@ from dataclasses import dataclass
 
 from bgops.config import Database
 from bgops.db.session import Connection, Session
+from bgops.executor import statuses
 from bgops.options import Options
-from bgops.planning import parts, repeats, storing
+from bgops.planning import corrections, parts, repeats, storing
 from bgops.planning import plan as planning
 from bgops.planning.amending import amend
 from bgops.planning.plan import Plan
 from bgops.planning.requests import Request, Script
+from bgops.planning.tuning import tune
 from bgops.schema.version import require_schema
 from bgops.store import identities
+from bgops.text import some
 
 
 @dataclass(frozen=True)
@@ -64,6 +67,17 @@ def _enqueue(
     if remember and isinstance(session, Connection):
         identities.lock_work(session, subject.table.oid)
     claimed = identities.find(session, identity.key) if remember else None
+    is_other_work = claimed is None or claimed.fingerprint != identity.fingerprint
+    plans = None
+    if remember and is_other_work and len(found) > 1 and not identities.with_same_work(session, identity):
+        plans = make_plans(options)
+        if corrected := corrections.continued(session, plans, identity, options):
+            statuses.steer(session, corrected, "retry")
+            return Queued(
+                corrected,
+                False,
+                [*planning.warnings_of(plans), *tune(session, corrected, options.pacing, database)],
+            )
     verdict = repeats.judge(session, identity, claimed, subject, options) if remember else repeats.Verdict()
     if earlier := verdict.repeats:
         left_out = parts.left_out(session, found, earlier.id)
@@ -74,8 +88,31 @@ def _enqueue(
         return Queued(
             earlier.id, False, [*left_out, *amend(session, earlier.id, options, database, make_plans)]
         )
-    plans = make_plans(options)
+    plans = plans or make_plans(options)
+    copies = _other_copies(session, plans) if remember and not options.keep_undo else []
     operation = storing.insert(session, plans, settings, options, database)
     if remember and not identities.claim(session, identity, operation, claimed):
         raise _LostRace
-    return Queued(operation, True, [*verdict.warnings, *planning.warnings_of(plans)])
+    return Queued(operation, True, [*verdict.warnings, *planning.warnings_of(plans), *copies])
+
+
+def _other_copies(session: Session, plans: Sequence[Plan]) -> list[str]:
+    """An erasure does not reach the rows that other operations have saved."""
+    found = [
+        row
+        for plan in plans
+        if plan.compiled.deletes or plan.compiled.erases
+        for row in session.rows(
+            "undo.other_copies",
+            tables=list(plan.step.tables.values()),
+            columns=None if plan.compiled.deletes else plan.compiled.erases,
+        )
+    ]
+    tables = {
+        row["id"]: some(sorted({each["label"] for each in found if each["id"] == row["id"]})) for row in found
+    }
+    return [
+        f"operation {operation} has saved rows of {labels}, which this does not reach; if it is an erasure, also run: "
+        f"bgops undo {operation} --discard"
+        for operation, labels in tables.items()
+    ]

@@ -99,8 +99,10 @@ def _named(step: Step) -> Iterator[tuple[int, Mention]]:
 
 def _sign(session: Session, step: Step) -> bool:
     """Returns False if the step must be compiled first."""
-    if step.record.compilation and (
-        signature := step.dependencies.sign(session, step.record.settings["search_path"])
+    if (
+        step.record.compilation
+        and not step.is_outdated
+        and (signature := step.dependencies.sign(session, step.record.settings["search_path"]))
     ):
         step.signature = signature
         return True
@@ -110,9 +112,11 @@ def _sign(session: Session, step: Step) -> bool:
 def _compile(session: Session, step: Step) -> _Recompiled:
     record, before = step.record, step.fixed
     changes = step.dependencies.changes(session)
-    has_committed = record.step == operations.load(session, record.id).step and jobs.step_has_committed(
-        session, record
-    )
+    if step.is_outdated:
+        changes += [
+            f"a trigger or function writes {name}" for name in record.request.get("trigger_writes", ())
+        ]
+    has_committed = record.step == operations.load(session, record.id).step and _has_committed(session, step)
     _require_same_tables(session, step)
     options = Options.from_stored(record.request, record.name, record.options)
     try:
@@ -140,8 +144,14 @@ def _compile(session: Session, step: Step) -> _Recompiled:
     if has_committed and difference and not (after.is_repeatable and before.method != "snapshot"):
         raise _cannot_go_on(record, _because(changes, difference))
     has_same_range = before.table == after.table and before.has_range_key(after) and not altered_key
-    return _Recompiled(
-        compiled, changes, has_committed, bool(difference or altered_key or altered), has_same_range
+    restarts = bool(difference or altered_key or altered) or (step.is_outdated and not has_committed)
+    return _Recompiled(compiled, changes, has_committed, restarts, has_same_range)
+
+
+def _has_committed(session: Session, step: Step) -> bool:
+    """Triggers show what they do only once a row matches, which can be many batches from the start."""
+    return jobs.step_has_committed(
+        session, step.record, counts_idle=not (step.is_outdated and step.requires is None)
     )
 
 
@@ -194,7 +204,7 @@ def _store(session: Session, earlier: Step, again: _Recompiled, slot: Slot) -> S
     # Another slot may have compiled it meanwhile, or committed the first batch.
     if (
         record.compilation != earlier.record.compilation
-        or jobs.step_has_committed(session, record) != again.had_committed
+        or _has_committed(session, earlier) != again.had_committed
     ):
         raise SchemaChanged
     if again.restarts:
@@ -212,8 +222,7 @@ def _store(session: Session, earlier: Step, again: _Recompiled, slot: Slot) -> S
         family=compiled.family,
         is_compiled=True,
     )
-    steps.amend(session, record, {}, table.oid, [*compiled.family, *compiled.writes])
+    steps.amend(session, record, {}, table.oid, compiled.writes, compiled.reads_tables)
     if again.changes:
         operations.note(session, record.id, "compiled again", some(again.changes), routine=True)
-    step.record = operations.load(session, record.id)
-    return step
+    return kinds.attached(step, operations.load(session, record.id))

@@ -9,7 +9,8 @@ from bgops.analysis.dependencies import Recorder
 from bgops.cascade import compiling
 from bgops.db.session import Session
 from bgops.options import Options
-from bgops.planning import copies, deletes, methods, schemas
+from bgops.planning import copies, deletes, methods, row_order, schemas, upserts
+from bgops.statement import names, times
 from bgops.statement.locate import Located, locate
 from bgops.steps.protocol import Fixed, Step
 
@@ -24,6 +25,7 @@ def compile_statement(
     shows_rows: bool = False,
     fixed: Fixed | None = None,
 ) -> Compiled:
+    located, time_use = times.pinned(session, located)
     recorder = Recorder(session)
     recorder.find_all(located.shape)
     analysis = Analysis.of(session, located.text, located.shape, located.walked, options)
@@ -36,7 +38,27 @@ def compile_statement(
     compiled = compiling.compile_cascade(analysis, recorder) if options.cascade and is_delete else None
     compiled = compiled or _without_cascade(analysis)
     compiled.step.dependencies = recorder.dependencies(facts)
-    return replace(compiled, deletes=is_delete)
+    compiled.step.uses_time = time_use != times.TimeUse()
+    compiled.step.obstacles = upserts.duplicate_checks(analysis)
+    inserts = [write.selectStmt for write in facts.shape.writes if write.selectStmt]
+    copied = {
+        oid for select in inserts for item in names.from_items(select) for oid in facts.reach.get(item, ())
+    }
+    return replace(
+        compiled,
+        time_use=time_use,
+        deletes=is_delete,
+        copies_from=sorted(copied - analysis.written),
+        erases=_erased_columns(analysis),
+    )
+
+
+def _erased_columns(analysis: Analysis) -> list[str]:
+    facts = analysis.facts
+    assignments = facts.shape.scope.items("targetList") if facts.shape.scope.tag == "UpdateStmt" else []
+    return [
+        each.name for each in assignments if each.name not in names.columns_read(facts, each, facts.walked)
+    ]
 
 
 def again(session: Session, step: Step, options: Options, fixed: Fixed | None) -> Compiled:
@@ -56,4 +78,4 @@ def _without_cascade(analysis: Analysis) -> Compiled:
         return copies.compile_copy(analysis)
     if found.scope.tag == "DeleteStmt" and found.scope.relation is analysis.facts.walked:
         return deletes.compile_delete(analysis)
-    return methods.compile_marked(analysis)
+    return row_order.for_shifts(analysis, methods.compile_marked(analysis))

@@ -24,12 +24,13 @@ def insert(
         table_name=first.table.label,
         relation=first.table.oid,
         family=first.compiled.family,
-        writes=_other_tables(plans),
+        writes=_written(plans),
+        reads=_read(plans),
         handler=first.step.requires,
         settings=shared,
         step_count=len(plans),
         later_rows=sum(plan.rows for plan in plans[1:]),
-        request=options.to_stored(),
+        request=options.to_stored() | ({"has_one_time": True} if _filters_by_written_time(plans) else {}),
         options=options.pacing,
         defaults=database.defaults,
         ordered=not options.unordered,
@@ -50,15 +51,43 @@ def replace(session: Session, record: Record, plans: Sequence[Plan], options: Op
     added = {
         name: value for name, value in options.to_stored().items() if name in ("cascade", "follow", "method")
     }
-    steps.amend(session, record, added, plans[record.step - 1].table.oid, _other_tables(plans))
+    steps.amend(session, record, added, plans[record.step - 1].table.oid, _written(plans), _read(plans))
     _store_steps(session, record.id, plans, places, compiled=record.step - 1)
     if record.step - 1 in places:
         steps.restart(session, record, keeps_range=False)
 
 
-def _other_tables(plans: Sequence[Plan]) -> list[int]:
-    every = {table for plan in plans for table in (*plan.compiled.family, *plan.compiled.writes)}
-    return sorted(every - set(plans[0].compiled.family))
+def correct(session: Session, record: Record, plans: Sequence[Plan], same: int, options: Options) -> None:
+    """Replaces all but the first `same` steps. None of those that go has changed a row."""
+    where = {"first": same + 1, **record.where}
+    session.rows(
+        "steps.cut", count=len(plans), later_rows=sum(plan.rows for plan in plans[same + 1 :]), **where
+    )
+    _store_steps(session, record.id, plans, range(same, len(plans)), compiled=None)
+    session.rows("steps.note_changed_before", **where)
+    request = options.to_stored() | ({"has_one_time": True} if _filters_by_written_time(plans) else {})
+    steps.amend(
+        session, record, request, record.relation if record.step <= same else 0, _written(plans), _read(plans)
+    )
+    operations.note(session, record.id, "corrected", f"from step {same + 1}")
+
+
+def _written(plans: Sequence[Plan]) -> list[int]:
+    return sorted({table for plan in plans for table in plan.compiled.writes})
+
+
+def _read(plans: Sequence[Plan]) -> list[int]:
+    return sorted({table for plan in plans for table in plan.compiled.reads_tables} - set(_written(plans)))
+
+
+def _filters_by_written_time(plans: Sequence[Plan]) -> bool:
+    """After `SET at = now()`, a later step's `WHERE at <= now()` must match. The two then have the same time."""
+    stamped = set[int]()
+    for compiled in (plan.compiled for plan in plans):
+        if compiled.time_use.in_filter and stamped.intersection(compiled.reads_tables):
+            return True
+        stamped.update(compiled.writes if compiled.time_use.in_assignment else ())
+    return False
 
 
 def _store_steps(

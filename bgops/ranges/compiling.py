@@ -74,7 +74,7 @@ def compile_range(analysis: Analysis, key: Index) -> Ranged:
     shown = replace(step, batch=Write(shape.template(text)))
     compiled = analysis.compiled(
         step,
-        warnings=[*analysis.warnings, *warnings.about_reading(facts, analysis.flow, key)],
+        warnings=[*analysis.warnings, *warnings.about_reading(facts, key)],
         unindexed=unindexed_joins(analysis) if reads.total() > _TINY else {},
         **for_plan(analysis, shown, span, rows),
     )

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from bgops.analysis import guards, keys
+from bgops.analysis import guards, keys, once
 from bgops.analysis.analysis import Analysis
 from bgops.analysis.compiled import Compiled
 from bgops.analysis.dependencies import Recorder
@@ -46,7 +46,9 @@ def compile_table_walk(
     analysis = replace(Analysis.of_reader(session, found, options), fixed=fixed)
     facts = analysis.facts
     recorder.watch_reach(facts, ())
-    guards.require_no_self_read(self_reads.mentions(facts, found.scope), options)
+    guards.require_no_self_read(
+        [f"{cause}, {once.SEES_WRITES}" for cause in self_reads.mentions(facts, found.scope)], options
+    )
     guards.require_local(session, analysis.family, options)
     key = keys.choose_key(analysis, whole_only=True)
     step = make_step(keys.key_walker(analysis, key), condition, None if where is None else analysis.matching)
@@ -55,7 +57,7 @@ def compile_table_walk(
     cautions = [*warnings.surprises(session, facts, table.label, analysis.family, "ANY")]
     return analysis.compiled(
         step,
-        warnings=[*cautions, *warnings.about_reading(facts, analysis.flow, key)],
+        warnings=[*cautions, *warnings.about_reading(facts, key)],
         unindexed=compiling.unindexed_joins(analysis),
         **compiling.for_plan(analysis, step, *compiling.extent(analysis, step.walker)),
     )

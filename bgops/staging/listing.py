@@ -21,7 +21,7 @@ from bgops.statement.source import Clauses
 from bgops.steps.key_walk import KeyWalker
 
 # A sequential or bitmap scan gives rows in the order in which they are stored, with no need to sort them.
-_HEAP_ORDER = {
+HEAP_ORDER = {
     "enable_indexscan": "off",
     "enable_indexonlyscan": "off",
     "max_parallel_workers_per_gather": "0",
@@ -135,17 +135,18 @@ def staged_rows(analysis: Analysis, query: str, staged: Sequence[StagedColumn], 
 
 
 def batch_rows(rows: StagedRows) -> str:
-    """A FROM item for a batch's staged rows, and the WHERE that joins them to the table.
+    """A FROM item for a batch's staged rows, and the WHERE that joins them to the table."""
+    return f"{staged_item(rows)} WHERE {rows.match} AND {MARKER}"
 
-    Each array is in a subquery, so the planner expects ten rows and looks each one up by index.
-    """
+
+def staged_item(rows: StagedRows) -> str:
+    """Each array is in a subquery, so the planner expects ten rows and looks each one up by index."""
     values = ", ".join(f"{column.read(column.name)} AS {column.name}" for column in rows.staged)
     arrays = ", ".join(f"(SELECT {store.loaded(place)})" for place in range(len(rows.staged)))
     names = ", ".join(column.name for column in rows.staged)
     return (
         f"(SELECT {values}, bgops_place + {LOW} - 1 AS bgops_number "
-        f"FROM unnest({arrays}) WITH ORDINALITY AS bgops_texts ({names}, bgops_place)) AS bgops_staged "
-        f"WHERE {rows.match} AND {MARKER}"
+        f"FROM unnest({arrays}) WITH ORDINALITY AS bgops_texts ({names}, bgops_place)) AS bgops_staged"
     )
 
 
@@ -198,7 +199,7 @@ def target_rows(
         named_by=list(range(len(key.columns) if key else 1)),
         match=match,
         is_keyless=key is None,
-        planner_settings=_HEAP_ORDER if is_scan else {},
+        planner_settings=HEAP_ORDER if is_scan else {},
         range_key=bounds_of,
     )
 

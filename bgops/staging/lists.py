@@ -3,10 +3,11 @@
 from bgops.analysis.analysis import Analysis
 from bgops.analysis.compiled import Compiled
 from bgops.db.catalog import Index
+from bgops.db.template import Template
 from bgops.ranges.compiling import other_indexed_columns
 from bgops.staging import listing
 from bgops.staging.rows import StagedRows
-from bgops.staging.statement import StagedStatement, probe
+from bgops.staging.statement import NO_KEY, StagedStatement, probe
 from bgops.statement import names, rewriting, shape, tree, warnings
 from bgops.steps.key_walk import KeyWalker
 
@@ -14,8 +15,18 @@ from bgops.steps.key_walk import KeyWalker
 _KEYLESS_ROUNDS = 10
 
 
-def compile_list(analysis: Analysis, key: Index | None, ranged: KeyWalker | None, reason: str) -> Compiled:
-    """`ranged` is the walk that `range` would have had, if it could run."""
+def compile_list(
+    analysis: Analysis,
+    key: Index | None,
+    ranged: KeyWalker | None,
+    reason: str,
+    *,
+    partial_match: str | None = None,
+) -> Compiled:
+    """`ranged` is the walk that `range` would have had, if it could run.
+
+    With `partial_match`, several rows can have a value of the key, and that condition helps to find them.
+    """
     facts = analysis.facts
     is_target = facts.shape.scope.relation is facts.walked
     terms = [
@@ -28,14 +39,23 @@ def compile_list(analysis: Analysis, key: Index | None, ranged: KeyWalker | None
     if terms and not (key and rewriting.drop_key_lists(facts, key.names)):
         identifying = [(each.expression, each.column.name) for each in listing.identity(analysis, key)[0]]
         rows.unfiltered_listing = shape.template(listing.of_target(analysis, identifying, [])[0])
+    if partial_match:
+        rows.match += f" AND {partial_match}"
+        rows.listing, rows.unfiltered_listing = (
+            _distinct(rows.listing),
+            rows.unfiltered_listing and _distinct(rows.unfiltered_listing),
+        )
+        rows.joined = shape.template(f"FROM {rows.source}, {listing.batch_rows(rows)}")
     batch, returns_count = batch_sql(analysis, rows, key, drops_key_lists=True)
+    may_list_again = key is None and _skips_what_is_done(analysis)
     step = StagedStatement(
         text=analysis.text,
         method="list",
         rows=rows,
         batch=analysis.write(batch, returns_count, probe),
         unwritten=None if key else listing.unwritten(rows),
-        rounds=1 if key else _KEYLESS_ROUNDS,
+        rounds=_KEYLESS_ROUNDS if may_list_again else 1,
+        cannot_stage_again=None if key or may_list_again else NO_KEY,
         side_effects=analysis.side_effects,
         recheck=analysis.recheck,
     )
@@ -44,10 +64,28 @@ def compile_list(analysis: Analysis, key: Index | None, ranged: KeyWalker | None
         step,
         batch,
         key,
-        warnings=[*analysis.warnings, *warnings.about_reading(facts, analysis.flow, key)],
+        warnings=[*analysis.warnings, *warnings.about_reading(facts, key)],
         reason=reason,
         reads="The matching rows are listed once, when it starts. Each batch checks its rows against the whole "
         "filter again, and reads every table as it is then.",
+    )
+
+
+def _distinct(query: Template) -> Template:
+    return Template(["SELECT DISTINCT * FROM (", *query.pieces, ") AS bgops_keys ORDER BY 1"])
+
+
+def _skips_what_is_done(analysis: Analysis) -> bool:
+    """Whether a second listing leaves out the rows that have been written, even those that were edited since."""
+    return analysis.facts.shape.scope.tag == "DeleteStmt" or _fills_nulls(analysis)
+
+
+def _fills_nulls(analysis: Analysis) -> bool:
+    facts = analysis.facts
+    return any(
+        term.nulltesttype == "IS_NULL"
+        and tree.column_of(term.arg, facts.walked) in tree.assigned(facts.shape.scope)
+        for term in facts.shape.filter
     )
 
 
@@ -77,13 +115,9 @@ def is_safe_to_repeat(analysis: Analysis) -> bool:
     read = {name for node in deciding for name in names.columns_read(facts, node, facts.walked)}
     reads_own_result = bool(read & {names.WHOLE_ROW, *analysis.changed_columns})
     is_steady = not reads_own_result and not facts.calls(write, "volatile")
-    fills_nulls = any(
-        term.nulltesttype == "IS_NULL" and tree.column_of(term.arg, facts.walked) in tree.assigned(write)
-        for term in facts.shape.filter
-    )
     # A row that was filled no longer matches. If it got NULL, it is still as it was, provided that nothing else is set.
     return (
         len(facts.shape.writes) == 1
         and write is facts.shape.root
-        and (is_steady or (fills_nulls and len(tree.assigned(write)) == 1))
+        and (is_steady or (_fills_nulls(analysis) and len(tree.assigned(write)) == 1))
     )

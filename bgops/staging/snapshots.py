@@ -1,16 +1,18 @@
 """Compiles an UPDATE or DELETE for the method `snapshot`: what it reads beyond the target row is evaluated once."""
 
-from bgops.analysis import guards, keys
+from dataclasses import dataclass
+
+from bgops.analysis import guards, keys, rechecks
 from bgops.analysis.analysis import Analysis
 from bgops.analysis.compiled import Compiled
 from bgops.db.catalog import Index
+from bgops.db.quoting import identifier
 from bgops.errors import InvalidStatement
 from bgops.ranges.compiling import other_indexed_columns
 from bgops.staging import listing, lists
 from bgops.staging.rows import StagedRows
-from bgops.staging.statement import StagedStatement, probe
+from bgops.staging.statement import NO_KEY, StagedStatement, probe
 from bgops.statement import names, self_reads, shape, snapshots, spans, tree, warnings
-from bgops.statement.facts import gather
 from bgops.statement.shape import MARKER
 from bgops.statement.snapshots import Split
 from bgops.statement.source import Clauses
@@ -55,19 +57,24 @@ def compile_snapshot(analysis: Analysis, reason: str, *, moved_from: KeyWalker |
     require_idle_returning(analysis)
     analysis = without_locking(analysis)
     facts, key = analysis.facts, keys.identifying_key(analysis)
-    split = snapshots.Splitter(facts, analysis.set_by_foreign_keys).split()
-    watched = split.depends_on | (analysis.changed_columns if moved_from else set())
+    once = analysis.once
+    if both := sorted(once.columns & tree.assigned(facts.shape.scope)):
+        guards.require_no_self_read([f"{once.hidden[0]}, and both set {both[0]}"], analysis.options)
+    unsteady = analysis.set_by_foreign_keys | (
+        once.columns - tree.assigned(facts.shape.scope) - set(key.names if key else ())
+    )
+    split = snapshots.Splitter(facts, unsteady, once.functions).split()
     # With no key, any change to a row is noticed anyway.
-    checked = sorted(watched - set(key.names)) if key else []
-    checksum = listing.checksum(analysis, checked) if checked else None
+    checksums = _checksums(analysis, key, split, is_moved=bool(moved_from)) if key else []
     values = [(text, snapshots.value_name(n)) for n, text in enumerate(split.values)]
-    values += [(checksum, "bgops_checksum")] if checksum else []
+    values += [(each.value, each.name) for each in checksums]
     rows = listing.target_rows(analysis, key, split.listing_filter, values, bounds_of=moved_from)
-    unchanged = [f"{checksum} = bgops_checksum"] if checksum else []
+    unchanged = [each.is_unchanged for each in checksums]
+    rechecked = _rechecked(analysis, unsteady)
     if facts.shape.scope.tag == "UpdateStmt":
         batch, returns_count = _update(analysis, rows, key, split, unchanged)
     else:
-        batch, returns_count = _delete(analysis, rows, key, split, unchanged)
+        batch, returns_count = _delete(analysis, rows, key, split, unchanged, rechecked)
     step = StagedStatement(
         text=analysis.text,
         method="snapshot",
@@ -75,9 +82,11 @@ def compile_snapshot(analysis: Analysis, reason: str, *, moved_from: KeyWalker |
         batch=analysis.write(batch, returns_count, probe),
         side_effects=analysis.side_effects,
         recheck=analysis.recheck,
+        cannot_stage_again=_why_not_again(analysis, key),
     )
-    if checksum:
-        step.unwritten = listing.unwritten(rows, _has_changed(analysis, split, checksum))
+    step.may_leave_changed = bool(key and step.cannot_stage_again) and facts.shape.scope.tag == "DeleteStmt"
+    if checksums:
+        step.unwritten = listing.unwritten(rows, _has_changed(analysis, split, unchanged, rechecked))
     elif key is None:
         step.unwritten = listing.unwritten(rows)
     if moved_from:
@@ -94,6 +103,53 @@ def compile_snapshot(analysis: Analysis, reason: str, *, moved_from: KeyWalker |
         "its batch runs. If it has changed in a column that was read once, it is "
         + ("evaluated again." if moved_from else "left alone and reported as a bad row."),
     )
+
+
+@dataclass(frozen=True)
+class _Checksum:
+    name: str
+    value: str
+    otherwise: str = "false"  # when a difference does not count
+
+    @property
+    def is_unchanged(self) -> str:
+        return f"({self.value} = {self.name} OR {self.otherwise})"
+
+
+def _checksums(analysis: Analysis, key: Index, split: Split, *, is_moved: bool) -> list[_Checksum]:
+    """Of the columns in which a change makes a row's staged values stale."""
+    read = split.depends_on | (analysis.changed_columns if is_moved else set())
+    # The statement's own foreign keys set these to NULL, so any other new value is the application's.
+    cleared = sorted(split.read_once & analysis.cleared_by_foreign_keys - analysis.once.columns)
+    is_cleared = " OR ".join(f"{analysis.qualifier}.{identifier(name)} IS NULL" for name in cleared)
+    wanted = [
+        ("bgops_checksum", read, "false"),
+        ("bgops_overwritten", split.overwrites - read, "false"),
+        ("bgops_cleared", set(cleared), is_cleared),
+    ]
+    return [
+        _Checksum(name, listing.checksum(analysis, sorted(columns - set(key.names))), otherwise)
+        for name, columns, otherwise in wanted
+        # Rows that are staged already cannot get another column.
+        if columns - set(key.names)
+        and (not analysis.fixed or name in ("bgops_checksum", *analysis.fixed.staged))
+    ]
+
+
+def _rechecked(analysis: Analysis, unsteady: set[str]) -> list[str]:
+    """A snapshot that the user has asked for is not to read other tables again."""
+    if analysis.facts.shape.scope.tag != "DeleteStmt" or not analysis.once.causes:
+        return []
+    return rechecks.conditions(analysis, analysis.updated_by_foreign_keys, unsteady)
+
+
+def _why_not_again(analysis: Analysis, key: Index | None) -> str | None:
+    """A changed row can be evaluated afresh only if the operation's own writes cannot have changed the answer."""
+    if key is None:
+        return NO_KEY
+    if analysis.once.hidden or self_reads.depends_on_own_writes(analysis.facts, analysis.changed_columns):
+        return "evaluating them afresh would read rows that the operation has already changed, or give other values"
+    return None
 
 
 def _read_once(analysis: Analysis) -> str:
@@ -135,7 +191,12 @@ def _update(
 
 
 def _delete(
-    analysis: Analysis, rows: StagedRows, key: Index | None, split: Split, unchanged: list[str]
+    analysis: Analysis,
+    rows: StagedRows,
+    key: Index | None,
+    split: Split,
+    unchanged: list[str],
+    rechecked: list[str],
 ) -> tuple[str, bool]:
     found = analysis.facts.shape
     source, write = found.source, found.scope
@@ -150,24 +211,27 @@ def _delete(
         )
     end = clauses.end if write is found.root else clauses.returning
     where = f"WHERE {MARKER}{_and(_own_filter(analysis, key, split))}"
-    rest = shape.of(source.edited([((clauses.sources, end), where)]))
     if write is not found.root:
-        remaining = gather(analysis.session, rest, rest.scope.relation)
-        guards.require_no_self_read(self_reads.find(analysis.session, remaining), analysis.options)
-    text, returns_count = rest.runnable()
+        rest = shape.of(source.edited([((clauses.sources, end), where)]))
+        guards.require_no_self_read(
+            analysis.rewritten(rest, rest.scope.relation).once.causes, analysis.options
+        )
+    text, returns_count = shape.of(
+        source.edited([((clauses.sources, end), where + _and(rechecked))])
+    ).runnable()
     staged = f"EXISTS (SELECT FROM {listing.batch_rows(rows)}{_and([*unchanged, *split.mixed_filter])})"
     return shape.template(text).fill(staged), returns_count
 
 
-def _has_changed(analysis: Analysis, split: Split, checksum: str) -> str:
+def _has_changed(analysis: Analysis, split: Split, unchanged: list[str], rechecked: list[str]) -> str:
     """The end of a query for rows that were passed over, although nothing in the row itself rules them out."""
     facts = analysis.facts
     is_steady = not any(facts.calls(term, "volatile") for term in facts.shape.filter)
-    changed = f"{checksum} <> bgops_checksum"
+    changed = f"NOT ({' AND '.join(unchanged)})"
     # A row can also have changed and changed back. Unless a trigger or policy may keep it, it should have been written.
     if is_steady and not analysis.side_effects and "row-security" not in analysis.options.allow:
         changed = f"({changed} OR true{_and(split.mixed_filter)})"
-    return _and([changed, *(split.own_filter if is_steady else ())])
+    return _and([changed, *(split.own_filter if is_steady else ()), *rechecked])
 
 
 def _cautions(analysis: Analysis, key: Index | None, *, is_moved: bool) -> list[str]:

@@ -14,7 +14,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Self
 
-from bgops.batches.body import RUN_DEFERRED
 from bgops.batches.protocol import Selection
 from bgops.db.deadline import DeadlineSession
 from bgops.db.errors import ErrorKind, classify
@@ -33,8 +32,11 @@ from bgops.staging.store import ChangedRow, StoredRows
 from bgops.steps import bad_rows
 from bgops.steps.capture import Write
 from bgops.steps.protocol import Fixed, Worker
-from bgops.steps.stops import Failure, Stop
+from bgops.steps.stops import Again, Failure, Stop
+from bgops.steps.watch import RUN_DEFERRED
 from bgops.text import plural
+
+NO_KEY = "with no key, they cannot be found again"
 
 
 def probe(sql: Template) -> str:
@@ -53,6 +55,10 @@ class StagedStatement(StagedStep):
     unwritten: Template | None = None
     rounds: int = 1  # how many times rows are staged before those that keep changing count as bad
     fresh_batch: Write | None = None  # for the last round, with the statement reading everything anew
+    cannot_stage_again: str | None = None  # why `retry` must not evaluate changed rows afresh, if it must not
+    may_leave_changed: bool = False  # whether `retry` then accepts them as they are
+    # A single row whose staged value has failed, with the error.
+    _failed: tuple[Key, DatabaseError] | None = field(init=False, default=None)
 
     @property
     def fixed(self) -> Fixed:
@@ -78,18 +84,14 @@ class StagedStatement(StagedStep):
         return f"EXISTS (SELECT FROM ({due}) AS bgops_staged WHERE {self.rows.match})"
 
     def rows_due(self, session: Session) -> int:
-        return StoredRows(self.record).changed(session).due
+        return 0 if self.may_leave_changed else StoredRows(self.record).changed(session).due
 
     def forget_due(self, session: Session) -> None:
         session.rows("staging.forget_due", id=self.record.id)
 
     def begin_round(self, worker: Worker) -> None:
-        if self.record.bounded and self.rows.is_keyless and self.method == "snapshot":
-            message = (
-                f"rows of {self.record.table_name} changed after the snapshot, and with no key they cannot be found "
-                "again; cancel the operation, and run it with --again if the statement is safe to repeat"
-            )
-            raise Stop(Failure(message))
+        if self.record.bounded and self.cannot_stage_again:
+            raise Stop(Failure(f"rows of {self.record.table_name} changed after being staged{self._way_out}"))
         super().begin_round(worker)
 
     def write(self, transaction: DeadlineSession, chunk: Chunk, conditions: Sequence[str]) -> int:
@@ -100,18 +102,33 @@ class StagedStatement(StagedStep):
             return self._write_staged(transaction, chunk, holes)
         # A bad row ends up in a batch of its own, and `retry` must see a correction to the table that it reads.
         # Reading that table can outlast the deadline, so the staged value is tried first.
+        failed, self._failed = self._failed, None
+        earlier = failed[1] if failed and failed[0] == chunk.span.high else None
         try:
-            with transaction.connection.atomic():
-                changed = self._write_staged(transaction, chunk, holes)
-                transaction.run(RUN_DEFERRED)
-                return changed
+            if earlier:
+                return self._write_fresh(transaction, self.fresh_batch, holes)
+            changed = self._write_staged(transaction, chunk, holes)
+            transaction.run(RUN_DEFERRED)
         except DatabaseError as error:
+            if earlier:
+                raise (earlier if classify(error) is ErrorKind.DEADLINE else error) from None
             if classify(error) is not ErrorKind.BAD_ROW:
                 raise
-            try:
-                return self._write_fresh(transaction, self.fresh_batch, holes)
-            except DatabaseError as again:
-                raise (error if classify(again) is ErrorKind.DEADLINE else again) from None
+            self._failed = chunk.span.high, error
+            raise Again from None
+        return changed
+
+    @property
+    def _way_out(self) -> str:
+        number = self.record.id
+        if self.may_leave_changed:
+            return f"; {self.cannot_stage_again}. To keep those rows and finish, run: bgops retry {number}"
+        if self.cannot_stage_again:
+            return (
+                f"; {self.cannot_stage_again}. Correct those rows yourself, then run: bgops cancel {number}"
+            )
+        purpose = "list the table again" if self.rows.is_keyless else "evaluate such rows afresh"
+        return f". To {purpose}, run: bgops retry {number}"
 
     @property
     def _is_last_round(self) -> bool:
@@ -146,16 +163,9 @@ class StagedStatement(StagedStep):
             return None
         count = plural(changed.bad, "row")
         summary = f"the rest is done, but {count} changed after being staged, and had to be left alone"
-        if changed.example:
-            key = RowName([column.name for column in self.rows.columns], changed.example)
-            advice = f", such as {key}. To evaluate such rows afresh, run: bgops retry {record.id}"
-        elif self.method == "list":
-            advice = f". To list the table again, run: bgops retry {record.id}"
-        else:
-            advice = (
-                ". With no key they cannot be found again; cancel it, and use --again if it is safe to repeat"
-            )
-        return Failure(summary + advice, logged=summary)
+        names = [column.name for column in self.rows.columns]
+        example = f", such as {RowName(names, changed.example)}" if changed.example else ""
+        return Failure(summary + example + self._way_out, logged=summary)
 
     def row_name(self, session: Session, key: Key) -> RowName:
         names = [column.name for column in self.rows.columns] or ["row number"]

@@ -33,7 +33,7 @@ def set_off(session: Session, facts: Facts, write: Node) -> list[Action]:
             sets = set(key["cleared"]) if deletes and key["on_delete"] in _SETTING else set()
             if key["on_update"] in _SETTING + _CASCADE and changed & set(key["referenced"]):
                 sets |= set(key["columns"])
-            sets = _with_generated(session, facts, key["child"], sets)
+            sets = with_generated(session, facts, key["child"], sets)
             action = Action(key, deletes and key["on_delete"] == _CASCADE, sets)
             if (action.deletes or action.sets) and action not in found:
                 found.append(action)
@@ -52,9 +52,9 @@ def tables_written(session: Session, facts: Facts) -> frozenset[int]:
 
 def assigned(session: Session, facts: Facts, write: Node) -> set[str]:
     """The columns that the write sets in its own table."""
-    return _with_generated(session, facts, facts.tables[write.relation].oid, tree.assigned(write))
+    return with_generated(session, facts, facts.tables[write.relation].oid, tree.assigned(write))
 
 
-def _with_generated(session: Session, facts: Facts, table: int, columns: set[str]) -> set[str]:
+def with_generated(session: Session, facts: Facts, table: int, columns: set[str]) -> set[str]:
     generated = facts.look_up(session, "catalog.generated_columns", table=table) if columns else []
     return columns | {column["name"] for column in generated if columns & set(column["sources"])}

@@ -51,7 +51,7 @@ def with_ranges(facts: Facts) -> Iterator[tuple[str, Node]]:
 
 def cut(facts: Facts) -> Insert:
     source, root = facts.shape.source, facts.shape.root
-    start, stop = _select_span(source, root)
+    start, stop = select_span(source, root)
     end = next((n for n in source.level(start) if source.tokens[n].kind == "RETURNING"), source.end(start))
     prefix, keyword = with_prefix(source, root)
     return Insert(prefix, source.text(keyword, start), source.text(start, stop), source.text(stop, end))
@@ -86,7 +86,7 @@ def require_selecting(insert: Node) -> None:
         )
 
 
-def _select_span(source: Source, insert: Node) -> Span:
+def select_span(source: Source, insert: Node) -> Span:
     tokens = source.tokens
     starts = (
         place

@@ -8,7 +8,7 @@ or returns rows when there are none, would give a different answer in batches.
 from bgops.errors import InvalidStatement
 from bgops.statement import names, tree
 from bgops.statement.facts import Facts
-from bgops.statement.tree import QUERIES, Node
+from bgops.statement.tree import Node
 
 _CLAUSES = {
     "groupClause": "GROUP BY",
@@ -149,8 +149,3 @@ class Flow:
                 if read and all(each and each[0].is_certain and each[0].item in own for each in read):
                     found.append(name)
         return found
-
-
-def subqueries(facts: Facts, flow: Flow) -> bool:
-    """Whether some query that reads other tables runs again for each batch."""
-    return any(not flow.fed(query) and tree.sources(query) for query in facts.shape.root.find(*QUERIES))

@@ -165,3 +165,23 @@ def _names_an_output(query: Node, reference: Node) -> bool:
     is_sorted_by = any(each.node is reference for each in query.items("sortClause"))
     name = reference.words("fields")[-1]
     return is_sorted_by and (bool(query.larg) or any(each.name == name for each in query.items("targetList")))
+
+
+def output_origins(facts: Facts, query: Node) -> list[Meaning | None]:
+    """The `origin` of each output column. The list ends early where a star's columns cannot be told."""
+    found: list[Meaning | None] = []
+    for output in _outputs(query):
+        if output.val.tag != "ColumnRef" or output.val.words("fields")[-1] != WHOLE_ROW:
+            found.append(origin(facts, output.val))
+            continue
+        for each in meanings(facts, output.val):
+            if _UNKNOWN in (own := columns(facts, each.item)):
+                return found
+            found += [_traced(facts, each.item, name) for name in own if name not in SYSTEM_COLUMNS]
+    return found
+
+
+def stands_alone(facts: Facts, node: Node, item: Node | None = None) -> bool:
+    """Whether it reads no column from outside itself, other than that item's."""
+    found = (each for reference in node.find("ColumnRef") for each in meanings(facts, reference))
+    return all(each.item is item or each.item.is_within(node) for each in found)

@@ -1,9 +1,10 @@
 """Finds the ways in which a later batch could see what an earlier one wrote."""
 
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Collection, Iterator, Sequence
 
-from bgops.db.session import Session
-from bgops.statement import actions, names, tree
+from bgops.db.session import Row, Session
+from bgops.statement import actions, joins, names, tree
 from bgops.statement.facts import Facts
 from bgops.statement.tree import Node
 
@@ -14,6 +15,31 @@ def find(session: Session, facts: Facts) -> Iterator[str]:
         yield from _through_foreign_keys(session, facts, write)
         if write.tag in ("UpdateStmt", "MergeStmt") and write.relation is not facts.walked:
             yield from _repeated_updates(facts, write)
+
+
+def depends_on_own_writes(facts: Facts, changed: Collection[str]) -> bool:
+    """Whether a row that is evaluated once the others have been written can get another answer because of that."""
+    root, scope = facts.shape.root, facts.shape.scope
+    own = facts.reach[facts.walked]
+    others = [each for each in facts.tables if each is not facts.walked and facts.reach[each] & own]
+    others = [each for each in others if each not in joins.tied_to(facts, facts.walked)]
+    if not others:
+        return False
+    if scope.tag == "UpdateStmt":
+        read = {column for each in others for column in names.columns_read(facts, root, each)}
+        is_hidden = any(
+            facts.tables[each].kind == "v" or (each.alias and each.alias.colnames) for each in others
+        )
+        return is_hidden or not read.isdisjoint({names.WHOLE_ROW, *changed})
+    # A duplicate is still a duplicate once others are gone. The lowest few, or those below the average, are other rows.
+    ranks = {"min", "max", "row_number", "rank", "dense_rank"}
+    has_window = any(call.over for call in root.find("FuncCall"))
+    keeps_the_rest = any(each.words("name") in (["<"], ["<="]) for each in root.find("A_Expr"))
+    return (
+        any(select.limitCount or select.limitOffset for select in root.find("SelectStmt"))
+        or not ranks.issuperset(facts.calls(root, "aggregate"))
+        or (has_window and keeps_the_rest)
+    )
 
 
 def mentions(facts: Facts, write: Node) -> Iterator[str]:
@@ -44,23 +70,30 @@ def _through_foreign_keys(session: Session, facts: Facts, write: Node) -> Iterat
         tree.visible_name(write.relation),
         *(["*", *_old_and_new(write)] if passes_rows_on else []),
     } & read
+    # A row that is reached through its only foreign key changes together with the row that reads it.
+    tied = joins.tied_to(facts, write.relation, only_ways([action.key for action in acting]))
+    tied -= {facts.walked} - {write.relation}
     for action in acting:
         key, name, child = action.key, action.key["name"], action.key["child"]
         if child not in facts.reach[write.relation]:
-            # If the rows are looked up by their only foreign key, they change only together with the row that
-            # reads them.
-            ways = {
-                other.key["name"]
-                for other in acting
-                if other.key["child"] == child and not other.key["inherited"]
-            }
-            mentioned = any(child in reach for reach in facts.reach.values())
-            if mentioned and (len(ways) > 1 or not read >= set(key["columns"])):
+            if any(
+                child in facts.reach[each]
+                for each in facts.tables
+                if each not in tied and tree.is_evaluated(each)
+            ):
                 yield f"the statement reads {key['child_label']}, which the foreign key {name} changes as it runs"
         elif seen := action.sets if whole_row else action.sets & read:
             yield f"the statement reads {', '.join(sorted(seen))}, which the foreign key {name} sets as it runs"
         elif action.deletes and passes_rows_on:
             yield f"the foreign key {name} would delete later batches' rows before RETURNING could return them"
+
+
+def only_ways(keys: Sequence[Row]) -> list[Row]:
+    """Those of the foreign keys whose child has no other among them."""
+    ways = Counter(
+        child for child, _ in {(key["child"], key["name"]) for key in keys if not key["inherited"]}
+    )
+    return [key for key in keys if ways[key["child"]] <= 1]
 
 
 def _old_and_new(write: Node) -> list[str]:
@@ -94,15 +127,15 @@ def _repeated_updates(facts: Facts, write: Node) -> Iterator[str]:
         return any(own(c) in (*changed, "*", tree.visible_name(target)) for c in node.find("ColumnRef"))
 
     terms = tree.conjuncts(write.whereClause or write.joinCondition)
-    joins = {
+    equated = {
         column: other
         for sides in map(tree.equated_columns, terms)
         for mine, other in ((sides, sides[::-1]) if sides else ())
         if (column := own(mine)) and column not in changed and not own(other) and _walked_column(facts, other)
     }
-    joined = {_walked_column(facts, other) for other in joins.values()}
+    joined = {_walked_column(facts, other) for other in equated.values()}
     if not facts.has_heirs and any(index.unique and joined >= set(index.names) for index in facts.indexes):
-        if not _inserts_what_it_joins_on(facts, write, joins):
+        if not _inserts_what_it_joins_on(facts, write, equated):
             yield f"the MERGE inserts other values into {facts.tables[target].label} than those that it joins on"
         return
     if (
@@ -151,8 +184,8 @@ def _reads_only_its_own_row(facts: Facts, mention: Node) -> bool:
     if not (is_row_by_row and cte and cte.tag == "CommonTableExpr") or facts.tables[mention] != facts.table:
         return False
     keys = [set(index.names) for index in facts.indexes if index.unique and not facts.has_heirs]
-    joins = [_joined_to_walked(facts, reference, mention) for reference in tree.references_to(cte)]
-    return all(any(key <= joined for key in keys) for joined in joins)
+    found = [_joined_to_walked(facts, reference, mention) for reference in tree.references_to(cte)]
+    return all(any(key <= joined for key in keys) for joined in found)
 
 
 def _joined_to_walked(facts: Facts, item: Node, mention: Node) -> set[str]:

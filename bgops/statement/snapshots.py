@@ -19,6 +19,8 @@ class Split:
     listing_filter: list[str] = field(default_factory=list)  # what a row must pass to be staged
     values: list[str] = field(default_factory=list)  # the expressions that are staged for each row
     depends_on: set[str] = field(default_factory=set)  # the target's columns that the staged parts read
+    overwrites: set[str] = field(default_factory=set)  # those that get a staged value, whatever they held
+    read_once: set[str] = field(default_factory=set)  # the unsteady ones that the staged parts read
     own_filter: list[str] = field(default_factory=list)  # terms that read only the target row
     mixed_filter: list[str] = field(default_factory=list)  # terms that compare it with staged values
     assignments: str = ""  # an UPDATE's SET clause, reading staged values
@@ -44,8 +46,11 @@ def _width(part: Node) -> int | None:
 
 
 class Splitter:
-    def __init__(self, facts: Facts, unsteady: Collection[str]) -> None:
-        """`unsteady` has the columns that the statement's own foreign key actions change, which are read once."""
+    def __init__(self, facts: Facts, unsteady: Collection[str], functions: Collection[str] = ()) -> None:
+        """`unsteady` has the columns that the statement's own foreign keys and triggers change, and `functions` are
+        those that read what it writes. Both are read once.
+        """
+        self._functions = functions
         self._facts, self._source, self._write = facts, facts.shape.source, facts.shape.scope
         self._once = {*unsteady, *SYSTEM_COLUMNS}
         self._split = Split()
@@ -68,11 +73,18 @@ class Splitter:
             clauses = Clauses.of(self._source, self._write)
             parts = [part for target in self._write.targetList for part in self._staged_parts(target)]
             split.assignments = self._with_staged_values(parts, (clauses.target_end, clauses.sources))
+            split.overwrites = {
+                target.name
+                for target in self._write.targetList
+                if any(self._staged_parts(target))
+                and not any(target.name in self._target_columns(each) for each in self._live_columns(target))
+            }
         for item in tree.sources(self._write):
             split.depends_on |= self._target_columns(item)
         split.depends_on |= self._read_under_other_names()
         if WHOLE_ROW in split.depends_on:
             split.depends_on |= set(facts.table.columns)
+        split.read_once = split.depends_on & self._once
         split.depends_on -= {WHOLE_ROW, *self._once}
         return split
 
@@ -80,7 +92,11 @@ class Splitter:
         """The outermost subqueries and columns in an expression that read anything but the live target row."""
         if node.tag == "SubLink" and not any(self._inner_parts(node)):
             return
-        if node.tag == "SubLink" or (node.tag == "ColumnRef" and self._is_staged(node)):
+        if (
+            node.tag == "SubLink"
+            or self._reads_writes(node)
+            or (node.tag == "ColumnRef" and self._is_staged(node))
+        ):
             yield node
             return
         parts = [part for child in node.children() for part in self._staged_parts(child)]
@@ -92,15 +108,23 @@ class Splitter:
             # A subquery's whole row has no type to be read back as, but `to_jsonb(q)` has.
             is_row = any(each.column == WHOLE_ROW for each in names.meanings(self._facts, part))
             return is_row and node.funcformat == "COERCE_EXPLICIT_CALL"
-        is_scalar = any(link.subLinkType == "EXPR_SUBLINK" for link in part.find("SubLink"))
+        is_scalar = any(
+            link.subLinkType == "EXPR_SUBLINK" for link in part.find("SubLink")
+        ) or self._reads_writes(part)
         if node.tag not in ("CaseExpr", "CoalesceExpr") or not is_scalar:
             return False
         # A subquery may fail for the rows that do not take its branch, so it must not be run for them.
         always_run = node.args[0] if node.tag == "CoalesceExpr" else node.arg or node.args[0].expr
         return not part.is_within(always_run)
 
+    def _reads_writes(self, node: Node) -> bool:
+        return node.tag == "FuncCall" and node.words("funcname")[-1] in self._functions
+
     def _inner_parts(self, link: Node) -> Iterator[Node]:
         yield from link.find("RangeVar")
+        yield from filter(self._reads_writes, link.find("FuncCall"))
+        selects = (each for each in link.find("SelectStmt") if names.stands_alone(self._facts, each))
+        yield from (each for each in selects if self._facts.calls(each, "volatile"))
         yield from (each for each in link.find("ColumnRef") if self._is_staged(each, within=link))
 
     def _is_staged(self, reference: Node, within: Node | None = None) -> bool:

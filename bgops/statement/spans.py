@@ -2,7 +2,7 @@
 
 from bgops.errors import InvalidStatement
 from bgops.statement import tree
-from bgops.statement.source import CLOSE, OPEN, Source, Span
+from bgops.statement.source import CLOSE, OPEN, Clauses, Source, Span
 from bgops.statement.tree import Node
 
 _AFTER_WHERE = ("GROUP_P", "HAVING", "WINDOW", "ORDER", "LIMIT", "OFFSET", "FETCH", "FOR", "RETURNING")
@@ -100,3 +100,12 @@ def of_locking_clauses(source: Source) -> list[Span]:
             ends = (place for place in source.level(start) if tokens[place].kind in followers)
             found.append((start, next(ends, source.end(start))))
     return found
+
+
+def of_assigned_value(source: Source, update: Node, target: Node) -> Span:
+    """What follows `column =` in an UPDATE."""
+    start, end = source.place(target) + 2, Clauses.of(source, update).sources
+    commas = (
+        place for place in source.level(start) if place < end and source.tokens[place].kind == "ASCII_44"
+    )
+    return start, next(commas, end)

@@ -18,6 +18,16 @@ from bgops.text import one_line
 
 WRITES = ("UpdateStmt", "DeleteStmt", "InsertStmt", "MergeStmt")
 QUERIES = ("SelectStmt", *WRITES)
+# The clauses with which a SELECT does more than pass each row on.
+COMBINING = (
+    "groupClause",
+    "havingClause",
+    "distinctClause",
+    "limitCount",
+    "limitOffset",
+    "lockingClause",
+    "withClause",
+)
 COMMENTS = (pg_query_pb2.SQL_COMMENT, pg_query_pb2.C_COMMENT)
 
 TOO_DEEP = (
@@ -300,3 +310,7 @@ def assigned(write: Node) -> set[str]:
 
 def verb(write: Node) -> str:
     return write.tag.removesuffix("Stmt").upper()
+
+
+def upserts(write: Node) -> bool:
+    return bool(write.onConflictClause and write.onConflictClause.action == "ONCONFLICT_UPDATE")

@@ -6,13 +6,10 @@ from typing import Any
 from bgops.db.catalog import Index
 from bgops.db.session import Session
 from bgops.statement import actions, names, tree, vacuous
-from bgops.statement import flow as flows
 from bgops.statement.facts import Facts
 from bgops.statement.tree import Node
 
 _SURPRISES = {
-    "trigger": "the trigger {name} on {table} fires in every batch; bgops cannot see what it does",
-    "rule": "the rule {name} on {table} rewrites the statement, and applies to every batch",
     "not valid": "the constraint {name} on {table} is NOT VALID, so an old row that breaks it fails when updated",
     "no replica identity": "{table} is in the publication {name} with no replica identity, so the server will "
     "reject the write; set REPLICA IDENTITY first",
@@ -28,11 +25,6 @@ def about_writing(session: Session, facts: Facts) -> Iterator[str]:
         table, reach = facts.tables[write.relation].label, sorted(facts.reach[write.relation])
         yield from surprises(session, facts, table, reach, tree.verb(write))
         yield from _foreign_keys(session, facts, write, reach)
-        if write.onConflictClause and write.onConflictClause.action == "ONCONFLICT_UPDATE":
-            yield (
-                "if two source rows conflict with each other, PostgreSQL rejects the whole statement, but in "
-                "different batches the later one updates the earlier; make sure that the source has no duplicates"
-            )
     yield from about_statement(facts)
 
 
@@ -64,17 +56,13 @@ def about_limits(facts: Facts) -> Iterator[str]:
 
 
 def side_effects(session: Session, facts: Facts) -> Iterator[str]:
-    """What can make a single row slow."""
+    """The foreign keys that can make a single row slow."""
     for write in facts.shape.writes:
         for action in actions.set_off(session, facts, write):
             if not action.key["inherited"]:
                 unindexed = "" if action.key["indexed"] else "unindexed "
                 child, name = action.key["child_label"], action.key["name"]
                 yield f"a cascade to {child} through the {unindexed}foreign key {name}"
-        found = facts.look_up(
-            session, "catalog.surprises", tables=sorted(facts.reach[write.relation]), verb=tree.verb(write)
-        )
-        yield from (f"the trigger {row['name']}" for row in found if row["kind"] == "trigger")
 
 
 def surprises(session: Session, facts: Facts, table: str, reach: list[int], verb: str) -> Iterator[str]:
@@ -82,7 +70,7 @@ def surprises(session: Session, facts: Facts, table: str, reach: list[int], verb
         yield _SURPRISES[row["kind"]].format(name=row["name"], table=table)
 
 
-def about_reading(facts: Facts, flow: flows.Flow, key: Index | None) -> Iterator[str]:
+def about_reading(facts: Facts, key: Index | None) -> Iterator[str]:
     if (
         key
         and not key.primary
@@ -92,16 +80,6 @@ def about_reading(facts: Facts, flow: flows.Flow, key: Index | None) -> Iterator
             f"the key ({', '.join(key.names)}) is not the primary key and may be mutable: a row whose key "
             "changes meanwhile can be missed or processed twice"
         )
-    changing = [
-        f"{name}()"
-        for name, function in sorted(facts.functions.items())
-        if not function["built_in"] or not (function["immutable"] or function["aggregate"])
-    ]
-    changing += sorted({call.op.removeprefix("SVFOP_") for call in facts.shape.root.find("SQLValueFunction")})
-    if changing:
-        yield f"each batch calls these functions again, so their values can differ: {', '.join(changing)}"
-    if flows.subqueries(facts, flow):
-        yield "a subquery runs again for each batch, and sees its tables as they are then"
 
 
 def _foreign_keys(session: Session, facts: Facts, write: Node, reach: list[int]) -> Iterator[str]:

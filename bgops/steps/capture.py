@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from bgops.db.errors import REFUSED
 from bgops.db.quoting import identifier, literal
 from bgops.db.session import Result, Session
 from bgops.db.template import Template
@@ -24,6 +25,11 @@ _MOST_SHOWN = 500
 _IS_OURS = "bgops_old.xmax = (SELECT pg_current_xact_id()::xid)"
 # A multixact that was made during the statement could have the transaction's number, if the two counters are close.
 _IS_AMBIGUOUS = "(SELECT mxid_age(pg_current_xact_id()::xid) BETWEEN 1 AND 100000)"
+_NEXT_STATEMENT = "bgops.next_saved_statement()"
+_ONE_FOR_THE_BATCH = (
+    "coalesce(nullif(current_setting('bgops.statement', true), ''), "
+    f"set_config('bgops.statement', {_NEXT_STATEMENT}::text, true))::bigint"
+)
 
 
 @dataclass(frozen=True)
@@ -66,7 +72,10 @@ def collecting(writes: Sequence[tuple[str, SavedTable]], *, only_shows: bool) ->
             doubtful = f"SELECT FROM {rows} WHERE is_ours IS NOT TRUE"
             keys = f"SELECT json_agg(json_build_array({key}, is_found, is_ours AND NOT {_IS_AMBIGUOUS})) FROM {rows}"
             items.append(f"CASE WHEN EXISTS ({doubtful}) OR {_IS_AMBIGUOUS} THEN ({keys}) END AS doubts{n}")
-    queries += [] if only_shows else ["bgops_statement AS MATERIALIZED (SELECT bgops.next_saved_statement())"]
+    if not only_shows:
+        number = _ONE_FOR_THE_BATCH if any(table.is_batch_wide for _, table in writes) else _NEXT_STATEMENT
+        queries.append(f"bgops_statement AS MATERIALIZED (SELECT {number})")
+        items.append("(TABLE bgops_statement) AS statement")
     return ", ".join(queries), ", ".join(items)
 
 
@@ -96,7 +105,21 @@ class Saver:
     _to_lock: list[tuple[SavedTable, list[Any]]] = field(default_factory=list)
     _locked: list[tuple[SavedTable, list[Any]]] = field(default_factory=list)
 
+    _saved: list[tuple[int, str, str]] = field(
+        default_factory=list
+    )  # in this batch: statement, table and verb
+    _tried: set[tuple[str, str]] = field(default_factory=set)
+
+    def untried(self) -> list[int]:
+        """This batch's saving statements, if it has saved a kind of row whose undo has not been tried."""
+        is_new = any((table, verb) not in self._tried for _, table, verb in self._saved)
+        return sorted({statement for statement, _, _ in self._saved}) if is_new else []
+
+    def note_tried(self) -> None:
+        self._tried.update((table, verb) for _, table, verb in self._saved)
+
     def begin_batch(self, session: Session) -> None:
+        self._saved = []
         wanted, self._to_lock, self._locked = self._to_lock, [], []
         self._locked = [(table, _lock(session, table, keys)) for table, keys in wanted]
 
@@ -108,6 +131,8 @@ class Saver:
                 self.shown.append(
                     change if is_found else Change(change.table, change.key, None, change.after)
                 )
+            if result.rows[0].get(f"saved{n}"):
+                self._saved.append((result.rows[0]["statement"], table.name, table.verb))
             if doubts := result.rows[0].get(f"doubts{n}"):
                 self._require_locked(table, doubts)
         return result
@@ -115,7 +140,9 @@ class Saver:
     def _require_locked(self, table: SavedTable, rows: Sequence[Sequence[Any]]) -> None:
         if not all(is_found for _, is_found, _ in rows):
             raise DatabaseError(
-                f"a trigger changes the key of {table.label}, so the row could not be undone", "23000"
+                f"a trigger changes the key of {table.label}, so an undo could not find the row; cancel the "
+                "operation, and queue it with --again and without --keep-undo",
+                REFUSED,
             )
         locked = {tuple(key) for each, keys in self._locked if each.name == table.name for key in keys}
         if any(not is_ours and tuple(key) not in locked for key, _, is_ours in rows):

@@ -18,6 +18,7 @@ from bgops.pacing.sizing import BatchStats
 from bgops.steps.counts import Count
 from bgops.steps.dependencies import Dependencies, Signature
 from bgops.steps.stops import Ending
+from bgops.steps.watch import TryUndo
 from bgops.store.operations import Record
 from bgops.store.slots import Slot
 
@@ -87,9 +88,12 @@ class Step(ABC):
     method: str | None = None
     requires: str | None = None  # the application's code that a runner must have imported
     is_ordered: bool = False  # whether only one slot may work it at a time
+    uses_time: bool = False  # whether it has the operation's one value for now()
+    is_outdated: bool = False  # whether it must be compiled again, although its tables are as they were
     dependencies: Dependencies = field(default_factory=Dependencies)
 
     record: Record = field(init=False, repr=False)  # once it is queued
+    try_undo: TryUndo = field(init=False, repr=False, compare=False)  # once it is queued
     signature: Signature = field(init=False, repr=False)  # once a slot has it
 
     # Its life. A transaction that writes the user's rows must send `signature.check` before it commits.

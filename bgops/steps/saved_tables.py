@@ -16,6 +16,12 @@ class SavedColumn:
     name: str
     type: str
     equals: str = "="
+    number: int | None = None  # in the catalog, where it stays the same when the column is renamed
+    by_trigger: bool = False  # whether the UPDATE does not assign it, but a trigger may
+
+    @property
+    def is_time(self) -> bool:
+        return self.type == "date" or (self.type.startswith("timestamp") and self.type.endswith("zone"))
 
 
 @dataclass(frozen=True)
@@ -26,12 +32,17 @@ class SavedTable:
     label: str
     verb: str
     key: Sequence[SavedColumn]
-    columns: Sequence[SavedColumn]  # those that an UPDATE assigns, and otherwise all
+    columns: Sequence[SavedColumn]  # those that an UPDATE or its triggers may change, and otherwise all
     search_path: str
     prints_exactly: bool
     # Whether the rows of one statement can refer to each other, and so must be undone together.
     is_atomic: bool
-    oid: int  # which tells a schema that was renamed from one that was dropped
+    oid: int
+    catalog: str | None = None  # what its OID and its columns' numbers are valid in, which a restore changes
+    # Whether all that a batch saves must be undone together, because a deferred trigger checks several rows at once.
+    is_batch_wide: bool = False
+    # If its statement has other writes, the columns whose values a row has in common with those that it belongs with.
+    paired_by: Sequence[str] | None = None
     # The links from and to it that --follow named, and that are no foreign key.
     links: Sequence[Mapping[str, Any]] = ()
 
@@ -51,5 +62,9 @@ class SavedTable:
         names, key = [column.name for column in self.columns], [cells[place] for place in self.key_places]
         last = dict(zip(names, cells[len(cells) - len(names) :], strict=True))
         if self.verb == UPDATE:
-            return Change(self.label, key, dict(zip(names, cells[len(key) :], strict=False)), last)
+            first = dict(zip(names, cells[len(key) :], strict=False))
+            shown = [c.name for c in self.columns if not c.by_trigger or first[c.name] != last[c.name]]
+            return Change(
+                self.label, key, {name: first[name] for name in shown}, {name: last[name] for name in shown}
+            )
         return Change(self.label, key, *((None, last) if self.verb == INSERT else (last, None)))

@@ -1,5 +1,6 @@
 """Why a slot stops working a step. `bgops.executor.statuses` turns each reason into a status."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -46,6 +47,13 @@ class Again(Exception):
 
 class SchemaChanged(Exception):
     """A table is no longer as it was when the step was compiled."""
+
+
+class TriggerWrites(Exception):
+    """A batch has seen triggers write tables that the step reads. It has the verbs, by each table's name."""
+
+    def __init__(self, tables: Mapping[str, Sequence[str]]) -> None:
+        self.tables = tables
 
 
 @dataclass(frozen=True)

@@ -77,6 +77,11 @@ def claim(session: Session, identity: Identity, operation: int, earlier: Earlier
     )
 
 
+def replace(session: Session, operation: int, identity: Identity) -> None:
+    values = {"identity": identity.key, "fingerprint": identity.fingerprint, "work": identity.work}
+    session.rows("operations.replace_identity", id=operation, **values)
+
+
 def forgetting(name: str) -> str:
     """SQL that cancels the named operation unless it has ended, and frees the name."""
     return query("operations.forget", identity=of(name), client=operations.client())

@@ -138,9 +138,9 @@ def give_back_all(session: Session, operation: Record, slot: str) -> None:
     session.rows("jobs.give_back_all", slot=slot, **_of(operation))
 
 
-def step_has_committed(session: Session, operation: Record) -> bool:
-    """Whether a batch of the present step has committed."""
-    return bool(session.value("jobs.step_has_committed", **_of(operation)))
+def step_has_committed(session: Session, operation: Record, *, counts_idle: bool = True) -> bool:
+    """Whether a batch of the present step has committed. Unless `counts_idle`, it must have written something."""
+    return bool(session.value("jobs.step_has_committed", counts_idle=counts_idle, **_of(operation)))
 
 
 def remaining(session: Session, operation: Record) -> Remaining:

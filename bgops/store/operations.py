@@ -45,6 +45,7 @@ class Record:
     other_rows: int  # the part of `estimated_rows` that belongs to other steps
     later_rows: int
     request: Mapping[str, Any]  # the options that its steps are compiled with
+    writes: Sequence[int]  # the tables that any of its steps write
     undone_by: int | None
     lagging_slots: Sequence[str]  # of the standbys that it was held for
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from bgops.db.session import Session
+from bgops.db.session import Row, Session
 from bgops.store.operations import Record
 
 
@@ -14,6 +14,10 @@ def tables(session: Session, record: Record) -> list[str]:
 def schemas(session: Session, operation: int) -> list[str]:
     """Those that --schemas gave it. There are none once its retention has ended."""
     return list(session.value("steps.schemas", id=operation))
+
+
+def unfinished_scripts(session: Session, table: str) -> list[Row]:
+    return session.rows("steps.unfinished_scripts", table=table)
 
 
 # For the rest, the caller holds the operation's row lock.
@@ -29,10 +33,26 @@ def begin_next(session: Session, record: Record) -> None:
 
 
 def amend(
-    session: Session, record: Record, request: Mapping[str, Any], relation: int, writes: Sequence[int]
+    session: Session,
+    record: Record,
+    request: Mapping[str, Any],
+    relation: int,
+    writes: Sequence[int],
+    reads: Sequence[int],
 ) -> None:
     """`relation` is the table that the present step walks."""
-    session.rows("steps.amend", request=request, relation=relation, writes=writes, **record.where)
+    session.rows(
+        "steps.amend", request=request, relation=relation, writes=writes, reads=reads, **record.where
+    )
+
+
+def outdate(session: Session, record: Record, trigger_writes: Mapping[str, Sequence[str]]) -> None:
+    """Has the present step compiled again before a slot next works it, with what its triggers were seen to write."""
+    session.rows("steps.outdate", writes=trigger_writes, **record.where)
+
+
+def fix_write_time(session: Session, record: Record) -> None:
+    session.rows("steps.fix_write_time", **record.where)
 
 
 def restart(session: Session, record: Record, *, keeps_range: bool, slot: str | None = None) -> None:

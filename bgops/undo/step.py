@@ -2,30 +2,27 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from itertools import groupby
 
-from bgops.batches.body import RUN_DEFERRED
+from bgops.batches import transaction as batch
 from bgops.batches.step import BatchedStep
 from bgops.db.deadline import DeadlineSession
 from bgops.db.errors import ErrorKind, classify, is_permanent
 from bgops.db.keys import Chunk, Key, Range, RowName, format_key
-from bgops.db.quoting import literal, set_local
 from bgops.db.session import Connection, Session
-from bgops.errors import DatabaseError, InvalidStatement, Refused
+from bgops.errors import DatabaseError, InvalidStatement
 from bgops.steps.counts import Count
 from bgops.steps.protocol import Worker
 from bgops.steps.saved_tables import DELETE, INSERT, UPDATE, SavedTable
 from bgops.steps.stops import Failure
+from bgops.steps.watch import Observer
 from bgops.store import operations
 from bgops.text import plural
-from bgops.undo import store, target
-from bgops.undo.segment import Segment
-from bgops.undo.store import Slice
+from bgops.undo import store
+from bgops.undo.restorer import Restorer, units
 from bgops.undo.walk import SavedWalker
 from bgops.waits import Hold, MustWait, WaitKind
 
-_CONFLICT = "55000"  # the row is not in the state that is needed
-_KEPT_BY_TRIGGER = "a trigger kept it from being written"
+_ROWS_LOOKED_AT = 5000
 
 
 @dataclass(kw_only=True)
@@ -36,13 +33,14 @@ class UndoStep(BatchedStep):
     saved_rows: int
     force: bool
 
-    _targets: dict[str, target.Target | None] = field(init=False, default_factory=dict)
+    _observer: Observer = field(init=False, default_factory=Observer)
 
     @property
     def _walker(self) -> SavedWalker:
         return SavedWalker(self.undoes, self.record.id if self.record.staging_rounds else None)
 
     def fix_range(self, worker: Worker) -> None:
+        self._find_earlier_edits(worker, is_retry=False)
         with worker.connection.transaction():
             span = self._walker.bounds(worker.connection)
             operations.set_bounds(worker.connection, self.record, span, self.saved_rows, ())
@@ -55,6 +53,7 @@ class UndoStep(BatchedStep):
 
     def begin_round(self, worker: Worker) -> None:
         connection = worker.connection
+        self._find_earlier_edits(worker, is_retry=True)
         with connection.transaction():
             operations.lock(connection, self.record)
             if self.needs_round(connection):
@@ -63,16 +62,49 @@ class UndoStep(BatchedStep):
                     connection, self.record, whole.high if whole else self.record.first_key or ()
                 )
 
+    def _find_earlier_edits(self, worker: Worker, *, is_retry: bool) -> None:
+        """A row that several steps changed is restored wholly or not at all, so its first change is judged first."""
+        connection = worker.connection
+        if (
+            self.force
+            or not self.is_ordered
+            or not (ignored := _changed_again(store.layouts_by_step(connection, self.undoes)))
+        ):
+            return
+        walker = SavedWalker(self.undoes, self.record.id if is_retry else None)
+        settings = batch.settings(self.record, worker.slot, worker.pacer.pacing.lock_timeout)
+        span = walker.bounds(connection)
+        with worker.long_statement():
+            while span:
+                with connection.transaction(settings), connection.interruptible():
+                    chunk = walker.next_chunk(connection, span, _ROWS_LOOKED_AT)
+                    restorer = Restorer(connection, self.record, self._observer, is_ordered=True)
+                    for each in walker.slices(connection, chunk.span):
+                        if (
+                            columns := ignored.get((each.step, each.table.name, each.table.verb))
+                        ) is not None:
+                            wanted = store.due(connection, self.record, each.numbers) if is_retry else None
+                            for segment in restorer.load([each], wanted):
+                                restorer.add_conflicts(segment, segment.edited(columns))
+                span = None if chunk.is_last else Range(chunk.span.high, span.high)
+
     def why_unfinished(self, session: Session) -> Hold | Failure | None:
         if not (count := store.count_conflicts(session, self.record, is_due=False)):
             return super().why_unfinished(session)
-        summary = f"the rest is undone, but {plural(count, 'conflict')} had to be left alone"
         first, undo = store.first_conflict(session, self.record), self.record.id
+        causes = count - first["consequences"] or count
+        more = (
+            f", with {plural(count - causes, 'other row')} that cannot go back without them"
+            if causes < count
+            else ""
+        )
+        summary = f"the rest is undone, but {plural(causes, 'conflict')} had to be left alone{more}"
         force = "" if self.force else ", with --force to overwrite values that have been edited"
-        row = f"{format_key(first['key'])} in" if first["key"] else "a row of"
+        row = f"the key {format_key(first['key'])} in" if first["key"] else "a row of"
         return Failure(
-            f"{summary}, such as {row} {first['table_name']}: {first['reason']}. bgops show {undo} lists them. To try "
-            f"them again, run: bgops undo {self.undoes}{force}. To leave them as they are, run: bgops cancel {undo}",
+            f"{summary}. The first is {row} {first['table_name']}: {first['reason']}. bgops show {undo} lists them. "
+            f"To try them again, run: bgops undo {self.undoes}{force}. To leave them as they are, run: "
+            f"bgops cancel {undo}",
             logged=summary,
         )
 
@@ -94,25 +126,32 @@ class UndoStep(BatchedStep):
         )
 
     def write(self, transaction: DeadlineSession, chunk: Chunk, conditions: Sequence[str]) -> int:
-        self._targets.clear()
         try:
             return self._write(transaction, chunk)
         except DatabaseError as error:
             raise _without_saved_values(error) from None
 
     def _write(self, transaction: DeadlineSession, chunk: Chunk) -> int:
-        units = [list(each) for _, each in groupby(self._walker.slices(transaction, chunk.span), _unit)]
-        if len(units) != 1 or (chunk.rows > 1 and not units[0][0].table.is_atomic):
-            changed = sum(self._undo(transaction, self._load(transaction, unit)) for unit in units)
-            transaction.run(RUN_DEFERRED)
+        restorer = Restorer(
+            transaction, self.record, self._observer, force=self.force, is_ordered=self.is_ordered
+        )
+        slices, wanted = self._walker.slices(transaction, chunk.span), None
+        if self.record.staging_rounds:
+            wanted = store.take_due(
+                transaction, self.record, [number for each in slices for number in each.numbers]
+            )
+        found = units(slices)
+        if len(found) != 1 or (chunk.rows > 1 and not found[0][0].table.is_atomic):
+            changed = sum(restorer.undo(restorer.load(unit, wanted)) for unit in found)
+            restorer.finish()
             return changed
         # This batch cannot be made smaller.
-        segments = self._load(transaction, units[0])
+        segments = restorer.load(found[0], wanted)
         left_out = [set(segment.left_out) for segment in segments]
         try:
             with transaction.connection.atomic():
-                changed = self._undo(transaction, segments)
-                transaction.run(RUN_DEFERRED)
+                changed = restorer.undo(segments)
+                restorer.finish()
                 return changed
         except DatabaseError as error:
             if self.is_ordered:
@@ -122,91 +161,23 @@ class UndoStep(BatchedStep):
             reason = str(_without_saved_values(error))
             for segment, earlier in zip(segments, left_out, strict=True):
                 segment.left_out = earlier
-                self._add_conflicts(transaction, segment, segment.all_conflicts(reason), error.sqlstate)
+                restorer.add_conflicts(segment, segment.all_conflicts(reason), error.sqlstate)
             return 0
 
-    def _load(self, session: Session, unit: Sequence[Slice]) -> list[Segment]:
-        record, segments = self.record, list[Segment]()
-        for table, found in groupby(unit, lambda each: each.table):
-            slices, prefix = list(found), f"bgops.saved{len(segments)}_"
-            numbers = [number for each in slices for number in each.numbers]
-            due = store.take_due(session, record, numbers) if record.staging_rounds else numbers
-            if (now := self._target(session, table)) is None:
-                continue
-            session.run(
-                set_local(
-                    {"search_path": table.search_path, f"{prefix}0": f"{{{','.join(map(str, numbers))}}}"}
-                )
-            )
-            later = store.blocked(record, min(numbers)) if self.is_ordered else None
-            left_out = set(numbers) - set(due)
-            segments.append(
-                Segment(table, now, prefix, numbers, self.force, store.blocked(record), later, left_out)
-            )
-            store.load(session, record, slices, prefix)
-        return segments
 
-    def _target(self, session: Session, table: SavedTable) -> target.Target | None:
-        """Looks the table up once in each batch, as it can be altered between them."""
-        if repr(table) not in self._targets:
-            try:
-                self._targets[repr(table)] = target.look_up(session, table, lock=True)
-            except Refused as refusal:
-                raise DatabaseError(str(refusal), "55000") from None
-        return self._targets[repr(table)]
-
-    def _undo(self, session: Session, segments: Sequence[Segment]) -> int:
-        deleted, updated, inserted = (
-            [s for s in segments if s.saved.verb == verb] for verb in (DELETE, UPDATE, INSERT)
+def _changed_again(layouts: Sequence[tuple[int, SavedTable]]) -> dict[tuple[int, str, str], set[str]]:
+    """For each step, table and verb whose rows a later step may have changed again, the columns that those set."""
+    found = {}
+    for step, table in layouts:
+        later = [other for number, other in layouts if number > step and other.name == table.name]
+        columns = {column.name for other in later if other.verb == UPDATE for column in other.columns}
+        # After an INSERT, or a change of the key, the row that has the key may be another.
+        is_same_row = all(other.verb != INSERT for other in later) and columns.isdisjoint(
+            c.name for c in table.key
         )
-        changed = self._write_together(session, deleted)
-        changed += sum(self._update(session, segment) for segment in updated if segment.size)
-        for segment in inserted:
-            session.run(segment.lock())
-        return changed + self._write_together(session, inserted)
-
-    def _write_together(self, session: Session, segments: Sequence[Segment]) -> int:
-        """A conflict can make others of the rows conflicts too, so they are looked for until there is no new one."""
-        others = [segment for segment in segments if segment.saved.is_atomic]
-        while (
-            sum(self._add_conflicts(session, each, each.conflicts(others)) for each in segments if each.size)
-            and others
-        ):
-            pass
-        if not (segments := [segment for segment in segments if segment.size]):
-            return 0
-        if len(segments) == 1:
-            count = session.run(segments[0].write(others)).count
-        else:
-            writes = ", ".join(
-                f"w{n} AS ({segment.write(others)} RETURNING 1)" for n, segment in enumerate(segments)
-            )
-            counts = " + ".join(f"(SELECT count(*) FROM w{n})" for n in range(len(segments)))
-            count = session.run(f"WITH {writes} SELECT {counts} AS count").rows[0]["count"]
-        may_be_gone = self.force and segments[0].saved.verb == INSERT
-        if count < sum(segment.size for segment in segments) and not may_be_gone:
-            raise DatabaseError(_KEPT_BY_TRIGGER, "23000")
-        return count
-
-    def _update(self, session: Session, segment: Segment) -> int:
-        """The statement's own filter keeps it off conflicts, so there is nothing to lock first."""
-        (row,) = session.run(
-            f"WITH written AS ({segment.write(())} RETURNING s.number) SELECT count(*), "
-            f"CASE WHEN count(*) < {literal(segment.size)} THEN array_agg(number) END AS numbers FROM written"
-        ).rows
-        if row["count"] < segment.size:
-            segment.left_out.update(row["numbers"] or ())
-            self._add_conflicts(
-                session, segment, segment.conflicts((), "it changed meanwhile, or " + _KEPT_BY_TRIGGER)
-            )
-        return int(row["count"])
-
-    def _add_conflicts(
-        self, session: Session, segment: Segment, found: str, sqlstate: str = _CONFLICT
-    ) -> int:
-        numbers = store.add_conflicts(session, self.record, segment.saved.label, found, sqlstate)
-        segment.left_out.update(numbers)
-        return len(numbers)
+        if table.verb != DELETE and columns and is_same_row:
+            found[step, table.name, table.verb] = columns
+    return found
 
 
 def _without_saved_values(error: DatabaseError) -> DatabaseError:
@@ -217,11 +188,6 @@ def _without_saved_values(error: DatabaseError) -> DatabaseError:
             "the server or a trigger rejects a saved row; the server's log says why", error.sqlstate
         )
     return error
-
-
-def _unit(each: Slice) -> object:
-    """Slices that are next to each other and have the same unit are undone in one statement."""
-    return each.statement if each.table.is_atomic else (each.step, each.table)
 
 
 def _wait_for_row(error: DatabaseError) -> None:

@@ -66,8 +66,27 @@ def set_undone_by(session: Session, operation: int, undo: int) -> None:
     session.rows("undo.set_undone_by", id=operation, undo=undo)
 
 
-def set_force(session: Session, undo: Record, *, force: bool) -> None:
-    session.rows("undo.set_force", force=force, **undo.where)
+def amend(session: Session, undo: Record, *, force: bool, allow: Sequence[str]) -> None:
+    session.rows("undo.amend", force=force, allow=list(allow), **undo.where)
+
+
+def layouts_by_step(session: Session, operation: int) -> list[tuple[int, SavedTable]]:
+    return [
+        (row["step"], from_fields(SavedTable, row["layout"]))
+        for row in session.rows("undo.layouts_by_step", id=operation)
+    ]
+
+
+def of_statements(session: Session, operation: int, statements: Sequence[int]) -> list[Slice]:
+    """What these statements have saved, backward."""
+    found = chunks(
+        session, operation, [max(statements), 2**62], [min(statements), 0], due_in=None, limit=None
+    )
+    return [each for each in found if each.statement in statements]
+
+
+def due(session: Session, undo: Record, numbers: Sequence[int]) -> list[int]:
+    return list(session.value("undo.due", id=undo.id, numbers=list(numbers)))
 
 
 def take_over(session: Session, undo: Record, cancelled: int) -> bool:
@@ -167,14 +186,14 @@ def take_due(session: Session, undo: Record, numbers: Sequence[int]) -> list[int
 
 
 def add_conflicts(session: Session, undo: Record, table: str, found: str, sqlstate: str) -> list[int]:
-    """`found` is a query for each row's number, key, hashes and reason. Returns the numbers that have a reason."""
+    """`found` is a query such as `Segment.conflicts`. Returns the numbers that have a reason."""
     return list(
         session.value("undo.add_conflicts", id=undo.id, table=table, sqlstate=sqlstate, found=Sql(found))
     )
 
 
 def blocked(undo: Record, after: int = 0) -> str:
-    """A query for the hashes of the values that refer to a conflict, among those with a number above `after`."""
+    """A query for the conflicts' hashes, less those of conflicts up to `after` that are to be tried again."""
     return query("undo.blocked", id=undo.id, after=after)
 
 

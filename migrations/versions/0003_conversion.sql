@@ -114,9 +114,9 @@ WHERE is_new AND NOT EXISTS (SELECT FROM pg_subscription_rel WHERE srrelid = 'bg
 
 -- Which guards were waived was not stored either. The work has passed them all, so they stay off where they may have been.
 UPDATE bgops.background_operation_workers w
-SET handler = e.requires,
+SET handler = e.requires, writes = w.family || w.writes,
     request = request || jsonb_build_object('allow', array_remove(ARRAY[
-        'no-where', 'foreign-table', CASE WHEN NOT steps.was_moved THEN 'self-read' END,
+        'no-where', 'foreign-table', 'undo-trigger', 'late-writes', CASE WHEN NOT steps.was_moved THEN 'self-read' END,
         CASE WHEN steps.has_triggers THEN 'delete-trigger' END,
         CASE w.settings ->> 'row_security' WHEN 'on' THEN 'row-security' END], NULL))
         || CASE WHEN schema_name IS NULL THEN '{}' ELSE '{"schemas": "*"}' END::jsonb,
@@ -152,6 +152,11 @@ UPDATE bgops.saved_chunks SET layout = layout || jsonb_build_object('oid', coale
     SELECT c.oid::bigint FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace
     WHERE relname = (parse_ident(layout ->> 'name'))[2] AND nspname = (parse_ident(layout ->> 'name'))[1]), 0));
 
+-- The writes of one statement are undone together.
+UPDATE bgops.saved_chunks SET layout = layout || '{"paired_by": []}' WHERE (operation_id, statement) IN (
+    SELECT operation_id, statement FROM bgops.saved_chunks GROUP BY 1, 2
+    HAVING bool_or(layout ->> 'verb' = 'INSERT') AND count(DISTINCT layout) > 1);
+
 -- An archived operation gets the fields that came after it.
 UPDATE bgops.identities
 SET outcome = '{"waiting_kind": null, "method": "range", "snapshot_at": null, "steps": [], "tables": [], "queued_by": null,
@@ -159,8 +164,10 @@ SET outcome = '{"waiting_kind": null, "method": "range", "snapshot_at": null, "s
               || CASE WHEN operation -> 'request' ? 'undoes' THEN '{"method": null}' ELSE '{}' END::jsonb,
     operation = '{"step": 1, "step_count": 1, "request": {}, "staging_rounds": 0, "staged_rows": 0, "other_rows": 0,
                   "lagging_slots": []}' || (operation - '{definition, walk, method}'::text[])
-                || '{"relation": 0, "family": [], "writes": [], "handler": null}'
+                || '{"relation": 0, "family": [], "writes": [], "reads": [], "handler": null}'
 WHERE operation IS NOT NULL;
+
+SELECT bgops.forget_keys(partition, id) FROM bgops.background_operation_workers WHERE status = 3;
 
 -- The runners that hold these are too old to go on, and nothing is to wait for their leases.
 DELETE FROM bgops.slots WHERE operation_id IS NOT NULL;

@@ -32,6 +32,60 @@ BEGIN
     END IF;
 END $$;
 
+-- A key can be personal data, such as the address of someone whose row was erased, and finished work needs none.
+CREATE FUNCTION bgops.forget_keys(part integer, operation bigint) RETURNS void LANGUAGE sql AS $$
+    UPDATE bgops.background_operation_jobs
+    SET after_key = '{}', cursor_key = '{}', last_key = '{}', canary_keys = NULL, bad_row = NULL
+    WHERE partition = part AND operation_id = operation;
+    UPDATE bgops.background_operation_workers SET first_key = NULL, key_bounds = NULL WHERE partition = part AND id = operation;
+    DELETE FROM bgops.changed_rows WHERE operation_id = operation;
+$$;
+
+-- Two operations keep their order if either writes a table that the other reads or writes.
+CREATE OR REPLACE FUNCTION bgops.ahead_of(operation bgops.background_operation_workers) RETURNS SETOF bigint
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    written regclass[];
+    used regclass[];
+BEGIN
+    IF operation.started_at IS NULL THEN
+        written := bgops.with_parents(operation.writes);
+        used := written || bgops.with_parents(operation.reads);
+        RETURN QUERY
+        SELECT id FROM bgops.background_operation_workers
+        WHERE id = ANY (operation.after_ids) AND finished_at IS NULL
+        UNION
+        SELECT id FROM bgops.background_operation_workers
+        WHERE operation.ordered AND ordered AND finished_at IS NULL AND (writes && used OR reads && written)
+          -- An undo does not wait for the followers of what it undoes, which may never start.
+          AND (id < operation.id AND NOT operation.request ? 'undoes' OR started_at IS NOT NULL);
+    END IF;
+END $$;
+
+-- Puts a queued operation behind its last predecessor, and returns whether it has none.
+CREATE OR REPLACE FUNCTION bgops.line_up(operation bigint) RETURNS boolean LANGUAGE plpgsql AS $$
+DECLARE
+    queued bgops.background_operation_workers;
+    blocker bigint;
+BEGIN
+    SELECT * INTO queued FROM bgops.background_operation_workers WHERE id = operation FOR UPDATE;
+    SELECT max(ahead) INTO blocker FROM bgops.ahead_of(queued) AS ahead;
+    IF queued.status = 0 AND blocker IS DISTINCT FROM queued.blocked_by THEN
+        UPDATE bgops.background_operation_workers
+        SET blocked_by = blocker, due_at = CASE WHEN blocker IS NULL THEN created_at END
+        WHERE id = operation AND partition = queued.partition;
+        -- Its enqueue could not see this predecessor, so its range and its time were fixed too early.
+        IF blocker IS NOT NULL AND (queued.bounded OR queued.key_bounds IS NOT NULL OR queued.settings ? 'bgops.filter_time') THEN
+            UPDATE bgops.background_operation_workers
+            SET bounded = false, key_bounds = NULL, settings = settings - 'bgops.filter_time'
+            WHERE id = operation AND partition = queued.partition;
+            DELETE FROM bgops.background_operation_jobs WHERE operation_id = operation AND partition = queued.partition;
+            UPDATE bgops.steps SET compilation = 0 WHERE operation_id = operation AND kind <> 'undo';
+        END IF;
+    END IF;
+    RETURN blocker IS NULL;
+END $$;
+
 -- The one way to change an operation's status. Returns false, and does nothing, where bgops.transitions
 -- does not allow the change.
 CREATE FUNCTION bgops.set_status(
@@ -73,9 +127,12 @@ BEGIN
         PERFORM bgops.release_followers(operation, client);
         UPDATE bgops.undo_records SET expires_at = moment + keep WHERE operation_id = operation;
         -- A dump that leaves out a table cannot be restored while a regclass value still names that table.
-        UPDATE bgops.background_operation_workers SET relation = 0, family = '{}', writes = '{}'
+        UPDATE bgops.background_operation_workers SET relation = 0, family = '{}', writes = '{}', reads = '{}'
         WHERE id = operation AND partition = was.partition;
         UPDATE bgops.steps SET relations = '{}' WHERE operation_id = operation;
+    END IF;
+    IF target = 3 THEN
+        PERFORM bgops.forget_keys(was.partition, operation);
     END IF;
     RETURN true;
 END $$;
@@ -93,7 +150,7 @@ BEGIN
             WHERE status = 0 AND started_at IS NULL AND (
                 blocked_by = operation OR operation = ANY (after_ids)
                 OR ended.ordered AND ordered AND id > operation
-                   AND bgops.with_parents(family || writes) && (ended.family || ended.writes))
+                   AND (bgops.with_parents(writes) && (ended.writes || ended.reads) OR bgops.with_parents(reads) && ended.writes))
             ORDER BY id
         LOOP
             PERFORM bgops.set_status(follower, 5, format('operation %s, ahead of it, was cancelled', operation),

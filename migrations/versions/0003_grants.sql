@@ -12,7 +12,7 @@ BEGIN
         SELECT 'ROUTINE', new.oid::regprocedure::text, model.proowner, model.proacl
         FROM pg_proc model, pg_proc new
         WHERE model.oid = 'bgops.note'::regproc AND new.pronamespace = model.pronamespace AND new.proname IN (
-            'set_status', 'signature', 'require_signature', 'archive')
+            'set_status', 'signature', 'require_signature', 'archive', 'forget_keys')
     LOOP
         EXECUTE format('ALTER %s %s OWNER TO %s', object.type, object.name, object.owner::regrole);
         EXECUTE format('REVOKE ALL ON %s %s FROM PUBLIC', object.type, object.name);

@@ -52,10 +52,12 @@ CREATE TABLE bgops.conflicts (
     reason text NOT NULL,
     blocks text[],
     is_due boolean NOT NULL DEFAULT false,
+    is_consequence boolean NOT NULL DEFAULT false,
     PRIMARY KEY (operation_id, number)
 );
 CREATE INDEX conflicts_that_block ON bgops.conflicts (operation_id) WHERE blocks IS NOT NULL;
 COMMENT ON TABLE bgops.conflicts IS 'The saved rows that an undo has left alone. Those that are due are tried again.';
+COMMENT ON COLUMN bgops.conflicts.is_consequence IS 'Whether it is left alone only because another conflict is.';
 COMMENT ON COLUMN bgops.conflicts.blocks IS 'Hashes of the values by which children refer to that row.';
 
 CREATE TABLE bgops.due_roots (operation_id bigint NOT NULL, root text NOT NULL, PRIMARY KEY (operation_id, root));
@@ -71,3 +73,7 @@ ALTER TABLE bgops.runners RENAME handlers TO code;
 
 DROP INDEX bgops.operations_sweeping;
 CREATE INDEX operations_sweeping ON bgops.background_operation_workers (handler, id) WHERE handler LIKE 'reconciler:%';
+
+ALTER TABLE bgops.background_operation_workers ADD reads regclass[] NOT NULL DEFAULT '{}';
+COMMENT ON COLUMN bgops.background_operation_workers.writes IS 'The tables that its steps write, until it ends.';
+COMMENT ON COLUMN bgops.background_operation_workers.reads IS 'The tables that its steps read, until it ends.';

@@ -19,14 +19,16 @@ SELECT w.id, w.name, nullif(w.table_name, '') AS "table", s.name AS status,
                  FROM bgops.background_operation_jobs
                  WHERE partition = w.partition AND operation_id = w.id AND status = 4), '[]')
        || coalesce((SELECT jsonb_agg(jsonb_build_object(
-                        'table', table_name, 'key', key, 'sqlstate', sqlstate, 'error', reason) ORDER BY number)
-                    FROM (SELECT number, table_name, key, sqlstate, reason FROM bgops.conflicts WHERE operation_id = w.id AND NOT is_due
+                        'table', table_name, 'key', key, 'sqlstate', sqlstate, 'error', reason) ORDER BY is_consequence, number)
+                    FROM (SELECT is_consequence, number, table_name, key, sqlstate, reason FROM bgops.conflicts
+                          WHERE operation_id = w.id AND NOT is_due
                           UNION ALL
-                          SELECT number, step.table_name, key, '40001', CASE key
+                          SELECT false, number, step.table_name, key, '40001', CASE key
                               WHEN '{}' THEN rows || ' of the staged rows changed or went before their batch, and cannot be found again'
-                              ELSE 'the row changed after the snapshot, so it was left alone' END
+                              ELSE CASE step.kind WHEN 'cascade' THEN 'the row went, or got another key, when it was partly deleted'
+                                   ELSE 'the row changed after the snapshot, so it was left alone' END END
                           FROM bgops.changed_rows WHERE operation_id = w.id AND NOT is_due
-                          ORDER BY number LIMIT 100000) AS left_alone), '[]') AS bad_rows,
+                          ORDER BY is_consequence, number LIMIT 100000) AS left_alone), '[]') AS bad_rows,
        coalesce((SELECT statement FROM bgops.steps WHERE operation_id = w.id AND number = 1), '') AS statement,
        w.options, w.created_at, w.started_at, w.finished_at,
        wait.kind_and_text[1] AS waiting_kind,
@@ -54,7 +56,7 @@ FROM bgops.background_operation_workers w
 -- Until these tables are analyzed, the planner takes each for a thousand rows, and would compile the query with JIT.
 CROSS JOIN LATERAL (SELECT name FROM bgops.statuses WHERE status = w.status LIMIT 1) AS s
 CROSS JOIN LATERAL (
-    SELECT coalesce(min(table_name), w.table_name) AS table_name, min(method) AS method FROM bgops.steps
+    SELECT coalesce(min(table_name), w.table_name) AS table_name, min(method) AS method, min(kind) AS kind FROM bgops.steps
     WHERE operation_id = w.id AND number = w.step
 ) AS step
 LEFT JOIN LATERAL (SELECT * FROM bgops.undo_states WHERE operation_id = w.id LIMIT 1) AS undo ON true
@@ -100,6 +102,8 @@ CROSS JOIN LATERAL (
         WHEN w.blocked_by IS NOT NULL THEN ARRAY['predecessor', (
             SELECT format('It is waiting for operation %s%s to finish. That one is %s.',
                           w.blocked_by, ' (' || max(ahead.name) || ')', coalesce(max(statuses.name), 'gone'))
+                   || CASE WHEN max(status) = 4 AND w.blocked_by <> ALL (w.after_ids)
+                           THEN ' If their order does not matter, repeat the command with --unordered.' ELSE '' END
             FROM bgops.background_operation_workers ahead JOIN bgops.statuses USING (status)
             WHERE ahead.id = w.blocked_by)]
         WHEN runner.standby_wait IS NOT NULL THEN ARRAY['sync_standby', runner.standby_wait]

@@ -120,12 +120,11 @@ def test_a_root_that_stops_matching_after_losing_children_is_set_aside_and_can_b
     assert (sizes(db), deleted(db)) == (ONE_LEFT, ONE_TENANT)
 
 
-def test_a_batch_whose_triggers_stop_the_root_from_matching_is_rolled_back(db):
+def test_a_trigger_that_stops_the_root_from_matching_makes_no_difference(db):
     tenants.create(db, tasks=3)
     tenants.trigger(db, "AFTER DELETE", "tasks", "UPDATE tenants SET closed = false")
-    assert db.cli("run", DELETE, *SMALL).returncode == 1
-    assert (sizes(db), db.value("SELECT bool_and(closed) FROM tenants")) == ((2, 8, 24), True)
-    assert "stops its root from matching" in everything_shown(db)
+    ok(db, "run", DELETE, *SMALL)
+    assert (sizes(db), db.show(1)["method"]) == ((1, 4, 12), "snapshot")
 
 
 def test_a_root_whose_key_is_rewritten_as_an_equal_value_does_not_break_the_runner(db):
@@ -156,17 +155,14 @@ def test_a_filter_that_reads_the_children_is_evaluated_once(db, condition):
     assert sizes(db) == ONE_LEFT
 
 
-def test_a_function_that_reads_the_children_cannot_end_the_match_unnoticed(db):
+def test_a_function_that_reads_the_children_is_evaluated_once(db):
     tenants.create(db, tasks=3)
     db.execute(
         "CREATE FUNCTION is_full(t int) RETURNS boolean STABLE LANGUAGE plpgsql AS $$ BEGIN RETURN "
         "(SELECT count(*) = 12 FROM projects p JOIN tasks ON project = p.id WHERE tenant = t); END $$"
     )
     statement = "DELETE FROM tenants WHERE id = 1 AND is_full(id)"
-    assert (db.cli("run", statement, *SMALL).returncode, sizes(db)) == (1, (2, 8, 24))
-    assert "--method snapshot" in everything_shown(db)
-    ok(db, "cancel", 1)
-    ok(db, "run", statement, *SMALL, "--again", "--method", "snapshot")
+    ok(db, "run", statement, *SMALL)
     assert sizes(db) == (1, 4, 12)
 
 

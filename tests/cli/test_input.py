@@ -11,7 +11,7 @@ from tests.support import Database
 from tests.support.oracle import refusal
 
 TABLE = "CREATE TABLE t (id int PRIMARY KEY, note text); INSERT INTO t VALUES (1), (2)"
-SQL = "-- naïve\nUPDATE t\nSET note = 'é\n書' -- why\nWHERE id = 2;\n"
+SQL = "-- naïve\nUPDATE t\nSET note = E'é\\n書' -- why\nWHERE id = 2;\n"
 SAVED = {
     "UTF-8 with a mark": codecs.BOM_UTF8 + SQL.encode(),
     "PowerShell": codecs.BOM_UTF16_LE + SQL.replace("\n", "\r\n").encode("utf-16-le"),
@@ -199,3 +199,15 @@ def test_stored_text_cannot_steer_a_terminal(db: Database) -> None:
         assert "\\x1b" in result.stdout + result.stderr
         assert not set(result.stdout + result.stderr) & set("\x1b\x07\x9b\u202e")
     assert db.show(1)["bad_keys"] == [["\x1b]0;title\x07\u202e"]]
+
+
+def test_a_line_end_inside_a_string_is_kept_and_a_bare_return_is_refused(shared: Database) -> None:
+    assert (
+        shared.cli(
+            "run", "-f", "-", "--again", input=b"UPDATE t SET note = 'a\r\nb'\r\nWHERE id = 1"
+        ).returncode
+        == 0
+    )
+    assert shared.value("SELECT note FROM t WHERE id = 1") == "a\r\nb"
+    refused = shared.cli("run", "-f", "-", input=b"UPDATE t\rSET note = 'a\rb'")
+    assert (refused.returncode, "line 2" in refused.stderr, "E'\\r'" in refused.stderr) == (2, True, True)

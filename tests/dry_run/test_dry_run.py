@@ -86,7 +86,9 @@ def test_it_tries_a_handler(shop):
         "import bgops\n@bgops.handler(table='t')\ndef zero(batch):\n"
         "    return batch.execute('UPDATE t SET n = 0 WHERE :batch')"
     )
-    assert dry_run(shop, "--handler", "zero", "--import", "jobs")["sample"][0]["after"] == {"n": "0"}
+    command = ["--handler", "zero", "--import", "jobs"]
+    assert "--allow outside-effects" in shop.cli("run", *command, "--dry-run").stderr
+    assert dry_run(shop, *command, "--allow", "outside-effects")["sample"][0]["after"] == {"n": "0"}
 
 
 def test_it_finds_a_rare_match(shop):

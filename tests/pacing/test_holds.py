@@ -419,7 +419,7 @@ def test_the_configs_pacing_is_a_default_that_follows_the_operation(db):
 @pytest.mark.parametrize("limit", [("--rate", 200), ("--sleep", "50ms")], ids=["rate", "sleep"])
 def test_a_limit_is_for_the_operation_as_a_whole(db, limit, parallel):
     fill(db).execute("ALTER TABLE t ADD at timestamptz, ADD backend int")
-    work = "UPDATE t SET n = n + 1, at = now(), backend = pg_backend_pid()"
+    work = "UPDATE t SET n = n + 1, at = clock_timestamp(), backend = pg_backend_pid()"
     assert db.cli("run", work, *limit, "--batch-size", 10, "--parallel", parallel).returncode == 0
     ((seconds, backends),) = db.rows(
         "SELECT extract(epoch FROM max(at) - min(at)), count(DISTINCT backend) FROM t"

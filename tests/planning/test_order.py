@@ -105,9 +105,9 @@ def test_run_is_refused_behind_an_operation_that_needs_a_person(db, status, way_
     assert way_out in result.stderr
     follower = enqueue(db, DOUBLE)
     ok(db, "schedule")
-    assert (
-        db.show(follower)["waiting_for"] == f"It is waiting for operation 1 to finish. That one is {status}."
-    )
+    waiting_for = db.show(follower)["waiting_for"]
+    assert waiting_for.startswith(f"It is waiting for operation 1 to finish. That one is {status}.")
+    assert ("--unordered" in waiting_for) == (status == "failed")
 
 
 def test_run_works_the_operations_ahead_of_it_and_no_others(db):

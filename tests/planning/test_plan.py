@@ -63,7 +63,6 @@ def test_a_plan_is_refused_as_the_statement_would_be(bare_db):
 @pytest.mark.parametrize(
     ("setup", "arguments", "expected"),
     [
-        pytest.param(TRIGGER, [UPDATE], "trigger touched on orders", id="trigger"),
         pytest.param(
             "CREATE TABLE lines (order_id int PRIMARY KEY REFERENCES orders ON DELETE CASCADE)",
             [DELETE],
@@ -88,13 +87,6 @@ def test_a_plan_is_refused_as_the_statement_would_be(bare_db):
             [DELETE, "--key", "code"],
             "(code) is not the primary",
             id="mutable key",
-        ),
-        pytest.param("", ["UPDATE orders SET n = extract(day FROM now())"], "now()", id="function"),
-        pytest.param(
-            "CREATE TABLE limits (n int)",
-            ["DELETE FROM orders WHERE n IN (SELECT n FROM limits)"],
-            "a subquery runs again for each batch",
-            id="subquery",
         ),
         pytest.param(
             "ALTER TABLE orders ADD CONSTRAINT large CHECK (code > 5) NOT VALID",
@@ -129,11 +121,17 @@ def test_an_innocent_statement_gives_no_warning(bare_db):
         assert plan(bare_db, statement)["warnings"] == []
 
 
+def test_a_trigger_a_function_and_a_subquery_need_no_warning(bare_db):
+    bare_db.execute(f"{ORDERS}; {TRIGGER}; CREATE TABLE limits (n int)")
+    statement = "UPDATE orders SET n = extract(day FROM now()) + random() WHERE n IN (SELECT n FROM limits)"
+    assert plan(bare_db, statement)["warnings"] == []
+
+
 def test_run_and_enqueue_print_the_plans_warnings(db):
-    db.execute(f"{ORDERS}; {TRIGGER}")
-    arguments = ["UPDATE orders SET n = random() WHERE id <= 10", "--batch-timeout", "5s"]
+    db.execute(ORDERS)
+    arguments = ["UPDATE orders SET n = 1 WHERE id <= 10 RETURNING id", "--batch-timeout", "5s"]
     warnings = plan(db, *arguments)["warnings"]
-    assert len(warnings) == 3
+    assert len(warnings) == 2
     assert [line for line in warnings if line not in db.cli("plan", *arguments).stdout] == []
     for command in ("enqueue", "run"):
         result = db.cli(command, *arguments, "--name", command, "--again")

@@ -54,6 +54,7 @@ def test_a_script_leaves_what_postgresql_leaves(db, bare_db, options):
     bare_db.execute(TABLES)
     with bare_db.session() as connection:
         changed = [connection.execute(statement).rowcount for statement in MIXED]
+    options = (*options, "--allow", "late-writes")
     script = "-- first; then\n;" + ";\n".join(MIXED) + ";; -- done;"
 
     planned = json.loads(ok(db, "plan", script, "--json", *options))

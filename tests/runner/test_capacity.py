@@ -100,11 +100,11 @@ def test_parallel_jobs_tile_the_range_on_any_key(db, key):
 
     runner = db.start("run", statement, "--parallel", 3, "--batch-size", 1, "--yielding", "off")
     wait_until(lambda: most_batches_at_once(db) >= 3, "three batches at once")
+    assert len(tiling(db)) >= 3
     ok(db, "tune", 1, "--batch-size", 20)
 
     assert (runner.wait(30), counts(db)) == (0, {1: 600})
     assert most_batches_at_once(db) == 3
-    assert len(tiling(db)) >= 3
     assert db.show(1)["rows_examined"] == 600
 
 
@@ -114,7 +114,7 @@ def test_a_long_parallel_operation_keeps_a_bounded_number_of_jobs(db):
     assert counts(db) == {1: 800}
     shown = db.show(1)
     assert (shown["rows_examined"], shown["rows_changed"], shown["batches"]) == (800, 800, 800)
-    assert len(tiling(db)) < 60
+    assert db.value("SELECT count(*) FROM bgops.background_operation_jobs") < 60
 
 
 def test_tuning_parallel_adds_and_removes_slots(db):

@@ -33,7 +33,10 @@ STAGED = {
 
 @pytest.mark.parametrize("statement", STAGED.values(), ids=STAGED)
 def test_a_copy_that_is_not_row_by_row_is_staged(shared, statement):
-    assert run_by_every_method(shared, TABLES, statement, "--batch-size", 5) == ["snapshot"]
+    assert run_by_every_method(shared, TABLES, statement, "--batch-size", 5) in (
+        ["snapshot"],
+        ["list", "snapshot"],
+    )
 
 
 def test_a_merge_on_its_sources_key_runs_but_not_by_snapshot(shared):

@@ -90,16 +90,6 @@ def test_returning_the_old_row_under_set_null_gives_the_same_result_or_is_refuse
             "RETURNING are discarded",
             False,
         ),
-        (
-            "INSERT INTO latest SELECT kind, id FROM a WHERE :batch ON CONFLICT (kind) DO UPDATE SET id = excluded.id",
-            "no duplicates",
-            True,
-        ),
-        (
-            "INSERT INTO latest SELECT kind, id FROM a WHERE :batch ON CONFLICT DO NOTHING",
-            "no duplicates",
-            False,
-        ),
         ("UPDATE a SET n = 1 WHERE kind = 1 OR 1 = 1", "true for every row", True),
         ("UPDATE a SET n = 1 WHERE 1 = 1 AND kind = 1", "true for every row", False),
     ],

@@ -54,7 +54,7 @@ class TablelessStep(Step):
 def queue_tableless(db):
     with Connection(db.url) as connection, connection.transaction():
         empty = {name: {} for name in ("request", "options", "defaults")}
-        lists = {name: [] for name in ("family", "writes", "after_ids")}
+        lists = {name: [] for name in ("family", "writes", "reads", "after_ids")}
         operation, _ = operations.insert(
             connection,
             **empty,
@@ -195,7 +195,7 @@ def test_nothing_runs_after_a_cancel(db, case):
 def test_a_dry_run_counts_its_rows_and_changes_none(db, case):
     with db.session() as connection:
         before = contents(connection)
-        found = json.loads(ok(db, "run", *case.words, "--dry-run", "--json"))
+        found = json.loads(ok(db, "run", *case.words, "--dry-run", "--json", "--allow", "outside-effects"))
         assert contents(connection) == before
     assert (found["estimated_rows_changed"], found["errors"]) == (case.rows_changed, [])
 

@@ -150,16 +150,19 @@ def test_rows_that_no_longer_fit_are_refused_and_a_new_column_gets_its_default(d
     db.execute(TABLE)
     operation = run(db, "DELETE FROM t WHERE id IS NOT NULL")
     for change, cause, back in [
-        ("DROP note", "note has been dropped", "ADD note text"),
-        ("ALTER n TYPE bigint", "from integer to bigint", "ALTER n TYPE int"),
+        ("ALTER n TYPE numeric", "from integer to numeric", "ALTER n TYPE bigint"),
         ("ADD later int NOT NULL", "later is NOT NULL", "ALTER later SET DEFAULT 7"),
     ]:
         db.execute(f"ALTER TABLE t {change}")
         assert cause in refusal(db, "undo", operation)
         assert (rows(db), counters.statuses(db)) == ([], ["finished"])
         db.execute(f"ALTER TABLE t {back}")
-    assert undo(db, operation) == []
-    assert rows(db)[0] == (1, 1, "note 1", 7)
+    db.execute("ALTER TABLE t DROP note")
+    assert "note has been dropped" in refusal(db, "undo", operation)
+    db.execute("ALTER TABLE t ADD note text")
+    assert "another column has taken the name note" in refusal(db, "undo", operation)
+    assert undo(db, operation, "--force") == []
+    assert rows(db)[0] == (1, 1, 7, "note 1")
 
 
 @pytest.fixture(scope="module")

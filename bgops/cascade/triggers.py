@@ -1,0 +1,162 @@
+"""Triggers under a cascade. PostgreSQL deletes a parent before its children, and bgops does it the other way round."""
+
+from collections import Counter
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from bgops.cascade.graph import ROOT, Graph
+from bgops.cascade.reading import Reach, graph_of
+from bgops.db import routines
+from bgops.db.catalog import Index
+from bgops.db.errors import REFUSED
+from bgops.db.routines import Text, Trigger
+from bgops.db.session import Session
+from bgops.errors import DatabaseError, InvalidStatement
+from bgops.steps.saved_tables import DELETE, UPDATE
+
+_GUARD = "delete-trigger"
+
+
+@dataclass(frozen=True)
+class Suspect:
+    """A trigger whose source says that it may notice a table above it. The batches see whether it does."""
+
+    table: int  # its own, in the graph
+    above: Sequence[int]  # the OIDs of that other table and its partitions
+    by_update: bool  # whether it would set off that table's triggers, and not read it
+    refusal: str
+
+
+@dataclass(frozen=True)
+class Triggers:
+    graph: Graph
+    by_table: Mapping[int, Sequence[Trigger]]  # whatever their verbs
+    suspects: Sequence[Suspect]
+    has_deferred: bool
+
+
+def of(session: Session, reach: Reach, key: Index, allowed: Collection[str]) -> Triggers:
+    """Builds the graph, whose batches depend on the triggers, and refuses those that cannot be right."""
+    every = {place: routines.triggers(session, reach.families[place]) for place in reach.written}
+    fired = {
+        place: [each for each in found if _verbs(reach, place) & set(each.verbs)]
+        for place, found in every.items()
+    }
+    may_keep = {
+        place: [
+            each for each in found if DELETE in each.verbs and (each.is_before_row or each.kind == "rule")
+        ]
+        for place, found in fired.items()
+        if place in reach.deleted
+    }
+    _refuse(
+        [each for place, found in may_keep.items() if reach.is_parent(place) for each in found],
+        allowed,
+        "runs before a row is deleted, and may keep the row or read its children, but --cascade deletes those first",
+        "if it does neither",
+    )
+    suspects = list(_suspects(session, reach, graph_of(session, reach, key), every, fired, allowed))
+    deferred = {
+        place: [each for each in found if each.is_deferred] for place, found in fired.items() if place != ROOT
+    }
+    graph = graph_of(
+        session,
+        reach,
+        key,
+        by_id={
+            *(place for place, found in may_keep.items() if found),
+            *(each.table for each in suspects if not deferred.get(each.table)),
+        },
+        # A child that a trigger can fail must be staged, so that it can be named.
+        unfolded=[place for place, found in fired.items() if found and not deferred.get(place)],
+    )
+    folded = {link.child for link in graph.links if link.is_folded}
+    _refuse(
+        [each for place, found in deferred.items() if place not in folded for each in found],
+        allowed,
+        "is deferred, so it may hold only for a group of rows that --cascade would split between batches",
+        "if it holds for any part of them, or else leave out --cascade",
+    )
+    return Triggers(graph, every, suspects, any(deferred.values()))
+
+
+def _verbs(reach: Reach, place: int) -> set[str]:
+    is_updated = any(link.child == place and link.updates for link in reach.links)
+    return {*([DELETE] if place in reach.deleted else []), *([UPDATE] if is_updated else [])}
+
+
+def _refuse(found: Sequence[Trigger], allowed: Collection[str], problem: str, when: str) -> None:
+    if guilty := [each for each in found if not each.is_waived(_GUARD, allowed)]:
+        raise InvalidStatement(
+            f"{' and '.join(map(str, guilty))} {problem}; give {routines.allow_flags(_GUARD, guilty)} {when}"
+        )
+
+
+def _suspects(
+    session: Session,
+    reach: Reach,
+    graph: Graph,
+    every: Mapping[int, Sequence[Trigger]],
+    fired: Mapping[int, Sequence[Trigger]],
+    allowed: Collection[str],
+) -> Iterator[Suspect]:
+    names = (
+        {place: routines.names_of(session, reach.families[place]) for place in reach.deleted}
+        if any(fired.values())
+        else {}
+    )
+    for place, found in fired.items():
+        for trigger in found:
+            if trigger.is_deferred or trigger.is_waived(_GUARD, allowed) or not graph.above(place):
+                continue
+            text = Text.of_triggers(session, [trigger])
+            for above in sorted(graph.above(place)):
+                is_noticed = text.writes(names[above]) and _notices(
+                    every[above], text.may_update(names[above], reach.tables[above].columns)
+                )
+                for by_update, verb, is_possible in (
+                    (False, "reads", text.may_read(names[above])),
+                    (True, "updates", is_noticed),
+                ):
+                    if is_possible:
+                        refusal = (
+                            f"{trigger} {verb} {reach.tables[above].label}, whose row PostgreSQL would already have "
+                            "deleted, but --cascade deletes children first; if that makes no difference, repeat the "
+                            f"command with {routines.allow_flags(_GUARD, [trigger])}"
+                        )
+                        yield Suspect(place, reach.families[above], by_update, refusal)
+
+
+def _notices(found: Sequence[Trigger], columns: set[str]) -> bool:
+    """Whether an update of these columns matters to a table's own triggers, although the row is about to go.
+
+    It does not to one that only sets columns of the row, or that logs its deletion as well.
+    """
+    return any(
+        not columns.isdisjoint(Text(each.source, False).names)
+        if DELETE in each.verbs
+        else UPDATE in each.verbs and not each.is_before_row
+        for each in found
+    )
+
+
+@contextmanager
+def watching(session: Session, suspects: Sequence[Suspect]) -> Iterator[None]:
+    """Around a statement that sets off these triggers."""
+    if not suspects:
+        yield
+        return
+    tables = sorted({oid for each in suspects for oid in each.above})
+    before = {row["oid"]: row for row in session.rows("steps.scans", tables=tables)}
+    yield
+    scans, updated = Counter[int](), Counter[int]()
+    for row in session.rows("steps.scans", tables=tables):
+        scans[row["oid"]] = row["scans"] - before[row["oid"]]["scans"]
+        updated[row["oid"]] = row["updated"] - before[row["oid"]]["updated"]
+    for each in suspects:
+        updates = sum(updated[oid] for oid in each.above)
+        # An update scans for its row too.
+        has_read = sum(scans[oid] for oid in each.above) > updates
+        if (each.by_update and updates) or (not each.by_update and has_read):
+            raise DatabaseError(each.refusal, REFUSED)

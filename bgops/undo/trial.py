@@ -1,0 +1,43 @@
+"""Under `--keep-undo`, a step's first batch tries its own undo, to see what the triggers make of that."""
+
+from collections.abc import Sequence
+
+from bgops.db.deadline import DeadlineSession
+from bgops.db.errors import REFUSED, ErrorKind, classify
+from bgops.errors import DatabaseError
+from bgops.steps.watch import UNDO_GUARD, Observer, undo_refusal
+from bgops.store.operations import Record
+from bgops.undo import store
+from bgops.undo.restorer import Altered, Restorer, units
+
+
+def try_undo(session: DeadlineSession, record: Record, statements: Sequence[int], observer: Observer) -> None:
+    allowed = record.request.get("allow", ())
+    if UNDO_GUARD in allowed:
+        return
+    restorer, triggers = Restorer(session, record, observer), []
+    try:
+        with session.connection.rolled_back():
+            session.run("SET CONSTRAINTS ALL DEFERRED")
+            for unit in units(store.of_statements(session, record.id, statements)):
+                segments = restorer.load(unit)
+                triggers = [trigger for segment in segments for trigger in segment.target.triggers]
+                restorer.undo(segments)
+            restorer.finish()
+        guilty, effect = restorer.kept_by, "keeps a row from being written back"
+    except Altered as error:
+        guilty, effect = list(error.triggers), f"interferes when a row is written back ({error})"
+    except DatabaseError as error:
+        if error.sqlstate == REFUSED or classify(error) in (
+            ErrorKind.TRANSIENT,
+            ErrorKind.LOCKED,
+            ErrorKind.DEADLINE,
+        ):
+            raise
+        # An error that no trigger has raised says nothing about the triggers.
+        guilty, effect = (
+            triggers if error.has_context else [],
+            f"rejects a row that is written back (SQLSTATE {error.sqlstate})",
+        )
+    if guilty := [each for each in guilty if not each.is_waived(UNDO_GUARD, allowed)]:
+        raise undo_refusal(guilty, effect)
