@@ -3,13 +3,14 @@
 import os
 from contextlib import suppress
 from datetime import UTC, datetime
+from decimal import Decimal
 
 import django
 import pytest
 from django.apps import apps
 from django.core.management import call_command
 from django.db import IntegrityError, connection, connections, transaction
-from django.db.models import Count, F, Q, QuerySet, Sum, signals
+from django.db.models import Count, ExpressionWrapper, F, IntegerField, Q, QuerySet, Sum, signals
 from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
@@ -221,3 +222,32 @@ def test_the_migration_operations_heed_the_router_and_reverse():
         queue.database_backwards("club", editor, None, None)
     with pytest.raises(bgops.UnknownOperation):
         bgops.get(connection, "m")
+
+
+def test_work_goes_to_the_schema_that_a_backend_chooses_when_it_makes_a_cursor(monkeypatch):
+    """django-tenants switches tenants in this way."""
+    connection.cursor().execute("CREATE SCHEMA tenant; CREATE TABLE tenant.club_plan AS SELECT 1 AS id")
+    Plan.objects.create(id=1)
+    create_cursor = connection.create_cursor
+
+    def for_tenant(name=None):
+        cursor = create_cursor(name)
+        cursor.execute("SET search_path = tenant")
+        return cursor
+
+    with monkeypatch.context() as patch:
+        patch.setattr(connection, "create_cursor", for_tenant)
+        operation = bgops.enqueue(connection, "DELETE FROM club_plan WHERE id = 1")
+    connection.cursor().execute("RESET search_path")
+    work(operation)
+    with connection.cursor() as cursor:
+        cursor.execute("SELECT count(*) FROM tenant.club_plan")
+        assert (cursor.fetchone()[0], Plan.objects.count()) == (0, 1)
+        cursor.execute("DROP SCHEMA tenant CASCADE")
+
+
+def test_a_decimal_keeps_its_type_with_server_side_binding(monkeypatch):
+    monkeypatch.setattr(connection.features, "uses_server_side_binding", True)
+    Team.objects.create(n=1999)
+    work(update(Team.objects.all(), {"n": ExpressionWrapper(F("n") / Decimal(100) * 100, IntegerField())}))
+    assert Team.objects.get().n == 1999
