@@ -323,7 +323,7 @@ SELECT EXISTS (SELECT FROM unnest(%(tables)s::text[]) AS name JOIN pg_attribute 
 -- name: triggers
 -- The user's triggers and rules on these tables. In tgtype, 1 is for each row and 2 is BEFORE. A function in C has only
 -- its arguments to show.
-SELECT DISTINCT ON (name, root) * FROM (
+SELECT DISTINCT ON (name, root) kind, name, "table", is_before_row, is_deferred, verbs, language, arguments, source FROM (
     SELECT 'trigger' AS kind, tgname::text AS name, coalesce(pg_partition_root(tgrelid), tgrelid)::oid::bigint AS root,
            tgrelid::regclass::text AS table, tgtype & 3 = 3 AS is_before_row, tgdeferrable AND tginitdeferred AS is_deferred,
            array_remove(ARRAY[CASE WHEN tgtype & 4 <> 0 THEN 'INSERT' END, CASE WHEN tgtype & 16 <> 0 THEN 'UPDATE' END,
@@ -352,7 +352,7 @@ SELECT pg_get_viewdef(oid), false FROM pg_class WHERE relname = ANY (%(words)s::
 
 -- name: lineage
 -- Each table with the one that it is a partition of, or else itself, and with its own name and those of its parents.
-SELECT oid::bigint, coalesce(pg_partition_root(oid), oid)::oid::bigint AS root, oid::regclass::text AS label,
+SELECT oid::bigint, coalesce(pg_partition_root(oid), oid)::oid::bigint AS root,
        ARRAY(WITH RECURSIVE up (id) AS (SELECT c.oid UNION SELECT inhparent FROM pg_inherits JOIN up ON inhrelid = id)
              SELECT (SELECT relname::text FROM pg_class WHERE oid = id) FROM up) AS names
 FROM pg_class c WHERE oid = ANY (%(tables)s::oid[]);
@@ -380,3 +380,16 @@ SELECT ARRAY(SELECT DISTINCT attname::text FROM pg_partitioned_table JOIN pg_att
 SELECT ARRAY(SELECT c.oid::bigint FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace
              WHERE relname = ANY (%(words)s::name[]) AND relkind IN ('r', 'p') AND nspname NOT IN ('pg_catalog', 'bgops')
                AND (pg_table_is_visible(c.oid) OR nspname = ANY (%(words)s::name[])));
+
+-- name: functions_like_columns
+-- Those of the names that are no column of a table, but a function of its row.
+SELECT alias, proname::text AS name FROM unnest(%(tables)s::text[], %(aliases)s::text[]) AS given (name, alias)
+JOIN pg_class c ON c.oid = to_regclass(name) JOIN pg_proc p ON proname = ANY (%(names)s::name[]) AND proargtypes[0] = reltype
+WHERE pg_function_is_visible(p.oid) AND NOT EXISTS (SELECT FROM pg_attribute WHERE attrelid = c.oid AND attname = proname);
+
+-- name: stable_defaults
+-- The columns whose default calls a STABLE function of the user's.
+SELECT DISTINCT attname::text AS name, pg_get_expr(adbin, adrelid) AS expression
+FROM pg_attrdef d JOIN pg_attribute ON (attrelid, attnum) = (adrelid, adnum)
+JOIN pg_depend ON (classid, objid, refclassid) = ('pg_attrdef'::regclass, d.oid, 'pg_proc'::regclass)
+JOIN pg_proc p ON p.oid = refobjid WHERE adrelid = %(table)s AND provolatile = 's';

@@ -41,7 +41,7 @@ WHERE id = %(id)s;
 
 -- name: fix_write_time
 UPDATE bgops.background_operation_workers
-SET settings = jsonb_build_object('bgops.write_time', CASE WHEN request ? 'has_one_time' THEN settings -> 'bgops.filter_time'
+SET settings = jsonb_build_object('bgops.write_time', CASE WHEN request ? 'writes_use_filter_time' THEN settings -> 'bgops.filter_time'
                                                            ELSE to_jsonb(now()) END) || settings
 WHERE id = %(id)s AND partition = %(partition)s;
 

@@ -8,7 +8,7 @@ from typing import Any
 from bgops.analysis import guards, watching
 from bgops.analysis.capturing import Capture
 from bgops.analysis.compiled import Compiled
-from bgops.analysis.once import Once, find_once, stable_routines
+from bgops.analysis.once import Once, find_once, foreseen_writes, stable_routines
 from bgops.batches.step import BatchedStep
 from bgops.db import routines
 from bgops.db.catalog import require_walkable
@@ -39,6 +39,7 @@ class Analysis:
     written: frozenset[int]
     is_in_script: bool = False
     shows_rows: bool = False  # whether it is compiled for a dry run
+    foresees: bool = False  # whether triggers' writes count before a batch has seen them
     capture: Capture | None = None
     fixed: Fixed | None = None  # if it is compiled again, for a step that has committed work
 
@@ -143,8 +144,15 @@ class Analysis:
         ]
 
     @cached_property
+    def trigger_writes(self) -> dict[str, list[str]]:
+        seen, verbs = self.options.trigger_writes, {tree.verb(write) for write in self.facts.shape.writes}
+        fired = [each for each in self.triggers if verbs.intersection(each.verbs)]
+        foreseen = foreseen_writes(self.session, fired, self.tables_read) if self.foresees and fired else {}
+        return {name: sorted({*seen.get(name, ()), *foreseen.get(name, ())}) for name in {*seen, *foreseen}}
+
+    @cached_property
     def once(self) -> Once:
-        return find_once(self.session, self.facts, self.written, self.options.trigger_writes)
+        return find_once(self.session, self.facts, self.written, dict(sorted(self.trigger_writes.items())))
 
     @cached_property
     def tables_read(self) -> frozenset[int]:
@@ -219,7 +227,11 @@ class Analysis:
             table = replace(table, label=self.session.value("catalog.topmost", tables=[table.oid]))
         if self.text:
             step.watch = watching.watch_for(
-                self.session, self.facts, self.options, self.triggers, self.tables_read
+                self.session,
+                self.facts,
+                replace(self.options, trigger_writes=self.trigger_writes),
+                self.triggers,
+                self.tables_read,
             )
         return Compiled(
             step=step,

@@ -4,6 +4,7 @@ from collections.abc import Collection, Sequence
 
 from bgops.db.errors import as_refusal
 from bgops.db.quoting import set_local
+from bgops.db.routines import Text, names_of
 from bgops.db.session import Session
 from bgops.errors import DatabaseError, Denied, InvalidStatement
 from bgops.options import Options
@@ -75,3 +76,22 @@ def require_no_self_read(causes: Sequence[str], options: Options, *, can_snapsho
         raise InvalidStatement(
             f"{causes[0]}; {way_out}, or give --allow self-read if that cannot change the result"
         )
+
+
+def require_steady_defaults(
+    session: Session, facts: Facts, written: Collection[int], options: Options
+) -> None:
+    """A default is evaluated in each batch, whatever the method."""
+    if "self-read" in options.allow:
+        return
+    for insert in facts.shape.root.find("InsertStmt"):
+        given = {each.name for each in insert.items("cols")}
+        for row in session.rows("catalog.stable_defaults", table=facts.tables[insert.relation].oid):
+            if row["name"] not in given and Text.of(session, row["expression"]).may_read(
+                names_of(session, written)
+            ):
+                raise InvalidStatement(
+                    f"the default of {row['name']}, {row['expression']}, reads a table that the operation writes, so "
+                    "each batch would get another value; name that column and select its value, or give "
+                    "--allow self-read if that cannot change the result"
+                )

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from bgops.db import routines
 from bgops.db.catalog import find_table
-from bgops.db.quoting import identifier
-from bgops.db.routines import Text, names_of
+from bgops.db.quoting import identifier, name_parts
+from bgops.db.routines import Text, Trigger, names_of
 from bgops.db.session import Session
 from bgops.statement import actions, names, self_reads, tree
 from bgops.statement.facts import Facts
@@ -34,7 +34,7 @@ def find_once(
     written: Collection[int],
     trigger_writes: Mapping[str, Sequence[str]],
 ) -> Once:
-    """`trigger_writes` has the tables that its batches have seen triggers write, each with the verbs."""
+    """`trigger_writes` has the tables that triggers write, each with the verbs."""
     hidden, columns, tables = list(_chance(session, facts)), set[str](), set[int]()
     by_triggers = set[int]()
     for name, verbs in trigger_writes.items():
@@ -62,6 +62,18 @@ def find_once(
     return Once(shown, hidden, frozenset(reading), frozenset(columns), frozenset(tables))
 
 
+def foreseen_writes(
+    session: Session, fired: Sequence[Trigger], read: Collection[int]
+) -> dict[str, list[str]]:
+    """Which of the tables that are read these triggers write, by their source. A conditional one may show it late."""
+    text = Text.of_triggers(session, fired)
+    return {
+        row["full_name"]: verbs
+        for row in session.rows("catalog.topmost", tables=sorted(read))
+        if (verbs := text.verbs_on({name_parts(row["full_name"], "a table", (2,))[1]}))
+    }
+
+
 def _is_affected(facts: Facts, family: set[int], verbs: Sequence[str], updated: set[str]) -> bool:
     root, scope = facts.shape.root, facts.shape.scope
     mentions = [each for each in facts.tables if tree.is_read(each) and facts.reach[each] & family]
@@ -71,7 +83,7 @@ def _is_affected(facts: Facts, family: set[int], verbs: Sequence[str], updated: 
         return True
     read = {name for join in root.find("JoinExpr") for name in join.words("usingClause")}
     for mention in mentions:
-        if facts.tables[mention].kind == "v" or (mention.alias and mention.alias.colnames):
+        if facts.renames_columns(mention):
             return bool(updated)
         read |= names.columns_read(facts, root, mention)
     # The walk reads the key, and the order of two writes to one column decides what it holds.

@@ -15,6 +15,7 @@ from bgops.statement import actions, copies, names, returning, tree
 from bgops.statement.facts import Facts
 from bgops.statement.tree import Node
 from bgops.steps.saved_tables import INSERT, UPDATE, SavedColumn, SavedTable
+from bgops.steps.watch import UNDO_GUARD
 
 T = TypeVar("T")
 
@@ -92,10 +93,31 @@ def require_undoable(analysis: Analysis, *, is_cascade: bool) -> None:
                 f"the rows of {table.label}, which is a view or has inheritance children",
                 "give a statement for each table",
             )
+        _require_rows_stay(analysis, write)
         if not is_cascade and (set_off := actions.set_off(session, facts, write)):
             way_out = "add --cascade" if write.tag == "DeleteStmt" else "leave the option out"
             key = set_off[0].key
             raise refusal(f"what the foreign key {key['name']} does to {key['child_label']}", way_out)
+
+
+def _require_rows_stay(analysis: Analysis, write: Node) -> None:
+    """Only the rows that a statement returns are saved."""
+    if not analysis.triggers:
+        return
+    verb, allowed = tree.verb(write), analysis.options.allow
+    for each in routines.triggers(analysis.session, analysis.facts.reach[write.relation]):
+        if verb in each.verbs and each.kind == "rule":
+            raise refusal(f"rows that {each} rewrites", "make that a trigger, or leave the option out")
+        if (
+            verb == INSERT
+            and verb in each.verbs
+            and each.may_redirect
+            and not each.is_waived(UNDO_GUARD, allowed)
+        ):
+            flag = routines.allow_flags(UNDO_GUARD, [each])
+            raise refusal(
+                f"rows that {each} sends to another table", f"insert into that table, or give {flag}"
+            )
 
 
 def _returned(analysis: Analysis, write: Node) -> list[str]:

@@ -20,9 +20,8 @@ def watch_for(
     triggers: Sequence[routines.Trigger],
     read: Collection[int],
 ) -> Watch | None:
-    calls_own = any(each["volatile"] and not each["built_in"] for each in facts.functions.values())
     read = () if "self-read" in options.allow or not facts.shape.writes else read
-    if not (triggers or calls_own) or not (read or options.keep_undo):
+    if not (triggers or facts.calls_own_volatile) or not (read or options.keep_undo):
         return None
     expected = [
         TableWrite(find_table(session, name).oid, verb)

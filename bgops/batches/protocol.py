@@ -41,9 +41,8 @@ class Batches(Step):
     side_effects: Sequence[str] = ()  # what else each row sets off, to explain a row that is too slow
     if_too_slow: str | None = None  # advice for such a row
 
-    obstacles: Sequence[
-        str
-    ] = ()  # queries that give a `reason` if batches could not give the statement's result
+    # Queries that give a `reason` if batches could not give the statement's result.
+    obstacles: Sequence[str] = ()
     watch: Watch | None = None
     saver: Saver = field(init=False, default_factory=Saver, repr=False)
     context: BatchContext = field(init=False, repr=False)

@@ -51,7 +51,7 @@ class BatchedStep(Batches):
         self.context = BatchContext(worker.connection, worker.code, lambda: worker.pacer.sizing.size)
         self._jobs = JobRunner(worker, self)
         if self.has_first_look and not jobs.step_has_committed(worker.connection, self.record):
-            with self._learning(worker.connection):
+            with self._noting_trigger_writes(worker.connection):
                 self.look_first(worker)
         if self.uses_time and "bgops.write_time" not in self.record.settings:
             worker.wait_for_allowance()
@@ -87,7 +87,7 @@ class BatchedStep(Batches):
                     raise DatabaseError(found[0]["reason"], REFUSED)
 
     @contextmanager
-    def _learning(self, connection: Connection) -> Iterator[None]:
+    def _noting_trigger_writes(self, connection: Connection) -> Iterator[None]:
         try:
             yield
         except TriggerWrites as seen:
@@ -97,7 +97,7 @@ class BatchedStep(Batches):
 
     def do_next(self, worker: Worker) -> bool:
         try:
-            with self._learning(worker.connection):
+            with self._noting_trigger_writes(worker.connection):
                 if self._jobs.work_next():
                     return True
         except Failed as failed:

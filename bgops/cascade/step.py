@@ -39,9 +39,8 @@ class CascadeStep(CascadeBatches):
 
     is_ordered: bool = True
     roots_again: Template = field(default_factory=Template)  # takes a query for the roots that are due
-    tried_first: Sequence[
-        int
-    ] = ()  # the tables whose triggers are tried on a few rows before the first batch
+    # The tables whose triggers are tried on a few rows before the first batch.
+    tried_first: Sequence[int] = ()
     orphans: Sequence[Count] = ()  # for `verify`, the rows that a link with no foreign key has left behind
 
     @property

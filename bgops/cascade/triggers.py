@@ -20,7 +20,7 @@ _GUARD = "delete-trigger"
 
 @dataclass(frozen=True)
 class Suspect:
-    """A trigger whose source says that it may notice a table above it. The batches see whether it does."""
+    """A trigger whose source says that it may notice a table above or beside it. The batches see whether it does."""
 
     table: int  # its own, in the graph
     above: Sequence[int]  # the OIDs of that other table and its partitions
@@ -87,7 +87,7 @@ def _verbs(reach: Reach, place: int) -> set[str]:
 
 
 def _refuse(found: Sequence[Trigger], allowed: Collection[str], problem: str, when: str) -> None:
-    if guilty := [each for each in found if not each.is_waived(_GUARD, allowed)]:
+    if guilty := routines.not_waived(found, _GUARD, allowed):
         raise InvalidStatement(
             f"{' and '.join(map(str, guilty))} {problem}; give {routines.allow_flags(_GUARD, guilty)} {when}"
         )
@@ -107,25 +107,29 @@ def _suspects(
         else {}
     )
     for place, found in fired.items():
-        for trigger in found:
-            if trigger.is_deferred or trigger.is_waived(_GUARD, allowed) or not graph.above(place):
+        above = graph.above(place)
+        # PostgreSQL runs a child's triggers once the tables beside it have lost their rows too.
+        beside = {other for other in reach.deleted if other != place and place not in graph.above(other)}
+        for trigger in routines.not_waived(found, _GUARD, allowed):
+            if trigger.is_deferred or not above:
                 continue
             text = Text.of_triggers(session, [trigger])
-            for above in sorted(graph.above(place)):
-                is_noticed = text.writes(names[above]) and _notices(
-                    every[above], text.may_update(names[above], reach.tables[above].columns)
-                )
-                for by_update, verb, is_possible in (
-                    (False, "reads", text.may_read(names[above])),
-                    (True, "updates", is_noticed),
+            for other in sorted(above | beside):
+                table, family = reach.tables[other], reach.families[other]
+                if text.may_read(names[other]):
+                    yield Suspect(place, family, False, _refusal(trigger, f"reads {table.label}"))
+                if text.writes(names[other]) and (
+                    text.names & {"returning", "found", "row_count"}
+                    or _notices(every[other], text.may_update(names[other], table.columns))
                 ):
-                    if is_possible:
-                        refusal = (
-                            f"{trigger} {verb} {reach.tables[above].label}, whose row PostgreSQL would already have "
-                            "deleted, but --cascade deletes children first; if that makes no difference, repeat the "
-                            f"command with {routines.allow_flags(_GUARD, [trigger])}"
-                        )
-                        yield Suspect(place, reach.families[above], by_update, refusal)
+                    yield Suspect(place, family, True, _refusal(trigger, f"updates {table.label}"))
+
+
+def _refusal(trigger: Trigger, effect: str) -> str:
+    return (
+        f"{trigger} {effect}, whose row PostgreSQL would already have deleted, but --cascade deletes in another "
+        f"order; if that makes no difference, repeat the command with {routines.allow_flags(_GUARD, [trigger])}"
+    )
 
 
 def _notices(found: Sequence[Trigger], columns: set[str]) -> bool:
@@ -133,12 +137,13 @@ def _notices(found: Sequence[Trigger], columns: set[str]) -> bool:
 
     It does not to one that only sets columns of the row, or that logs its deletion as well.
     """
-    return any(
-        not columns.isdisjoint(Text(each.source, False).names)
-        if DELETE in each.verbs
-        else UPDATE in each.verbs and not each.is_before_row
-        for each in found
-    )
+    for each in found:
+        if DELETE in each.verbs:
+            if columns & routines.names_in(each.source):
+                return True
+        elif UPDATE in each.verbs and not each.is_before_row:
+            return True
+    return False
 
 
 @contextmanager

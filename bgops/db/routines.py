@@ -31,7 +31,6 @@ class Trigger:
 
     kind: str
     name: str
-    root: int  # its table, or the one that that is a partition of
     table: str
     is_before_row: bool
     is_deferred: bool
@@ -46,12 +45,20 @@ class Trigger:
     def is_waived(self, guard: str, allowed: Collection[str]) -> bool:
         return guard in allowed or f"{guard}={self.name}" in allowed
 
+    @property
+    def may_redirect(self) -> bool:
+        """Whether it may insert the row elsewhere instead."""
+        text = _without_comments(self.source)
+        return self.is_before_row and bool(
+            re.search(r"\b(insert|execute)\b.*\breturn\s+null\b", text, re.IGNORECASE | re.DOTALL)
+        )
+
     def may_set(self, column: str) -> bool:
         """Whether it may change that column of the row that is being written."""
         if not self.is_before_row:
             return False
         if self.language != "plpgsql":
-            return column in _names(f"{self.source} {self.arguments}")
+            return column in names_in(f"{self.source} {self.arguments}")
         text = _without_comments(self.source)
         return bool(_REPLACES_NEW.search(text)) or column in _set_in_new(text)
 
@@ -63,6 +70,10 @@ def triggers(session: Session, tables: Collection[int]) -> list[Trigger]:
 def names_of(session: Session, tables: Collection[int]) -> set[str]:
     """The names by which source text can reach these tables' rows."""
     return {name for row in session.rows("catalog.lineage", tables=sorted(tables)) for name in row["names"]}
+
+
+def not_waived(found: Iterable[Trigger], guard: str, allowed: Collection[str]) -> list[Trigger]:
+    return [each for each in found if not each.is_waived(guard, allowed)]
 
 
 def allow_flags(guard: str, found: Iterable[Trigger]) -> str:
@@ -83,9 +94,9 @@ class Text:
         while new:
             rows = session.rows(
                 "catalog.sources",
-                words=sorted(_names(new)),
-                called=sorted(_names(" ".join(re.findall(rf"({_NAME})\s*\(", new)))),
-                written=sorted(_names(" ".join(_WRITTEN.findall(new)))) if with_triggers else [],
+                words=sorted(names_in(new)),
+                called=sorted(names_in(" ".join(re.findall(rf"({_NAME})\s*\(", new)))),
+                written=sorted(names_in(" ".join(_WRITTEN.findall(new)))) if with_triggers else [],
             )
             calls_volatile |= any(row["is_volatile"] for row in rows)
             found = sorted({_without_comments(row["source"]) for row in rows} - {"", *texts})
@@ -100,7 +111,7 @@ class Text:
 
     @property
     def names(self) -> set[str]:
-        return _names(self.text)
+        return names_in(self.text)
 
     @property
     def is_dynamic(self) -> bool:
@@ -112,7 +123,7 @@ class Text:
             self.text,
             re.IGNORECASE,
         )
-        return self.is_dynamic or not _names(" ".join(read)).isdisjoint(tables)
+        return self.is_dynamic or not names_in(" ".join(read)).isdisjoint(tables)
 
     @property
     def may_change_rows(self) -> bool:
@@ -120,7 +131,20 @@ class Text:
         return self.is_dynamic or bool(re.search(r"\bset\b|\bdelete\s+from\b", self.text, re.IGNORECASE))
 
     def writes(self, tables: Iterable[str]) -> bool:
-        return not _names(" ".join(_WRITTEN.findall(self.text))).isdisjoint(tables)
+        return not names_in(" ".join(_WRITTEN.findall(self.text))).isdisjoint(tables)
+
+    def verbs_on(self, tables: Collection[str]) -> list[str]:
+        """How it writes these tables, as far as its text shows."""
+        return [
+            verb
+            for verb, words in (
+                ("INSERT", r"insert\s+into"),
+                ("UPDATE", "update"),
+                ("DELETE", r"delete\s+from"),
+            )
+            for name in re.findall(rf"\b{words}\s+(?:only\s+)?{_SCHEMA}({_NAME})", self.text, re.IGNORECASE)
+            if not names_in(name).isdisjoint(tables)
+        ]
 
     def may_update(self, tables: Collection[str], columns: Collection[str]) -> set[str]:
         """Those of a table's columns that it may change, given that it was seen to update that table."""
@@ -129,7 +153,7 @@ class Text:
             if Text(statement, False).writes(tables):
                 for clause in re.split(r"\bset\b", statement, flags=re.IGNORECASE)[1:]:
                     lists = re.findall(rf"(?:^|,)\s*(\([^()]*\)|{_NAME})\s*[=[.]", clause)
-                    assigned |= _names(" ".join(lists))
+                    assigned |= names_in(" ".join(lists))
         if self.is_dynamic or not assigned:
             return set(columns)
         return (assigned | _set_in_new(self.text)) & set(columns)
@@ -140,7 +164,7 @@ def _set_in_new(text: str) -> set[str]:
     selected = re.findall(
         rf"\bnew\s*\.\s*({_NAME})", " ".join(_into_list(each) for _, each in found), re.IGNORECASE
     )
-    return _names(" ".join([*(name for name, _ in found), *selected]))
+    return names_in(" ".join([*(name for name, _ in found), *selected]))
 
 
 def _into_list(rest: str) -> str:
@@ -152,7 +176,7 @@ def _without_comments(text: str) -> str:
     return _COMMENT.sub(lambda found: found[1] or " ", text)
 
 
-def _names(text: str) -> set[str]:
+def names_in(text: str) -> set[str]:
     words = re.findall(r"[\w$]+", text)
     quoted = (name.replace('""', '"') for name in re.findall(r'"((?:[^"]|"")+)"', text))
     return {*words, *(word.lower() for word in words), *quoted}

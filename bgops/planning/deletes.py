@@ -27,7 +27,7 @@ def compile_delete(analysis: Analysis) -> Compiled:
         return methods.compile_marked(analysis)
     reach = reading.reach(session, Recorder(session), facts.table, ())
     blocking = [link for link in reach.links if link.child == link.parent == ROOT and link.action == BLOCK]
-    compiled = row_order.children_first(analysis, methods.compile_marked(analysis), blocking)
+    compiled = row_order.for_deletes(analysis, methods.compile_marked(analysis), blocking)
     compiled = replace(compiled, possible_links=lambda: outline.possible_links(session, reach))
     if not reach.links or not is_plain_delete(analysis):
         return compiled

@@ -26,7 +26,7 @@ def _staged(analysis: Analysis, compiled: Compiled, reason: str) -> Compiled:
     )
 
 
-def children_first(analysis: Analysis, compiled: Compiled, links: Sequence[Link]) -> Compiled:
+def for_deletes(analysis: Analysis, compiled: Compiled, links: Sequence[Link]) -> Compiled:
     """A row cannot be deleted before one that refers to it, unless both go in one statement."""
     if not links or keys.identifying_key(analysis) is None:
         return compiled

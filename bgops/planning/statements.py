@@ -1,16 +1,18 @@
 """Compiles a user's statement into a step, or refuses it. The statement's settings must be in force."""
 
+from contextlib import suppress
 from dataclasses import replace
 
-from bgops.analysis import saved_tables
+from bgops.analysis import guards, saved_tables
 from bgops.analysis.analysis import Analysis
 from bgops.analysis.compiled import Compiled
 from bgops.analysis.dependencies import Recorder
 from bgops.cascade import compiling
 from bgops.db.session import Session
+from bgops.errors import InvalidStatement
 from bgops.options import Options
 from bgops.planning import copies, deletes, methods, row_order, schemas, upserts
-from bgops.statement import names, times
+from bgops.statement import calls, names, times
 from bgops.statement.locate import Located, locate
 from bgops.steps.protocol import Fixed, Step
 
@@ -25,7 +27,7 @@ def compile_statement(
     shows_rows: bool = False,
     fixed: Fixed | None = None,
 ) -> Compiled:
-    located, time_use = times.pinned(session, located)
+    located, time_use = times.pinned(session, calls.spelled_out(session, located))
     recorder = Recorder(session)
     recorder.find_all(located.shape)
     analysis = Analysis.of(session, located.text, located.shape, located.walked, options)
@@ -35,8 +37,18 @@ def compile_statement(
     for table in [facts.tables[write.relation] for write in facts.shape.writes] or [facts.table]:
         schemas.require_within(table, schema)
     is_delete = any(write.tag == "DeleteStmt" for write in facts.shape.writes)
-    compiled = compiling.compile_cascade(analysis, recorder) if options.cascade and is_delete else None
-    compiled = compiled or _without_cascade(analysis)
+    guards.require_steady_defaults(session, facts, analysis.written, options)
+
+    def attempt(chosen: Analysis) -> Compiled:
+        cascade = compiling.compile_cascade(chosen, recorder) if options.cascade and is_delete else None
+        return cascade or _without_cascade(chosen)
+
+    compiled = None
+    if analysis.triggers or options.cascade:
+        # A trigger may never act on these rows. So what its source shows can change the method, but refuses nothing.
+        with suppress(InvalidStatement), session.atomic():
+            compiled = attempt(replace(analysis, foresees=True))
+    compiled = compiled or attempt(analysis)
     compiled.step.dependencies = recorder.dependencies(facts)
     compiled.step.uses_time = time_use != times.TimeUse()
     compiled.step.obstacles = upserts.duplicate_checks(analysis)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import accumulate
+from typing import Any
 
 from bgops.config import Database
 from bgops.db.session import Session
@@ -30,7 +31,7 @@ def insert(
         settings=shared,
         step_count=len(plans),
         later_rows=sum(plan.rows for plan in plans[1:]),
-        request=options.to_stored() | ({"has_one_time": True} if _filters_by_written_time(plans) else {}),
+        request=_request(plans, options),
         options=options.pacing,
         defaults=database.defaults,
         ordered=not options.unordered,
@@ -65,11 +66,18 @@ def correct(session: Session, record: Record, plans: Sequence[Plan], same: int, 
     )
     _store_steps(session, record.id, plans, range(same, len(plans)), compiled=None)
     session.rows("steps.note_changed_before", **where)
-    request = options.to_stored() | ({"has_one_time": True} if _filters_by_written_time(plans) else {})
+    request = _request(plans, options)
     steps.amend(
         session, record, request, record.relation if record.step <= same else 0, _written(plans), _read(plans)
     )
     operations.note(session, record.id, "corrected", f"from step {same + 1}")
+
+
+def _request(plans: Sequence[Plan], options: Options) -> dict[str, Any]:
+    request = options.to_stored()
+    if _filters_by_written_time(plans):
+        request["writes_use_filter_time"] = True
+    return request
 
 
 def _written(plans: Sequence[Plan]) -> list[int]:

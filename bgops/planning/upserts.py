@@ -12,6 +12,8 @@ def duplicate_checks(analysis: Analysis) -> list[str]:
     session, facts, root = analysis.session, analysis.facts, analysis.facts.shape.root
     if root.tag != "InsertStmt" or not tree.upserts(root) or len(facts.shape.writes) > 1:
         return []
+    if facts.calls_own_volatile or "nextval" in facts.functions:
+        return []  # The check would call it a second time.
     table, insert = facts.tables[root.relation], copies.cut(facts)
     prefix, select = (shape.unmarked(text) if text else "" for text in (insert.prefix, insert.select))
     plan = ask(
@@ -29,16 +31,8 @@ def duplicate_checks(analysis: Analysis) -> list[str]:
         for index in session.rows("catalog.exclusive_indexes", table=table.oid)
         if index["relname"] in arbiters and not _is_unique_in_source(analysis, index, targets)
     ]
-    # One that cannot be planned needs a column that gets its default. A volatile call must not be run twice.
-    is_volatile = any(
-        facts.functions[name]["volatile"] and not facts.functions[name]["built_in"]
-        for name in facts.functions
-    )
-    return (
-        []
-        if is_volatile or "nextval" in facts.functions
-        else [c for c in checks if ask(session, f"EXPLAIN {c}", 30.0)]
-    )
+    # A check cannot be planned if it needs a column that gets its default.
+    return [check for check in checks if ask(session, f"EXPLAIN {check}", 30.0)]
 
 
 def _duplicates(index: Row, rows: str, label: str) -> str:

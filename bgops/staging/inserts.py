@@ -13,7 +13,7 @@ from bgops.staging import listing, snapshots
 from bgops.staging.ordering import put_in_order
 from bgops.staging.rows import StagedColumn
 from bgops.staging.statement import StagedStatement, probe
-from bgops.statement import copies, ordering, shape, tree, warnings
+from bgops.statement import copies, ordering, shape, spans, tree, warnings
 from bgops.statement.shape import MARKER
 
 
@@ -138,9 +138,7 @@ def compile_ordered_copy(analysis: Analysis, reason: str) -> Compiled | None:
         return None
     source, insert, (names, columns) = facts.shape.source, copies.cut(facts), _outputs(analysis)
     outputs, match = listing.identity(analysis, key)
-    keyword = source.place(facts.walked) - 1
-    while source.tokens[keyword].kind != "FROM":
-        keyword -= 1
+    keyword = spans.from_keyword(source, facts.walked)
     added = "".join(f", {each.expression} AS {each.column.name}" for each in outputs)
     with_keys = source.edited([((keyword, keyword), added)], *copies.select_span(source, root))
     rows = listing.staged_rows(

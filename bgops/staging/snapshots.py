@@ -137,7 +137,7 @@ def _checksums(analysis: Analysis, key: Index, split: Split, *, is_moved: bool) 
 
 
 def _rechecked(analysis: Analysis, unsteady: set[str]) -> list[str]:
-    """A snapshot that the user has asked for is not to read other tables again."""
+    """The terms of a DELETE's filter that each batch tests again. There are none unless something was read once."""
     if analysis.facts.shape.scope.tag != "DeleteStmt" or not analysis.once.causes:
         return []
     return rechecks.conditions(analysis, analysis.updated_by_foreign_keys, unsteady)

@@ -103,15 +103,15 @@ class StagedStatement(StagedStep):
         # A bad row ends up in a batch of its own, and `retry` must see a correction to the table that it reads.
         # Reading that table can outlast the deadline, so the staged value is tried first.
         failed, self._failed = self._failed, None
-        earlier = failed[1] if failed and failed[0] == chunk.span.high else None
-        try:
-            if earlier:
+        if failed and failed[0] == chunk.span.high:
+            try:
                 return self._write_fresh(transaction, self.fresh_batch, holes)
+            except DatabaseError as error:
+                raise (failed[1] if classify(error) is ErrorKind.DEADLINE else error) from None
+        try:
             changed = self._write_staged(transaction, chunk, holes)
             transaction.run(RUN_DEFERRED)
         except DatabaseError as error:
-            if earlier:
-                raise (earlier if classify(error) is ErrorKind.DEADLINE else error) from None
             if classify(error) is not ErrorKind.BAD_ROW:
                 raise
             self._failed = chunk.span.high, error

@@ -29,9 +29,8 @@ class StagedStep(BatchedStep):
     rows: StagedRows
     recheck: Template | None = None  # a query for the rows that match, if one that is done no longer does
 
-    sample: Store | None = field(
-        init=False, default=None, repr=False
-    )  # a dry run's rows, which are in memory
+    # A dry run's rows, which are in memory.
+    sample: Store | None = field(init=False, default=None, repr=False)
 
     @abstractmethod
     def listings(self, session: Session, largest_batch: float) -> list[str]:

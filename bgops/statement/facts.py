@@ -25,6 +25,19 @@ class Facts:
     def table(self) -> Table:
         return self.tables[self.walked]
 
+    @property
+    def calls_own_volatile(self) -> bool:
+        return any(each["volatile"] and not each["built_in"] for each in self.functions.values())
+
+    @property
+    def other_mentions(self) -> list[Node]:
+        """The other places where the statement names the walked table."""
+        own = self.reach[self.walked]
+        return [each for each in self.tables if each is not self.walked and self.reach[each] & own]
+
+    def renames_columns(self, mention: Node) -> bool:
+        return self.tables[mention].kind == "v" or bool(mention.alias and mention.alias.colnames)
+
     def look_up(self, session: Session, name: str, /, **values: object) -> list[Row]:
         """The rows of a catalog query. It is sent once, however many checks of this statement ask for it."""
         text = query(name, **values)

@@ -1,12 +1,14 @@
 """Finds the table that a statement walks."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 from bgops.db.catalog import Table, find_table
 from bgops.db.session import Session
 from bgops.errors import InvalidStatement
 from bgops.statement import shape, tree
 from bgops.statement.shape import Shape
+from bgops.statement.source import Edit
 from bgops.statement.tree import Node
 
 
@@ -22,6 +24,13 @@ class Located:
     @property
     def fingerprint(self) -> str:
         return self.shape.fingerprint(self.walked)
+
+    def edited(self, edits: Sequence[Edit]) -> "Located":
+        """The edits must neither add nor remove the mention of a table."""
+        was = self.shape
+        now = shape.of(was.source.edited(edits), has_placeholder=was.has_placeholder)
+        place = list(was.root.find("RangeVar")).index(self.walked)
+        return replace(self, shape=now, walked=list(now.root.find("RangeVar"))[place])
 
 
 def find_named(session: Session, table: str | None) -> Table | None:

@@ -1,7 +1,7 @@
 """Joins a copy and the DELETE that follows it. By themselves, they would lose rows that begin to match in between."""
 
 from bgops.db.quoting import identifier
-from bgops.statement import copies, shape, tree
+from bgops.statement import copies, shape, spans, tree
 
 
 def as_one(copy: str, delete: str) -> str | None:
@@ -34,7 +34,7 @@ def as_one(copy: str, delete: str) -> str | None:
     start, stop = copies.select_span(source, insert)
     if source.tokens[start].kind != "SELECT":
         return None
-    keyword = max(place for place in range(start, source.place(table)) if source.tokens[place].kind == "FROM")
+    keyword = spans.from_keyword(source, table)
     reading = source.edited(
         [((keyword, stop), f"FROM bgops_moved AS {identifier(tree.visible_name(table))}")]
     )

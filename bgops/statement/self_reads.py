@@ -20,16 +20,13 @@ def find(session: Session, facts: Facts) -> Iterator[str]:
 def depends_on_own_writes(facts: Facts, changed: Collection[str]) -> bool:
     """Whether a row that is evaluated once the others have been written can get another answer because of that."""
     root, scope = facts.shape.root, facts.shape.scope
-    own = facts.reach[facts.walked]
-    others = [each for each in facts.tables if each is not facts.walked and facts.reach[each] & own]
-    others = [each for each in others if each not in joins.tied_to(facts, facts.walked)]
+    tied = joins.tied_to(facts, facts.walked)
+    others = [each for each in facts.other_mentions if each not in tied]
     if not others:
         return False
     if scope.tag == "UpdateStmt":
         read = {column for each in others for column in names.columns_read(facts, root, each)}
-        is_hidden = any(
-            facts.tables[each].kind == "v" or (each.alias and each.alias.colnames) for each in others
-        )
+        is_hidden = any(map(facts.renames_columns, others))
         return is_hidden or not read.isdisjoint({names.WHOLE_ROW, *changed})
     # A duplicate is still a duplicate once others are gone. The lowest few, or those below the average, are other rows.
     ranks = {"min", "max", "row_number", "rank", "dense_rank"}

@@ -190,12 +190,8 @@ class Splitter:
 
     def _read_under_other_names(self) -> set[str]:
         """The target's columns that the statement reads through another mention of its table."""
-        facts, own = self._facts, self._facts.reach[self._facts.walked]
-        others = [each for each in facts.tables if each is not facts.walked and facts.reach[each] & own]
-        if any(
-            facts.tables[mention].kind == "v" or (mention.alias and mention.alias.colnames)
-            for mention in others
-        ):
+        facts, others = self._facts, self._facts.other_mentions
+        if any(map(facts.renames_columns, others)):
             return {WHOLE_ROW}
         read = set()
         for reference in facts.shape.root.find("ColumnRef"):

@@ -109,3 +109,7 @@ def of_assigned_value(source: Source, update: Node, target: Node) -> Span:
         place for place in source.level(start) if place < end and source.tokens[place].kind == "ASCII_44"
     )
     return start, next(commas, end)
+
+
+def from_keyword(source: Source, table: Node) -> int:
+    return max(place for place in range(source.place(table)) if source.tokens[place].kind == "FROM")

@@ -5,11 +5,11 @@ first batch, which comes after compiling.
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from bgops.db.quoting import literal
 from bgops.db.session import Session
-from bgops.statement import shape, tree
+from bgops.statement import tree
 from bgops.statement.locate import Located
 from bgops.statement.source import Edit, Source
 from bgops.statement.tree import WRITES, Node
@@ -43,12 +43,8 @@ def pinned(session: Session, located: Located) -> tuple[Located, TimeUse]:
     for string in strings:
         place = found.source.place(string)
         edits.append(((place, place + 1), literal(times[_word(string)])))
-    edited = shape.of(found.source.edited(edits), has_placeholder=found.has_placeholder)
-    walked = list(edited.root.find("RangeVar"))[list(found.root.find("RangeVar")).index(located.walked)]
     assigned = [_is_assigned(call) for call in calls]
-    return replace(located, shape=edited, walked=walked), TimeUse(
-        bool(strings) or not all(assigned), any(assigned)
-    )
+    return located.edited(edits), TimeUse(bool(strings) or not all(assigned), any(assigned))
 
 
 def _calls(root: Node) -> Iterator[Node]:

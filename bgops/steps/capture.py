@@ -105,9 +105,8 @@ class Saver:
     _to_lock: list[tuple[SavedTable, list[Any]]] = field(default_factory=list)
     _locked: list[tuple[SavedTable, list[Any]]] = field(default_factory=list)
 
-    _saved: list[tuple[int, str, str]] = field(
-        default_factory=list
-    )  # in this batch: statement, table and verb
+    # In this batch: each statement, table and verb.
+    _saved: list[tuple[int, str, str]] = field(default_factory=list)
     _tried: set[tuple[str, str]] = field(default_factory=set)
 
     def untried(self) -> list[int]:

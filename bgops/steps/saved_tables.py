@@ -23,6 +23,11 @@ class SavedColumn:
     def is_time(self) -> bool:
         return self.type == "date" or (self.type.startswith("timestamp") and self.type.endswith("zone"))
 
+    @property
+    def is_trigger_timestamp(self) -> bool:
+        """Such as updated_at, which any edit of the row sets."""
+        return self.by_trigger and self.is_time
+
 
 @dataclass(frozen=True)
 class SavedTable:

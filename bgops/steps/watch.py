@@ -97,7 +97,7 @@ class Observer:
         found, blamed = routines.triggers(session, {*self._locked, *others, *restored}), {}
         for table in harmed:
             writers = routines.writers(session, found, table)
-            guilty = [each for each in writers if not each.is_waived(UNDO_GUARD, allowed)]
+            guilty = routines.not_waived(writers, UNDO_GUARD, allowed)
             if guilty or not writers:
                 blamed[session.value("catalog.label", table=table)] = guilty
         if blamed:

@@ -97,10 +97,12 @@ class Segment:
             terms = [f"{self._text('t', column)} IS DISTINCT FROM {self._cell(column.name)}"]
             if column.by_trigger:
                 terms.append(self._was_changed(column))
-            if column.is_time and except_the_present:
+            if column.is_trigger_timestamp:
+                # A time that a trigger has cleared is data. Any other may be one that each edit sets.
+                terms.append(f"{self._written(column)} IS NULL")
+            elif column.is_time and except_the_present:
                 terms.append(f"({_is_now(f't.{identifier(column.name)}', column)}) IS NOT TRUE")
-            # Such a time may have been left as the application had set it since.
-            if column.name not in self.target.generated and not (column.by_trigger and column.is_time):
+            if column.name not in self.target.generated:
                 found[column.name] = " AND ".join(terms)
         return found
 
@@ -123,7 +125,10 @@ class Segment:
         )
 
     def correcting(self, differences: Mapping[str, str]) -> str:
-        assignments = ", ".join(f"{identifier(name)} = {self._restored(name)}" for name in differences)
+        assignments = ", ".join(
+            f"{identifier(name)} = CASE WHEN {differs} THEN {self._value(name)} ELSE t.{identifier(name)} END"
+            for name, differs in differences.items()
+        )
         where = f"{self._same_key()} AND ({' OR '.join(differences.values())})"
         return f"UPDATE {self.target.source} t SET {assignments} FROM {self.rows()} WHERE {where}"
 
@@ -173,12 +178,14 @@ class Segment:
     def _is_edited(self, ignored: Collection[str] = ()) -> str:
         saved, edits = self.saved, ["false"]
         for column in saved.columns:
-            # A trigger sets such a time on any edit, also of a column that has nothing to do with the undo.
-            if column.name not in (*self.target.generated, *ignored) and not (
-                column.by_trigger and column.is_time
-            ):
-                is_other = f"{self._text('t', column)} IS DISTINCT FROM {self._written(column)}"
-                edits.append(f"{is_other} AND {self._was_changed(column)}" if column.by_trigger else is_other)
+            if column.name in (*self.target.generated, *ignored):
+                continue
+            terms = [f"{self._text('t', column)} IS DISTINCT FROM {self._written(column)}"]
+            if column.by_trigger:
+                terms.append(self._was_changed(column))
+            if column.is_trigger_timestamp:
+                terms.append(f"{self._written(column)} IS NULL")
+            edits.append(" AND ".join(terms))
         if saved.verb == INSERT:
             edits += [_differs_from_filler(row) for row in self.target.added if row["name"] not in ignored]
         return " OR ".join(edits)

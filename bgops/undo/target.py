@@ -105,9 +105,7 @@ def look_up(session: Session, saved: SavedTable, *, force: bool, lock: bool = Fa
             each
             for each in others
             if (each["nulls_are_equal"] or each["name"] not in [index.name for index in plain])
-            and unsaved.isdisjoint(
-                routines.Text(" ".join([*each["expressions"], each["predicate"]]), False).names
-            )
+            and unsaved.isdisjoint(routines.names_in(" ".join([*each["expressions"], each["predicate"]])))
         ],
         links=[*links, *map(dict, saved.links)],
         triggers=routines.triggers(session, family),

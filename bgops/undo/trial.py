@@ -2,9 +2,11 @@
 
 from collections.abc import Sequence
 
+from bgops.db import routines
 from bgops.db.deadline import DeadlineSession
 from bgops.db.errors import REFUSED, ErrorKind, classify
 from bgops.errors import DatabaseError
+from bgops.steps.saved_tables import INSERT
 from bgops.steps.watch import UNDO_GUARD, Observer, undo_refusal
 from bgops.store.operations import Record
 from bgops.undo import store
@@ -23,6 +25,9 @@ def try_undo(session: DeadlineSession, record: Record, statements: Sequence[int]
                 segments = restorer.load(unit)
                 triggers = [trigger for segment in segments for trigger in segment.target.triggers]
                 restorer.undo(segments)
+                # Only a trigger can have given a row that this transaction has inserted a child.
+                if triggers and any(each.left_out and each.saved.verb == INSERT for each in segments):
+                    raise Altered("other rows refer to it", [t for t in triggers if INSERT in t.verbs])
             restorer.finish()
         guilty, effect = restorer.kept_by, "keeps a row from being written back"
     except Altered as error:
@@ -39,5 +44,5 @@ def try_undo(session: DeadlineSession, record: Record, statements: Sequence[int]
             triggers if error.has_context else [],
             f"rejects a row that is written back (SQLSTATE {error.sqlstate})",
         )
-    if guilty := [each for each in guilty if not each.is_waived(UNDO_GUARD, allowed)]:
+    if guilty := routines.not_waived(guilty, UNDO_GUARD, allowed):
         raise undo_refusal(guilty, effect)

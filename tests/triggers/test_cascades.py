@@ -93,3 +93,20 @@ def test_rows_that_must_balance_go_together_and_come_back_together(db):
     assert undoing.rows(db, "postings") == before
     db.execute("DROP INDEX postings_entry")
     assert "delete-trigger=balanced" in refusal(db, "run", "DELETE FROM entries WHERE id < 9", "--cascade")
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "INSERT INTO seen SELECT count(*) FROM seats WHERE tenant = OLD.tenant",
+        "UPDATE tenants SET id = id WHERE id = OLD.tenant; IF FOUND THEN INSERT INTO seen VALUES (1); END IF",
+    ],
+)
+def test_a_trigger_that_looks_beside_it_or_at_its_own_update_is_refused(db, body):
+    tenants.create(db)
+    db.execute(
+        "CREATE TABLE seen (n int); CREATE TABLE seats (tenant int REFERENCES tenants ON DELETE CASCADE);"
+    )
+    db.execute(trigger("look", "AFTER DELETE ON projects", f"{body}; RETURN NULL"))
+    assert "--allow delete-trigger=look" in db.cli("run", DELETE, *CASCADE).stderr
+    assert sizes(db) == WHOLE

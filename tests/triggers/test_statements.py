@@ -46,7 +46,9 @@ def test_a_trigger_that_first_acts_after_rows_have_changed_fails_its_batch_and_c
     db.execute(
         BLOG
         + trigger(
-            "late", "AFTER DELETE ON comments", "UPDATE posts SET children = 6 WHERE OLD.id > 8; RETURN NULL"
+            "late",
+            "AFTER DELETE ON comments",
+            "EXECUTE format('UPDATE %I SET children = 6 WHERE %s > 8', 'posts', OLD.id); RETURN NULL",
         )
     )
     failed = db.cli("run", CROWDED, *SMALL)
@@ -133,3 +135,25 @@ def test_a_dry_run_shows_what_a_trigger_sets_and_runs_as_the_operation_would(db)
 def test_a_table_with_no_trigger_is_not_watched(db):
     counters.enqueue(db, counters.create(db, rows=5))
     assert db.value("SELECT definition -> 'watch' FROM bgops.steps") is None
+
+
+def test_a_write_that_a_conditional_trigger_has_in_its_source_is_foreseen(db):
+    late = "IF OLD.id > 20 THEN UPDATE posts SET is_old = false; END IF; RETURN NULL"
+    db.execute(BLOG + trigger("late", "AFTER DELETE ON comments", late))
+    statement = "DELETE FROM comments WHERE post IN (SELECT id FROM posts WHERE is_old)"
+    assert run_and_compare(db, statement, *SMALL)["method"] == "snapshot"
+
+
+def test_a_function_that_is_written_like_a_column_is_seen(db):
+    db.execute(
+        f"{BLOG} CREATE FUNCTION total(comments) RETURNS bigint STABLE RETURN (SELECT sum(v) FROM comments)"
+    )
+    run_and_compare(db, "UPDATE comments c SET v = c.total", *SMALL)
+
+
+def test_a_default_that_reads_the_target_is_refused_with_a_way_out(db):
+    db.execute(f"""{BLOG} CREATE TABLE loaded (id int PRIMARY KEY, run int);
+        CREATE FUNCTION next_run() RETURNS int STABLE RETURN (SELECT coalesce(max(run), 0) + 1 FROM loaded);
+        ALTER TABLE loaded ALTER run SET DEFAULT next_run()""")
+    assert "next_run()" in refusal(db, "run", "INSERT INTO loaded (id) SELECT id FROM comments")
+    run_and_compare(db, "INSERT INTO loaded (id, run) SELECT id, next_run() FROM comments", *SMALL)

@@ -103,3 +103,28 @@ def test_a_saved_child_replaces_the_one_that_a_trigger_makes(db, tasks):
     assert ("--allow undo-trigger=welcome" in failed.stderr, tenants.sizes(db)) == (True, before)
     assert undo(db, run(db, tenants.DELETE, "--cascade", "--allow", "undo-trigger=welcome")) == []
     assert (rows(db, "profiles"), tenants.sizes(db)) == ([(1, "ours")], before)
+
+
+def test_a_time_that_a_trigger_cleared_is_restored(db):
+    stamp = "IF NEW.n > 10 THEN NEW.done := NULL; ELSIF OLD.n > 10 THEN NEW.done := now(); END IF; RETURN NEW"
+    db.execute(
+        f"{TABLE} ALTER TABLE t ADD done date DEFAULT '2020-01-01';"
+        + trigger("stamp", "BEFORE UPDATE ON t", stamp)
+    )
+    before = rows(db)
+    assert undo(db, run(db, UPDATE)) == []
+    assert rows(db) == before
+
+
+@pytest.mark.parametrize(
+    ("event", "body"),
+    [
+        ("BEFORE", "IF NEW.id < 5 THEN RETURN NEW; END IF; INSERT INTO other VALUES (NULL); RETURN NULL"),
+        ("AFTER", "INSERT INTO other VALUES (NEW.id); RETURN NULL"),
+    ],
+)
+def test_a_copy_whose_rows_a_trigger_sends_on_or_gives_children_is_refused(db, event, body):
+    db.execute(f"{TABLE} CREATE TABLE u (id int PRIMARY KEY); CREATE TABLE other (id int REFERENCES u);")
+    db.execute(trigger("extra", f"{event} INSERT ON u", body))
+    result = db.cli("run", "INSERT INTO u SELECT id FROM t", *KEEP, "--batch-size", 2)
+    assert ("--allow undo-trigger=extra" in result.stderr, rows(db, "u")) == (True, [])
