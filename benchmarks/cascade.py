@@ -1,5 +1,6 @@
 """Deleting a tenant with `--cascade`, beside the plain DELETE."""
 
+import os
 import time
 from collections.abc import Iterator
 
@@ -7,7 +8,7 @@ from benchmarks.data import Task, on_a_copy, one_statement, rows_read
 from benchmarks.harness import Figure, interleaved, peak_megabytes, require, seasoned_cluster
 from tests.support import Cluster, Database
 
-SMALL, LARGE = 80_000, 800_000
+SMALL, LARGE = 50_000, 500_000
 DEADLINE = 0.5
 
 # The rows of the two tenants alternate on disk.
@@ -25,19 +26,37 @@ ALTER TABLE tasks ADD PRIMARY KEY (id), ADD FOREIGN KEY (project_id) REFERENCES 
 ALTER TABLE comments ADD PRIMARY KEY (id), ADD FOREIGN KEY (task_id) REFERENCES tasks ON DELETE CASCADE;
 CREATE INDEX ON projects (tenant_id); CREATE INDEX ON tasks (project_id); CREATE INDEX ON comments (task_id);
 ALTER TABLE tasks SET (autovacuum_enabled = false); ALTER TABLE comments SET (autovacuum_enabled = false)"""
-# For each shape, the shares of a tenant's rows that are projects and tasks. The rest are comments.
-SHAPES = {"8 comments a task": (0.001, 0.111), "100 comments a task": (0.0001, 0.01)}
+_DIAMONDS = """
+ALTER TABLE comments ADD tenant_id int;
+UPDATE comments c SET tenant_id = 7 + (task_id % {projects} + 1) % 2;
+ALTER TABLE comments ADD FOREIGN KEY (tenant_id) REFERENCES tenants ON DELETE CASCADE; CREATE INDEX
+    ON comments (tenant_id);
+CLUSTER comments USING comments_pkey"""
+# Each comment but the first few answers another of the same tenant, and only those few belong to a task.
+_TREE = """
+ALTER TABLE comments ADD parent_id int;
+UPDATE comments SET parent_id = (id - 1) / 16 * 2 - id % 2, task_id = NULL WHERE id > 16;
+ALTER TABLE comments ADD FOREIGN KEY (parent_id) REFERENCES comments ON DELETE CASCADE; CREATE INDEX
+    ON comments (parent_id);
+CLUSTER comments USING comments_pkey"""
+# For each shape, the shares of a tenant's rows that are projects and tasks, and further SQL. The rest are comments.
+SHAPES = {
+    "8 comments a task": (0.001, 0.111, ""),
+    "100 comments a task": (0.0001, 0.01, ""),
+    "comments that also refer to the tenant": (0.001, 0.111, _DIAMONDS),
+    "a tree of comments": (0.0001, 0.001, _TREE),
+}
 _OLDEST = """
 SELECT coalesce(max(extract(epoch FROM clock_timestamp() - xact_start)), 0)::float8 FROM pg_stat_activity
 WHERE application_name LIKE 'bgops operation%' AND backend_xid IS NOT NULL
   AND NOT EXISTS (SELECT FROM pg_locks WHERE locktype = 'advisory' AND pg_locks.pid = pg_stat_activity.pid)"""
 
 
-def tenants(cluster: Cluster, rows: int, shares: tuple[float, float]) -> tuple[Database, Task]:
-    projects, tasks = (2 * round(rows * share) for share in shares)
+def tenants(cluster: Cluster, rows: int, shape: tuple[float, float, str]) -> tuple[Database, Task]:
+    projects, tasks = (2 * round(rows * share) for share in shape[:2])
     comments = 2 * rows - projects - tasks
     database = cluster.database()
-    database.execute(_TABLES.format(projects=projects, tasks=tasks, comments=comments))
+    database.execute(f"{_TABLES}; {shape[2]}".format(projects=projects, tasks=tasks, comments=comments))
     database.execute("VACUUM (FREEZE, ANALYZE) tenants, projects, tasks, comments")
     left = (
         f"SELECT abs((SELECT count(*) FROM comments) - {comments // 2}) + (SELECT count(*) FROM tenants "
@@ -72,6 +91,8 @@ class Runs:
 def measure() -> Iterator[Figure]:
     with seasoned_cluster() as cluster:
         for shape, shares in SHAPES.items():
+            if os.environ.get("SHAPE", "") not in shape:
+                continue
             (few, small_task), (many, task) = (tenants(cluster, rows, shares) for rows in (SMALL, LARGE))
             small, large = Runs(small_task), Runs(task)
             ways = {"statement": one_statement(task), "bgops": large.timed}

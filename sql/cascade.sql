@@ -26,6 +26,7 @@ FROM found c, LATERAL (
            array_agg(CASE WHEN child.attcollation <> parent.attcollation
                           THEN (SELECT format('%s.%I', collnamespace::regnamespace, collname) FROM pg_collation
                                 WHERE oid = parent.attcollation) END ORDER BY place) AS collations,
+           bool_and((SELECT typcategory <> 'A' AND typarray <> 0 FROM pg_type WHERE oid = parent.atttypid)) AS is_scalar,
            coalesce(array_agg(child.attname::text) FILTER (WHERE child.attnotnull), '{}') AS not_null
     FROM unnest(c.conkey, c.confkey) WITH ORDINALITY AS numbers (own, other, place)
     JOIN pg_attribute child ON (child.attrelid, child.attnum) = (c.conrelid, own)

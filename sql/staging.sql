@@ -59,11 +59,12 @@ FROM (
 ) AS columns
 ORDER BY place;
 
--- name: integers
-SELECT bgops.concatenated(items[%(first)s - first_number + 1:%(last)s - first_number + 1] ORDER BY last_number)::int[] AS result
+-- name: texts
+SELECT place, to_json(bgops.concatenated(items[%(first)s - first_number + 1:%(last)s - first_number + 1] ORDER BY last_number)) AS items
 FROM bgops.staged_rows
-WHERE operation_id = %(id)s AND place = %(place)s AND first_number <= %(last)s
-  AND last_number BETWEEN %(first)s AND %(last)s::bigint + %(chunk)s;
+WHERE operation_id = %(id)s AND place = ANY (%(places)s::int[]) AND first_number <= %(last)s
+  AND last_number BETWEEN %(first)s AND %(last)s::bigint + %(chunk)s
+GROUP BY place;
 
 -- name: total
 SELECT coalesce(sum(item::int), 0) AS result

@@ -60,7 +60,7 @@ SELECT (SELECT ARRAY[statement, id, rows] FROM bgops.saved_chunks WHERE operatio
 
 -- name: chunks_between
 -- With `only_due`, those that have a conflict to try again.
-SELECT statement, id, step, layout, rows FROM bgops.saved_chunks
+SELECT statement, id, step, layout, rows, bytes FROM bgops.saved_chunks
 WHERE operation_id = %(id)s AND (statement, id) <= (%(from_statement)s, %(from_id)s)
   AND (statement, id) >= (%(to_statement)s, %(to_id)s)
   AND (NOT %(only_due)s OR EXISTS (SELECT FROM bgops.conflicts WHERE operation_id = %(undo)s AND is_due
@@ -110,8 +110,10 @@ WITH added AS (
 SELECT ARRAY(SELECT number FROM added);
 
 -- name: blocked
-SELECT unnest(blocks) FROM bgops.conflicts WHERE operation_id = %(id)s AND blocks IS NOT NULL
-  AND (number > %(after)s OR NOT is_due);
+-- The first test spares the hashing while there is no conflict. IS TRUE keeps the second on the index of the hashes.
+(EXISTS (SELECT FROM bgops.conflicts WHERE operation_id = %(id)s AND blocks IS NOT NULL)
+ AND EXISTS (SELECT FROM bgops.conflicts WHERE blocks @> ARRAY[%(hash)s]
+             AND (operation_id = %(id)s AND (number > %(after)s OR NOT is_due)) IS TRUE));
 
 -- name: first_conflict
 SELECT table_name, key, reason, count(*) FILTER (WHERE is_consequence) OVER () AS consequences
@@ -143,6 +145,7 @@ WITH found AS (
       AND to_jsonb(c) ->> 'conenforced' IS DISTINCT FROM 'false'
 )
 SELECT conname::text AS name, conrelid = %(table)s AS is_outgoing, confrelid = ANY (%(tables)s::oid[]) AS is_incoming,
+       conrelid = ANY (%(tables)s::oid[]) AS is_from_family,
        confupdtype IN ('c', 'n', 'd') AS acts_on_update, coalesce((to_jsonb(found) ->> 'conperiod')::boolean, false) AS is_period,
        (SELECT format('%s.%I', relnamespace::regnamespace, relname) FROM pg_class WHERE oid = conrelid) AS child,
        (SELECT format('%s.%I', relnamespace::regnamespace, relname) FROM pg_class WHERE oid = confrelid) AS parent,
@@ -161,10 +164,11 @@ FROM found WHERE conparentid NOT IN (SELECT oid FROM found) ORDER BY conname;
 SELECT concat((SELECT system_identifier FROM pg_control_system()), ' ', to_regclass('bgops.saved_chunks')::oid);
 
 -- name: describe
-SELECT format('%s.%I', relnamespace::regnamespace, relname) AS name, current_setting('search_path') AS search_path,
-       EXISTS (SELECT FROM pg_constraint WHERE contype = 'f' AND conrelid = ANY (%(tables)s::oid[])
-               AND confrelid = ANY (%(tables)s::oid[])) AS refers_to_itself
+SELECT format('%s.%I', relnamespace::regnamespace, relname) AS name, current_setting('search_path') AS search_path
 FROM pg_class WHERE oid = %(table)s;
 
 -- name: count_conflicts
 SELECT count(*) FROM bgops.conflicts WHERE operation_id = %(id)s AND is_due = %(is_due)s;
+
+-- name: signature
+SELECT bgops.signature(ARRAY[%(name)s], ARRAY[to_regclass(%(name)s)::oid]);

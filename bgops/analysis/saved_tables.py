@@ -1,8 +1,8 @@
 """Works out which columns of which tables a step is to save or show, and refuses what could not be undone."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from bgops.analysis import keys
 from bgops.analysis.analysis import Analysis
@@ -158,8 +158,12 @@ def describe(
     is_atomic: bool = False,
     only_shows: bool = False,
     keeps_key: bool = False,
+    followed: Sequence[Mapping[str, Any]] = (),
 ) -> SavedTable:
-    """`key` has each column's equality operator. Without it, a unique key that is not assigned is looked for."""
+    """`key` has each column's equality operator. Without it, a unique key that is not assigned is looked for.
+
+    `followed` has the links from and to the table that are no foreign key.
+    """
     session = analysis.session
     columns = {row["name"]: row for row in session.rows("undo.columns", table=table.oid)}
     best = unique_key(
@@ -179,9 +183,17 @@ def describe(
         if columns[name]["is_always_identity"]:
             raise refusal(f"{name}, which is GENERATED ALWAYS, so that no UPDATE could put its values back")
     family = session.value("catalog.reach", table=table.oid, only=False)
-    about = session.one("undo.describe", table=table.oid, tables=family)
+    about = session.one("undo.describe", table=table.oid)
     triggers = routines.triggers(session, family) if analysis.triggers else []
     is_batch_wide = any(each.is_deferred for each in triggers)
+
+    links = (
+        [*session.rows("undo.foreign_keys", table=table.oid, tables=family), *followed]
+        if verb != UPDATE
+        else []
+    )
+    own = [link for link in links if link["is_incoming"] and link.get("is_from_family", link["is_outgoing"])]
+    can_order = not any(link.get("is_period") for link in own)
 
     def is_saved(name: str, row: Row) -> bool:
         if verb != UPDATE:
@@ -208,5 +220,7 @@ def describe(
         search_path=about["search_path"],
         prints_exactly=only_shows or session.value("catalog.prints_exactly"),
         is_batch_wide=is_batch_wide,
-        is_atomic=is_atomic or is_batch_wide or (about["refers_to_itself"] and verb != UPDATE),
+        is_atomic=is_atomic or is_batch_wide or not can_order,
+        own_links=[dict(zip(link["columns"], link["referenced"], strict=True)) for link in own if can_order],
+        links=followed,
     )

@@ -148,7 +148,8 @@ def _insert(
         saved_rows=sum(each.rows for each in summaries),
         force=force,
         tables={each.table.label: each.table.name for each in summaries},
-        is_ordered=len(summaries) > 1 or any(each.steps > 1 or each.table.is_atomic for each in summaries),
+        is_ordered=len(summaries) > 1
+        or any(each.steps > 1 or each.table.is_atomic or each.table.own_links for each in summaries),
     )
     family = targets[0].family if targets else []
     undo, _ = operations.insert(

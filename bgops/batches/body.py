@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from bgops.batches.protocol import Batches
 from bgops.db.deadline import DeadlineSession
 from bgops.db.keys import Chunk
-from bgops.db.session import Session
+from bgops.db.queries import query
+from bgops.db.session import Reply, Session
 from bgops.dry_run.bench import Written
 from bgops.steps.watch import VERBS, Watch
 
@@ -28,16 +29,19 @@ def write(step: Batches, timed: DeadlineSession, chunk: Chunk, conditions: Seque
     if step.watch:
         step.watch.observer.begin(timed)
     changed = step.write(timed, chunk, conditions)
-    if step.verb:
-        found = {label: [changed if verb == step.verb else 0 for verb in VERBS] for label in step.tables}
-    else:
+    after = _counters(timed.connection, step)
+    has_side_effects = step.watch and _look(step, step.watch, timed, changed)
+    if before and after:
+        earlier = {row["label"]: row["counts"] for row in before.rows}
         found = {
-            label: [now - earlier for now, earlier in zip(counts, before[label], strict=True)]
-            for label, counts in _counters(timed.connection, step).items()
+            row["label"]: [now - was for now, was in zip(row["counts"], earlier[row["label"]], strict=True)]
+            for row in after.rows
         }
+    else:
+        found = {label: [changed if verb == step.verb else 0 for verb in VERBS] for label in step.tables}
     written = {label: counts for label, counts in found.items() if any(counts)}
     counted = sum(map(sum, written.values())) if step.limits_count_every_table else changed
-    if step.watch and _look(step, step.watch, timed, changed) and not written:
+    if has_side_effects and not written:
         # This records that the batch was not idle, so that its step never starts again from the beginning.
         written = {label: [0, 0, 0] for label in step.tables}
     return Outcome(changed, written, counted)
@@ -54,7 +58,7 @@ def _look(step: Batches, watch: Watch, timed: DeadlineSession, changed: int) -> 
     return has_written
 
 
-def _counters(session: Session, step: Batches) -> Written:
+def _counters(session: Session, step: Batches) -> Reply | None:
     if step.verb or not step.tables:
-        return {}
-    return {row["label"]: row["counts"] for row in session.rows("catalog.rows_written", tables=step.tables)}
+        return None
+    return session.later(query("catalog.rows_written", tables=step.tables))

@@ -9,6 +9,7 @@ from typing import ClassVar
 from bgops.db.deadline import DeadlineSession
 from bgops.db.keys import Chunk, Key, KeyColumn, Range, RowName
 from bgops.db.session import Connection, Session
+from bgops.errors import DatabaseError
 from bgops.steps.capture import Saver
 from bgops.steps.protocol import Code, Step
 from bgops.steps.watch import Watch, Writes
@@ -62,6 +63,10 @@ class Batches(Step):
     @abstractmethod
     def row_name(self, session: Session, key: Key) -> RowName:
         """How the user knows the row at a cursor."""
+
+    def after_error(self, error: DatabaseError, chunk: Chunk) -> DatabaseError:
+        """The error to report for a batch that has been rolled back. It may raise `Again` instead."""
+        return error
 
     def own_writes(self, watch: Watch, changed: int) -> Writes:
         """What its last `write` has written by its own statements."""

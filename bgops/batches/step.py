@@ -9,6 +9,7 @@ from bgops.batches import transaction
 from bgops.batches.job_runner import JobRunner
 from bgops.batches.protocol import BatchContext, Batches
 from bgops.db.errors import REFUSED, ErrorKind, classify
+from bgops.db.keys import Range
 from bgops.db.session import Connection, Session
 from bgops.db.settings import for_reading
 from bgops.errors import DatabaseError
@@ -128,8 +129,13 @@ class BatchedStep(Batches):
         with connection.transaction(for_reading(self.record.settings), WALKING, read_only=True):
             rows = self.rows_due(connection)
             for span in jobs.ranges_left(connection, self.record):
-                if rows < enough:
-                    rows += self.next_chunk(connection, span, enough - rows).rows
+                rest: Range | None = span
+                while rest and rows < enough:
+                    chunk = self.next_chunk(connection, rest, enough - rows)
+                    rows, rest = (
+                        rows + chunk.rows,
+                        None if chunk.is_last else Range(chunk.span.high, span.high),
+                    )
         return rows
 
     def _has_no_job(self, session: Session) -> bool:

@@ -85,10 +85,11 @@ def run(
             rest = _from_first_row(connection, slot, job, step, allowance)
             began = time.monotonic()
         messages = connection.messages
-        with connection.transaction(settings(record, slot, allowance.lock_timeout), WALKING):
+        with connection.transaction(settings(record, slot, allowance.lock_timeout), WALKING, lazily=True):
             timed = DeadlineSession(connection, allowance.deadline)
             chunk = chunk or step.next_chunk(timed, rest, allowance.rows)
             conditions = step.select(timed, chunk.span)
+            connection.send()
 
             phase = Phase.CURSOR
             jobs.move_cursor(
@@ -121,7 +122,8 @@ def run(
                 "seconds"
             ]
     except DatabaseError as error:
-        raise BatchFailed(error, phase, chunk, read, time.monotonic() - began) from None
+        shown = step.after_error(error, chunk) if chunk and phase is Phase.WORK else error
+        raise BatchFailed(shown, phase, chunk, read, time.monotonic() - began) from None
     network = (connection.messages - messages) * connection.fastest_reply
     committing = max(time.monotonic() - worked_at - deferred, 0)
     return chunk, BatchStats(chunk.rows, outcome.counted, worked_at - began + deferred, committing, network)

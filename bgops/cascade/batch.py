@@ -4,26 +4,28 @@ The staged rows only say what to look at, and in which order. A row is written o
 under a root that still matches the filter. A root is a row that the statement itself matched when it was staged.
 """
 
+import time
 from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from bgops.cascade import late, paths
 from bgops.cascade.graph import DELETE, ROOT, Graph
-from bgops.cascade.paths import Node, Paths, Rows
+from bgops.cascade.paths import NEAR_LEVELS, Node, Paths, Rows
 from bgops.cascade.store import RootStore, StoredRoots
 from bgops.cascade.triggers import Suspect
-from bgops.cascade.writing import PartWriter
+from bgops.cascade.writing import PartWriter, Written
 from bgops.db.deadline import DeadlineSession
 from bgops.db.errors import ErrorKind, classify
-from bgops.db.keys import Chunk
+from bgops.db.keys import Chunk, Range
 from bgops.db.quoting import set_local
-from bgops.db.session import Session
+from bgops.db.session import Reply, Session
 from bgops.db.template import Template
 from bgops.errors import DatabaseError
 from bgops.staging.rows import numbers
 from bgops.staging.step import StagedStep
 from bgops.staging.store import ChangedRow, loaded
+from bgops.steps import saved_tables
 from bgops.steps.saved_tables import SavedTable
 from bgops.steps.stops import Again
 from bgops.steps.watch import Watch, Writes
@@ -35,6 +37,8 @@ PART, ID, ROOT_ID, WEIGHT = range(4)
 # ahead of that for several rounds, a batch may take many more, and in the end the parent is a bad row.
 _ROUNDS_WITH_SMALL_BATCHES, _MOST_ROUNDS = 5, 20
 _MOST_LATE_ROWS = 10_000
+# Following a long chain to its root in every batch would take quadratic time.
+_DEEP_PATH_SECONDS = 1.0
 
 # By its statistics, a large parent's children are still most of their table. A plain index scan also marks the entries
 # of deleted rows, so that the foreign key's own check passes them quickly.
@@ -63,6 +67,13 @@ class _BatchRows:
     owners: Mapping[str, str]  # by id, the roots that all these were staged under, each with any checksum
 
 
+@dataclass(frozen=True)
+class _Locked:
+    locked: Rows  # those of the batch's parents that exist
+    under: Mapping[Node, str]  # the rows that lie under a root that matches, each with that root
+    parents: Mapping[tuple[int, int], Sequence[str]]  # for each part and link, those of the unlocked rows
+
+
 @dataclass(kw_only=True)
 class CascadeBatches(StagedStep):
     """`bgops.cascade.step` has the rest of the step."""
@@ -84,6 +95,9 @@ class CascadeBatches(StagedStep):
     calls_functions: bool = False  # whether the filter calls one that may read the children
     saves: Sequence[SavedTable | None] = ()  # for each of the graph's parts, if it saves or shows its rows
 
+    _batch: _BatchRows = field(init=False, repr=False)
+    # The roots of rows that lie far below them, and when those paths were last followed to the end.
+    _deep: tuple[Mapping[Node, str], float] = field(init=False, default=({}, 0.0), repr=False)
     sampled_roots: RootStore | None = field(init=False, default=None)  # for a dry run
     # Whether to count a parent's unlisted children before deleting them, as at first and after a batch went wrong.
     _counts_first: bool = field(init=False, default=True)
@@ -94,10 +108,16 @@ class CascadeBatches(StagedStep):
     def _roots(self) -> RootStore:
         return self.sampled_roots or StoredRoots(self.record.id)
 
+    def select(self, session: Session, span: Range) -> list[str]:
+        check = self.store.load(session, *numbers(span), distinct=(), after=self.rows.lock)
+        self._batch = self._read(session)
+        check()
+        return []
+
     def write(self, transaction: DeadlineSession, chunk: Chunk, conditions: Sequence[str]) -> int:
-        transaction.run(set_local(_BY_INDEX))
+        transaction.later(set_local(_BY_INDEX))
         self._writer = None
-        batch, (first, last) = self._read(transaction), numbers(chunk.span)
+        batch, (first, last) = self._batch, numbers(chunk.span)
         has_folded_rows = chunk.rows > last - first + 1 and not self.has_deferred
         if has_folded_rows and self._too_slow_in_round == self.store.rounds:
             self._roots.stage_again(transaction, batch.owners.values())
@@ -110,106 +130,137 @@ class CascadeBatches(StagedStep):
             self._too_slow_in_round = self.store.rounds
             raise Again from None
 
-    def _write(self, transaction: Session, batch: _BatchRows, limit: int, number: int) -> int:
-        graph = self.graph
-        staged, unlocked, owners = batch.parents, batch.unlocked, batch.owners
-        own_roots = staged[ROOT] & owners.keys()
-        present = set(paths.lock(transaction, graph, ROOT, own_roots, "UPDATE"))
-        present.update(paths.lock(transaction, graph, ROOT, owners.keys() - own_roots, "SHARE"))
-        if present - owners.keys():
-            raise DatabaseError(_REWRITTEN, "23000")
-        self._note_vanished(transaction, owners.keys() - present, number)
-        matching = self._still_matching(transaction, present)
-        roots = {root for root, text in matching.items() if text == owners[root]}
-        locked: Rows = defaultdict(set, {ROOT: own_roots & present})
-        if roots:
-            for table, ids in staged.items():
-                locked[table].update(paths.lock(transaction, graph, table, ids - locked[table], "UPDATE"))
-        under, parents_of = self._check_paths(transaction, roots, locked, unlocked) if roots else ({}, {})
-        kept = {root for root in own_roots & present if (ROOT, root) not in under}
-        if kept & matching.keys():
-            raise DatabaseError(_CHANGED, "23000")
-        if kept and self._roots.partly_deleted(transaction, kept):
-            raise DatabaseError(_STOPPED_MATCHING, "23000")
-
-        writer = self._writer = PartWriter(transaction, graph, self.saver, self.saves, self.suspects)
-        reached = self._write_unlocked(writer, unlocked, parents_of, under)
+    def _write(self, session: Session, batch: _BatchRows, limit: int, number: int) -> int:
+        """It takes three round trips: to lock and check, to write the leaves and look for late children,
+        and to finish."""
+        graph, owners = self.graph, batch.owners
+        found = self._lock(session, batch, number)
+        under = found.under
+        writer = self._writer = PartWriter(
+            session, graph, self.saver, self.saves, self.suspects, has_triggers=self.has_triggers
+        )
+        leaves = self._write_unlocked(writer, batch.unlocked, found)
         to_delete: Rows = defaultdict(
-            set, {t: {row for row in ids if (t, row) in under} for t, ids in locked.items()}
+            set, {t: {row for row in ids if (t, row) in under} for t, ids in found.locked.items()}
         )
         above = {under[table, row] for table, ids in to_delete.items() for row in ids}
-        deleted, changed = set(), 0
         counts_first, self._counts_first = self._counts_first, True
-        if closure := late.close(
-            transaction, graph, to_delete, writer.written, limit, counts_first=counts_first
-        ):
-            deleted = owners.keys() & closure.deletes[ROOT]
-            changed = len(deleted) - self._finish(transaction, writer, to_delete, closure, limit)
-            reached |= above
-            if not counts_first and max(writer.written.values(), default=0) > limit:
-                raise Again
+        closure = late.close(session, graph, to_delete, writer.settle, limit, counts_first=counts_first)
+        reached, deleted = {root for each, roots in leaves if any(each.counts) for root in roots}, set[str]()
+        if closure:
+            reached, deleted = reached | above, owners.keys() & closure.deletes[ROOT]
+            self._finish(session, writer, to_delete, closure, limit)
         elif self.store.rounds < _MOST_ROUNDS:
-            self._roots.stage_again(transaction, [owners[root] for root in above])
+            self._roots.stage_again(session, [owners[root] for root in above])
         else:
             raise DatabaseError(
                 "it gets new children faster than they are deleted; stop what adds them", "23000"
             )
-        if (partly := reached - deleted) and self._stopped_matching(transaction, partly):
+        partly = reached - deleted
+        self._roots.note_progress(session, partly=partly, deleted=deleted)
+        has_stopped_matching = self._stopped_matching(session, partly)
+        written = writer.settle()
+        if closure and not counts_first and max(written.values(), default=0) > limit:
+            raise Again
+        kept = len(closure.deletes[ROOT]) - writer.by_part[ROOT] if closure else 0
+        changed = max(len(deleted) - kept, 0)
+        if has_stopped_matching:
             # If a trigger has done that, the step is compiled again to read the filter once.
             if self.watch:
-                self.watch.look(transaction, self.own_writes(self.watch, changed), self.oids)
+                self.watch.look(session, self.own_writes(self.watch, changed), self.oids)
             raise DatabaseError(_OWN_TRIGGERS, "23000")
-        self._roots.note_progress(transaction, partly=partly, deleted=deleted)
         self._counts_first = closure is None
-        return max(changed, 0)
+        return changed
+
+    def _lock(self, session: Session, batch: _BatchRows, number: int) -> _Locked:
+        graph, owners = self.graph, batch.owners
+        own_roots = batch.parents[ROOT] & owners.keys()
+        root_locks = [
+            paths.lock(session, graph, ROOT, ids, mode)
+            for ids, mode in ((own_roots, "UPDATE"), (owners.keys() - own_roots, "SHARE"))
+            if ids
+        ]
+        matching_now, partly_deleted = (
+            self.matching_roots(session, owners),
+            self._roots.partly_deleted(session, owners),
+        )
+        at_first = self.matching_at_first and session.later(
+            self.matching_at_first.fill(self._among_roots(owners))
+        )
+        others = {table: ids - own_roots if table == ROOT else ids for table, ids in batch.parents.items()}
+        locks = {
+            table: paths.lock(session, graph, table, ids, "UPDATE") for table, ids in others.items() if ids
+        }
+        found = Paths(session, graph, owners)
+        parents_of = {
+            (part, place): found.lock_parents(link, ids)
+            for part, ids in batch.unlocked.items()
+            for place, link in enumerate(graph.links)
+            if link is graph.link_of(part) or (link.child == part and link.action == DELETE)
+        }
+        deep, read_at = self._deep
+        deep = deep if time.monotonic() - read_at < _DEEP_PATH_SECONDS else {}
+        found.climb(others, deep)
+
+        present = {root for reply in root_locks for root in reply.value}
+        if present - owners.keys():
+            raise DatabaseError(_REWRITTEN, "23000")
+        self._note_vanished(session, partly_deleted() - present, number)
+        matching = {row["id"]: row["root"] for row in matching_now.rows if row["id"] in present}
+        if at_first:
+            spared = matching.keys() - partly_deleted() - {row["id"] for row in at_first.rows}
+            matching = {root: text for root, text in matching.items() if root not in spared}
+        roots = {root for root, text in matching.items() if text == owners[root]}
+        if roots and (lapsed := present - roots):
+            # Such a row can still lie under another root.
+            found.climbed[ROOT] -= lapsed
+            found.climb({ROOT: lapsed}, deep)
+        under = found.under(roots)
+        if not found.has_used_memory:
+            far = {node: root for node, root in under.items() if found.levels[node] > NEAR_LEVELS}
+            self._deep = far, time.monotonic()
+        kept = {root for root in own_roots & present if (ROOT, root) not in under}
+        if kept & matching.keys():
+            raise DatabaseError(_CHANGED, "23000")
+        if kept & partly_deleted():
+            raise DatabaseError(_STOPPED_MATCHING, "23000")
+        locked: Rows = defaultdict(set, {table: set(reply.value) for table, reply in locks.items()})
+        locked[ROOT] |= own_roots & present
+        return _Locked(locked, under, {way: reply.value for way, reply in parents_of.items()})
 
     def own_writes(self, watch: Watch, changed: int) -> Writes:
         """The foreign keys' own actions find nothing left to do, unless they pass an update on."""
-        own = Counter[tuple[int, str]]()
-        for part, count in self._writer.by_part.items() if self._writer else ():
-            own[self.oids[self.graph.place_of(part)], "UPDATE" if self.graph.link_of(part) else "DELETE"] += (
-                count
-            )
-        return {(oid, "DELETE"): 0 for oid in self.oids if oid} | dict(own)
-
-    def _still_matching(self, session: Session, roots: set[str]) -> dict[str, str]:
-        matching = self.matching_roots(session, roots)
-        if self.matching_at_first and (
-            whole := matching.keys() - self._roots.partly_deleted(session, matching)
-        ):
-            condition = self.graph.tables[ROOT].among(self.rows.qualifier, whole)
-            spared = whole - {row["id"] for row in session.run(self.matching_at_first.fill(condition)).rows}
-            return {root: text for root, text in matching.items() if root not in spared}
-        return matching
+        own = Counter({(oid, saved_tables.DELETE): 0 for oid in self.oids if oid})
+        for part, count in (self._writer.by_part if self._writer else Counter()).items():
+            verb = saved_tables.UPDATE if self.graph.link_of(part) else saved_tables.DELETE
+            own[self.oids[self.graph.place_of(part)], verb] += count
+        return own
 
     def _note_vanished(self, session: Session, roots: set[str], number: int) -> None:
         """A root that has got another key cannot be told from one that someone else has deleted."""
-        may_change = any(link.parent == ROOT and link.follows_updates for link in self.graph.links)
-        if may_change and (vanished := sorted(self._roots.partly_deleted(session, roots))):
-            self._roots.note_progress(session, partly=(), deleted=vanished)
-            self.store.add_changed(session, [ChangedRow(number, (vanished[0],), len(vanished))], is_due=False)
+        if roots and any(link.parent == ROOT and link.follows_updates for link in self.graph.links):
+            self._roots.note_progress(session, partly=(), deleted=roots)
+            self.store.add_changed(session, [ChangedRow(number, (min(roots),), len(roots))], is_due=False)
 
     def _finish(
         self, session: Session, writer: PartWriter, to_delete: Rows, closure: late.Closure, limit: int
-    ) -> int:
+    ) -> None:
         """A trigger can move a row that is known by its place, so such rows are found again after each group."""
-        graph = self.graph
-        if not (
-            self.has_triggers
-            and any(ids and graph.tables[t].is_by_place for t, ids in closure.deletes.items())
-        ):
-            return writer.finish(closure)
-        done = set[int]()
-        for group in reversed(graph.groups[1:]):
+        graph, done = self.graph, set[int]()
+        may_move = self.has_triggers and any(
+            ids and graph.tables[t].is_by_place for t, ids in closure.deletes.items()
+        )
+        for group in reversed(graph.groups[1:] if may_move else []):
             done.update(group)
             if rows := {table: closure.deletes[table] for table in group if closure.deletes[table]}:
                 writer.finish(replace(closure, deletes=defaultdict(set, rows)))
+                writer.settle()
                 rest: Rows = defaultdict(set, {t: ids for t, ids in to_delete.items() if t not in done})
-                found = late.close(session, graph, rest, {}, limit, counts_first=False)
+                found = late.close(session, graph, rest, dict, limit, counts_first=False)
                 if found is None or any(found.deletes[table] for table in done):
                     raise DatabaseError(_LEFT_BEHIND, "23000")
                 closure = found
-        return writer.finish(closure)
+        writer.finish(closure)
 
     def _read(self, session: Session) -> _BatchRows:
         graph = self.graph
@@ -218,7 +269,7 @@ class CascadeBatches(StagedStep):
         staged: Rows = defaultdict(set)
         unlocked, owners = dict[int, str](), dict[str, str]()
         for row in session.run(
-            f"SELECT part, CASE WHEN part IN ({parents}) THEN ids END AS ids, roots, "
+            f"SELECT part, CASE WHEN part IN ({parents}) THEN to_json(ids) END AS ids, to_json(roots) AS roots, "
             f"CASE WHEN part NOT IN ({parents}) THEN ids::text END AS text "
             'FROM (SELECT part::int, array_agg(id) AS ids, array_agg(DISTINCT root COLLATE "C") AS roots '
             f"FROM unnest({arrays}) AS staged (part, id, root) GROUP BY 1) AS parts ORDER BY part DESC"
@@ -230,57 +281,40 @@ class CascadeBatches(StagedStep):
             owners |= {text.rpartition(" ")[0] if self.has_checksum else text: text for text in row["roots"]}
         return _BatchRows(staged, unlocked, owners)
 
-    def matching_roots(self, session: Session, roots: Collection[str]) -> dict[str, str]:
-        condition = self.graph.tables[ROOT].among(self.rows.qualifier, roots)
-        return {row["id"]: row["root"] for row in session.run(self.matching.fill(condition)).rows}
+    def _among_roots(self, roots: Collection[str]) -> str:
+        return self.graph.tables[ROOT].among(self.rows.qualifier, roots)
+
+    def matching_roots(self, session: Session, roots: Collection[str]) -> Reply:
+        return session.later(self.matching.fill(self._among_roots(roots)))
 
     def _stopped_matching(self, session: Session, roots: set[str]) -> bool:
         """The roots are locked, so only this transaction can have changed them."""
-        if not (self.has_triggers or self.calls_functions):
+        if not roots or not (self.has_triggers or self.calls_functions):
             return False
-        return bool(
-            paths.lock(session, self.graph, ROOT, roots - self.matching_roots(session, roots).keys(), "SHARE")
+        matching, present = (
+            self.matching_roots(session, roots),
+            paths.lock(session, self.graph, ROOT, roots, "SHARE"),
         )
-
-    def _check_paths(
-        self, session: Session, roots: set[str], locked: Rows, unlocked: Mapping[int, str]
-    ) -> tuple[dict[Node, str], dict[tuple[int, int], list[str]]]:
-        """Returns the rows that lie under a root, and for each part and link the parents of its unlocked rows."""
-        graph, found = self.graph, Paths(session, self.graph, roots)
-        starts: Rows = defaultdict(set, {table: set(ids) for table, ids in locked.items()})
-        parents_of = {}
-        for part, ids in unlocked.items():
-            for place, link in enumerate(graph.links):
-                if link is graph.link_of(part) or (link.child == part and link.action == DELETE):
-                    parents_of[part, place] = found.lock_parents(link, ids)
-                    starts[link.parent].update(parents_of[part, place])
-        found.climb(starts)
-        return found.under(roots), parents_of
+        return bool(set(present.value) - {row["id"] for row in matching.rows})
 
     def _write_unlocked(
-        self,
-        writer: PartWriter,
-        unlocked: Mapping[int, str],
-        parents_of: Mapping[tuple[int, int], Sequence[str]],
-        under: Mapping[Node, str],
-    ) -> set[str]:
-        """Updates rows and deletes leaves. Returns the roots that they were under."""
-        graph, reached = self.graph, set[str]()
+        self, writer: PartWriter, unlocked: Mapping[int, str], found: _Locked
+    ) -> list[tuple[Written, set[str]]]:
+        """Updates rows and deletes leaves. Returns each statement with the roots that its rows are under."""
+        graph, under, written = self.graph, found.under, []
         for part, ids in unlocked.items():
             ways, roots = [], set[str]()
             for place, link in enumerate(graph.links):
                 if parents := [
-                    row for row in parents_of.get((part, place), ()) if (link.parent, row) in under
+                    row for row in found.parents.get((part, place), ()) if (link.parent, row) in under
                 ]:
-                    ways.append(graph.has_parent_among(link, parents))
+                    ways.append(graph.has_parent_among(link, parents, by_index=False))
                     roots.update(under[link.parent, row] for row in parents)
             if ways:
                 # IS TRUE keeps the planner off the link's index, where it would read all of a parent's children.
-                (count,) = writer.write(
-                    {part: f"{graph.table_of(part).among('c', ids)} AND ({' OR '.join(ways)}) IS TRUE"}
-                )
-                reached |= roots if count else set()
-        return reached
+                condition = f"{graph.table_of(part).among('c', ids)} AND ({' OR '.join(ways)}) IS TRUE"
+                written.append((writer.write({part: condition}), roots))
+        return written
 
     def _limit(self, chunk: Chunk) -> int:
         stays_small = self.store.rounds < _ROUNDS_WITH_SMALL_BATCHES

@@ -102,7 +102,9 @@ def compile_cascade(analysis: Analysis, recorder: Recorder) -> Compiled | None:
         listing=found.listing,
         staged=[*_STAGED, StagedColumn(CYCLE, "text")] if graph.has_cycles else _STAGED,
         sources=[table.name for table in graph.tables],
-        estimated_rows=estimated_rows(session, every_row),
+        estimated_rows=estimated_rows(
+            session, Listing(graph, found.listing.fill(), to_estimate=True).unordered()
+        ),
         range_key=keys.key_walker(analysis, key).unfiltered(),
     )
     roots_by_oid = roots_of(session, [table.oid for table in reach.tables])

@@ -62,7 +62,8 @@ class GraphTable:
         )
 
     def among(self, alias: str, ids: str | Iterable[str]) -> str:
-        """`ids` may be the text of an array. It is in a subquery, so the planner expects few rows and uses the key."""
+        """`ids` may be an array as text or as `Sql`. In a subquery, the planner takes it for few rows,
+        and uses the key."""
         array, first = literal(ids if isinstance(ids, str) else list(ids)), self.id_columns[0]
         if len(self.id_columns) == 1 and first.type in _ARRAY_TYPES and not self.is_partitioned:
             return (
@@ -92,6 +93,7 @@ class Link:
     follows_updates: bool = True  # whether a parent that has children can get another key
     is_declared: bool = True
     is_indexed: bool = True
+    is_scalar: bool = False  # whether its values are known to be no arrays
     is_folded: bool = False  # whether a parent with few children through it is staged in their stead
 
     @property
@@ -104,37 +106,61 @@ class Link:
         return ", ".join(f"{identifier(name)} = {value}" for name in self.cleared)
 
     @property
-    def child_values(self) -> str:
-        return ", ".join(
+    def _child_values(self) -> list[str]:
+        return [
             f"c.{identifier(name)}" + (f" COLLATE {collation}" if collation else "")
             for name, collation in zip(self.columns, self.collations, strict=True)
-        )
+        ]
+
+    @property
+    def child_values(self) -> str:
+        return ", ".join(self._child_values)
 
     @property
     def parent_values(self) -> str:
         return ", ".join(f"p.{identifier(name)}" for name in self.referenced)
 
-    @property
-    def parent_filter(self) -> str:
+    def parent_filter(self, parent: str = "p") -> str:
         if self.partition is None:
             return "true"
-        return f"p.tableoid IN (SELECT relid FROM pg_partition_tree({literal(self.partition)}))"
+        return f"{parent}.tableoid IN (SELECT relid FROM pg_partition_tree({literal(self.partition)}))"
 
     @property
     def join(self) -> str:
-        same = f"({self.parent_values}) {self.equals} ({self.child_values})"
-        if self.is_period:
-            *equal, (own, other) = zip(
-                map(identifier, self.columns), map(identifier, self.referenced), strict=True
-            )
-            same = " AND ".join([*(f"p.{b} = c.{a}" for a, b in equal), f"p.{other} && c.{own}"])
-        return f"{same} AND {self.parent_filter} AND {self.condition}"
+        return self.join_as("p")
 
-    def has_parent_in(self, parents: str, where: str = "true") -> str:
+    def join_as(self, parent: str) -> str:
+        operators = [self.equals] * (len(self.columns) - 1) + ["&&" if self.is_period else self.equals]
+        pairs = zip(self.referenced, operators, self._child_values, strict=True)
+        same = " AND ".join(
+            f"{parent}.{identifier(other)} {operator} {own}" for other, operator, own in pairs
+        )
+        return f"{same} AND {self.parent_filter(parent)} AND {self.condition}"
+
+    @property
+    def lookup(self) -> str:
+        """The join, for finding one parent's children by index.
+
+        If a few parents have most of the children, the statistics would have each parent scan the table. A range
+        has a fixed, small estimate.
+        """
+        if self.is_period or not self.equals.rstrip(")").endswith("="):
+            return self.join
+        ranges = (
+            f"{own} {self.equals.replace('=', operator)} p.{identifier(other)}"
+            for own, other in zip(self._child_values, self.referenced, strict=True)
+            for operator in (">=", "<=")
+        )
+        return " AND ".join([self.join, *ranges])
+
+    def has_parent_in(self, parents: str, where: str, *, by_index: bool) -> str:
         """A condition on `c`. `parents` is a FROM item, and `where` chooses among its rows."""
         if self.is_period:
             return f"EXISTS (SELECT FROM {parents} p WHERE {where} AND {self.join})"
-        values = f"SELECT {self.parent_values} FROM {parents} p WHERE {where} AND {self.parent_filter}"
+        values = f"SELECT {self.parent_values} FROM {parents} p WHERE {where} AND {self.parent_filter()}"
+        if by_index and len(self.columns) == 1 and self.is_indexed and self.is_scalar:
+            # Unlike a join, this can only be a scan of the child's index.
+            values = f"ARRAY({values})"
         return f"({self.child_values}) {self.equals} ANY ({values}) AND {self.condition}"
 
     def has_child_in(self, children: str, where: str) -> str:
@@ -142,7 +168,7 @@ class Link:
         if self.is_period:
             return f"EXISTS (SELECT FROM {children} c WHERE {where} AND {self.join})"
         values = f"SELECT {self.child_values} FROM {children} c WHERE {where} AND {self.condition}"
-        return f"({self.parent_values}) {self.equals} ANY ({values}) AND {self.parent_filter}"
+        return f"({self.parent_values}) {self.equals} ANY ({values}) AND {self.parent_filter()}"
 
 
 @dataclass(frozen=True)
@@ -194,6 +220,6 @@ class Graph:
     def table_of(self, part: int) -> GraphTable:
         return self.tables[self.place_of(part)]
 
-    def has_parent_among(self, link: Link, parents: Iterable[str]) -> str:
+    def has_parent_among(self, link: Link, parents: Iterable[str], *, by_index: bool = True) -> str:
         parent = self.tables[link.parent]
-        return link.has_parent_in(parent.source, parent.among("p", parents))
+        return link.has_parent_in(parent.source, parent.among("p", parents), by_index=by_index)

@@ -1,12 +1,12 @@
 """Finds the children that a batch's parents still have: those that arrived, moved or changed after staging."""
 
 from collections import Counter, defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 from bgops.cascade.graph import BLOCK, DELETE, Graph, Link
 from bgops.cascade.paths import Rows, id_list
-from bgops.db.session import Session
+from bgops.db.session import Reply, Session
 
 
 @dataclass
@@ -24,7 +24,7 @@ def close(
     session: Session,
     graph: Graph,
     parents: Rows,
-    written: Mapping[int, int],
+    written: Callable[[], Mapping[int, int]],
     limit: int,
     *,
     counts_first: bool,
@@ -32,52 +32,60 @@ def close(
     """Returns None if that would be more than `limit` rows of a table, counting those that the batch has `written`.
 
     The parents are locked FOR UPDATE, so they can get no more children through a foreign key. Unless `counts_first`,
-    the children that they stand for are not counted, as that takes nearly as long as deleting them.
+    the children that they stand for are not counted, as that takes nearly as long as deleting them. It takes one
+    round trip, and one more for each level of late children.
     """
     closure = Closure(defaultdict(set, {table: set(ids) for table, ids in parents.items()}))
-    counts = Counter(written) + Counter({table: len(ids) for table, ids in parents.items()})
     pending: Rows = defaultdict(set, {table: set(ids) for table, ids in parents.items() if ids})
+    added, referring = Counter[int](), defaultdict[int, set[str]](set)
+
+    def is_too_many() -> bool:
+        done = written()
+        return any(
+            count and count + done.get(t, 0) + len(parents.get(t, ())) > limit for t, count in added.items()
+        )
+
     while pending:
-        table = min(pending, key=lambda each: graph.tables[each].group)
-        ids = pending.pop(table)
+        asked = []
         for link in graph.links:
-            if link.parent != table or link.action != DELETE:
-                continue
-            known = closure.deletes[link.child]
-            if link.is_folded:
+            if (ids := pending.get(link.parent)) and link.is_folded:
                 closure.emptied[graph.part_of(link)] |= ids
-                counts[link.child] += (
-                    _count_children(session, graph, link, ids, limit + 1) if counts_first else 0
+                asked += (
+                    [(link, _count_children(session, graph, link, ids, limit + 1))] if counts_first else []
                 )
-            elif new := _children(session, graph, link, ids, len(known) + limit + 1) - known:
-                known |= new
+            # A row that blocks, and that the operation may delete too, has probably only been put off.
+            elif ids and (link.action != BLOCK or graph.tables[link.child].is_deleted):
+                most = len(closure.deletes[link.child]) + 2 * limit + 1
+                asked.append((link, _children(session, graph, link, ids, most)))
+        pending = defaultdict(set)
+        for link, reply in asked:
+            if link.is_folded:
+                added[link.child] += reply.value
+            elif link.action != DELETE:
+                referring[graph.part_of(link)].update(reply.value)
+            elif new := set(reply.value) - closure.deletes[link.child]:
+                closure.deletes[link.child] |= new
                 pending[link.child] |= new
-                counts[link.child] += len(new)
-            if counts[link.child] > limit:
-                return None
+                added[link.child] += len(new)
+        if is_too_many():
+            return None
     for link in graph.links:
-        # A row that blocks, and that the operation may delete too, has probably only been put off.
-        matters = link.updates or (link.action == BLOCK and graph.tables[link.child].is_deleted)
-        if matters and (ids := closure.deletes[link.parent]):
-            known = closure.deletes[link.child]
-            if new := _children(session, graph, link, ids, len(known) + limit + 1) - known:
-                counts[link.child] += len(new)
-                if link.action == BLOCK or counts[link.child] > limit:
-                    return None
-                closure.updates[graph.part_of(link)] = new
-    return closure
+        if new := referring[graph.part_of(link)] - closure.deletes[link.child]:
+            if link.action == BLOCK:
+                return None
+            added[link.child] += len(new)
+            closure.updates[graph.part_of(link)] = new
+    return None if is_too_many() else closure
 
 
-def _count_children(session: Session, graph: Graph, link: Link, parents: set[str], most: int) -> int:
+def _count_children(session: Session, graph: Graph, link: Link, parents: set[str], most: int) -> Reply:
     select = f"SELECT FROM {graph.tables[link.child].source} c WHERE {graph.has_parent_among(link, parents)}"
-    return int(
-        session.run(f"SELECT count(*) FROM ({select} LIMIT (SELECT {most})) AS found").rows[0]["count"]
-    )
+    return session.later(f"SELECT count(*) FROM ({select} LIMIT (SELECT {most})) AS found")
 
 
-def _children(session: Session, graph: Graph, link: Link, parents: set[str], most: int) -> set[str]:
+def _children(session: Session, graph: Graph, link: Link, parents: set[str], most: int) -> Reply:
     child = graph.tables[link.child]
     locking = {DELETE: "FOR UPDATE OF c", BLOCK: ""}.get(link.action, "FOR NO KEY UPDATE OF c")
     # The limit is in a subquery, so that the planner does not count on it to end a scan of the whole table.
     select = f"SELECT {child.id('c')} FROM {child.source} c WHERE {graph.has_parent_among(link, parents)}"
-    return set(id_list(session, f"{select} LIMIT (SELECT {most}) {locking}"))
+    return id_list(session, f"{select} LIMIT (SELECT {most}) {locking}")

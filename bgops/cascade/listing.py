@@ -25,6 +25,9 @@ updates that one SET NULL or SET DEFAULT link makes. Updates come first in their
 
 Where rows of one table, or of a group of tables, can refer to each other, the order of the tables is not enough. Those
 rows are numbered, and `bgops.children_first` orders them one by one. Rows that form a cycle end up next to each other.
+
+The planner's guesses about such queries are poor, so each join leaves it one way. Children are looked up for each
+parent by index, and everything else is hashed.
 """
 
 import shlex
@@ -32,14 +35,13 @@ from collections.abc import Iterator, Sequence
 
 from bgops.cascade.graph import BLOCK, DELETE, ROOT, Graph, Link
 from bgops.db.quoting import identifier, literal
-from bgops.staging.ordering import children_first
+from bgops.steps.ordering import children_first, hashed
 
 # A setting that says how many children a parent may be listed in place of.
 FEW_CHILDREN = "bgops.few_children"
 # A cycle is deleted in one batch. If it has more rows than this, its SET NULL links are cleared first, to break it up.
 _LARGEST_SOFT_CYCLE = 1000
 _FEW = f"(SELECT current_setting({literal(FEW_CHILDREN)})::int)"
-_SAME_ROW = "(c.tableoid, c.ctid) = (other.tableoid, other.ctid)"
 
 
 def carried(graph: Graph, place: int) -> list[str]:
@@ -58,9 +60,12 @@ def _reads_child_again(graph: Graph, link: Link) -> bool:
 
 
 class Listing:
-    def __init__(self, graph: Graph, roots: str) -> None:
-        """`roots` is a query for the `carried` columns of the rows that match, and for `bgops_root`."""
-        self._graph, self._roots = graph, roots
+    def __init__(self, graph: Graph, roots: str, *, to_estimate: bool = False) -> None:
+        """`roots` is a query for the `carried` columns of the rows that match, and for `bgops_root`.
+
+        With `to_estimate`, its queries have plain joins, whose rows the planner guesses best.
+        """
+        self._graph, self._roots, self._to_estimate = graph, roots, to_estimate
 
     def in_order(self) -> str:
         """A cycle is given as two numbers: how many of its rows come before this one, and how many after."""
@@ -85,13 +90,13 @@ class Listing:
         """A table's rows are sorted by their parents, so that a batch has few parents to lock."""
         graph, table = self._graph, self._graph.tables[place]
         opening = f"SELECT {place}, {table.id('c')}"
-        if link := next((each for each in graph.links if each.child == place and each.is_folded), None):
-            return (
-                f"{opening}, p.bgops_root, 1, NULL, p.bgops_block, {-table.group}, 0, p.ctid "
-                f"FROM bgops_weighed{link.parent} p JOIN {table.source} c ON {link.join} WHERE "
-                f"p.bgops_count{place} > {_FEW}"
+        if folded := [each for each in graph.links if each.child == place and each.is_folded]:
+            return " UNION ALL ".join(
+                f"{opening}, p.bgops_root, 1, NULL, p.bgops_block, {-table.group}, 0, p.ctid FROM "
+                + self._of_large_parents(link, folded)
+                for link in folded
             )
-        counts = [f"bgops_count{link.child}" for link in self._folded(place)]
+        counts = [f"bgops_count{graph.part_of(link)}" for link in self._folded(place)]
         weight = " + ".join(
             ["1", *(f"CASE WHEN {count} > {_FEW} THEN 0 ELSE {count} END" for count in counts)]
         )
@@ -103,6 +108,18 @@ class Listing:
             f"FROM bgops_{'weighed' if counts else 'placed'}{place} c"
         )
 
+    def _of_large_parents(self, link: Link, ways: Sequence[Link]) -> str:
+        """A folded table's rows that are listed after all. Those that have a parent further down go with that one."""
+        graph = self._graph
+        large = f"(SELECT * FROM bgops_weighed{link.parent} WHERE bgops_count{graph.part_of(link)} > {_FEW})"
+        lower = [each for each in ways if graph.tables[each.parent].group > graph.tables[link.parent].group]
+        joins = "".join(
+            f" FULL JOIN bgops_placed{each.parent} p{n} ON {each.join_as(f'p{n}')}"
+            for n, each in enumerate(lower)
+        )
+        has_none = "".join(f" AND num_nulls(p{n}.ctid) = 1" for n in range(len(lower)))
+        return f"{self._looked_up(link, large)}{joins} WHERE num_nulls(c.ctid) = 0{has_none}"
+
     def _folded(self, parent: int) -> list[Link]:
         return [link for link in self._graph.links if link.parent == parent and link.is_folded]
 
@@ -110,8 +127,9 @@ class Listing:
         """A parent that has only a few children in a leaf table stands for them, so that they need not be staged."""
         for place in range(len(self._graph.tables)):
             if counts := [
-                f"(SELECT count(*)::int FROM (SELECT FROM {self._graph.tables[link.child].source} c WHERE {link.join} "
-                f"LIMIT {_FEW} + 1) AS children) AS bgops_count{link.child}"
+                f"(SELECT count(*)::int FROM (SELECT FROM {self._graph.tables[link.child].source} c "
+                f"WHERE {link.lookup} "
+                f"LIMIT {_FEW} + 1) AS children) AS bgops_count{self._graph.part_of(link)}"
                 for link in self._folded(place)
             ]:
                 yield (
@@ -143,9 +161,7 @@ class Listing:
 
     def referring(self, link: Link, *, only_staying: bool) -> str:
         """A query that finds a row if any refers through the link to a row that goes."""
-        every = (
-            f"FROM {self._graph.tables[link.child].source} c JOIN bgops_found{link.parent} p ON {link.join}"
-        )
+        every = f"FROM {self._children(link, f'bgops_found{link.parent}')}"
         return self._with(self._found(), f"SELECT 1 {self._staying(link) if only_staying else every} LIMIT 1")
 
     def _blocker(self, link: Link) -> str:
@@ -167,11 +183,36 @@ class Listing:
 
     def _staying(self, link: Link, kind: str = "found") -> str:
         """FROM and WHERE for the children that stay although their parent goes."""
-        child = self._graph.tables[link.child]
-        rows = f"FROM {child.source} c JOIN bgops_{kind}{link.parent} p ON {link.join}"
-        if not child.is_deleted:
-            return rows
-        return f"{rows} WHERE NOT EXISTS (SELECT FROM bgops_found{link.child} other WHERE {_SAME_ROW})"
+        parents = f"bgops_{kind}{link.parent}"
+        if not self._graph.tables[link.child].is_deleted:
+            return f"FROM {self._children(link, parents)}"
+        going = (
+            f" FULL JOIN bgops_found{link.child} other ON (c.tableoid, c.ctid) = (other.tableoid, other.ctid)"
+        )
+        return f"FROM {self._children(link, parents, going)} AND num_nulls(other.ctid) = 1"
+
+    def _children(self, link: Link, parents: str, further_join: str = "") -> str:
+        """FROM items and a WHERE for a link's children `c`, each with its parent `p` among those."""
+        if self._to_estimate:
+            joined = f"{parents} p JOIN {self._graph.tables[link.child].source} c ON {link.join}"
+            return f"{joined}{further_join.replace('FULL', 'LEFT')} WHERE true"
+        if link.is_indexed:
+            joined = self._looked_up(link, parents)
+        else:
+            joined = f"{parents} p FULL JOIN ({self._of_child(link)} EXISTS (SELECT FROM {parents})) c ON {link.join}"
+        return f"{joined}{further_join} WHERE num_nulls(p.ctid, c.ctid) = 0"
+
+    def _looked_up(self, link: Link, parents: str) -> str:
+        return f"{parents} p CROSS JOIN LATERAL ({self._of_child(link)} {link.lookup} OFFSET 0) c"
+
+    def _of_child(self, link: Link) -> str:
+        """A query for all that is needed of the child, up to its WHERE."""
+        graph, child = self._graph, self._graph.tables[link.child]
+        ways = [each for each in graph.links if each.child == link.child]
+        names = [*carried(graph, link.child), *child.key]
+        names += [name for each in ways for name in (*each.columns, *each.condition_columns)]
+        columns = ", ".join(f"c.{identifier(name)}" for name in dict.fromkeys(names))
+        return f"SELECT {columns} FROM {child.source} c WHERE"
 
     def _with(self, queries: Iterator[str] | Sequence[str], select: str) -> str:
         roots = (
@@ -187,9 +228,8 @@ class Listing:
 
     def _entering(self, place: int, group: Sequence[int]) -> list[str]:
         """FROM clauses for the rows that go because of a row outside their group."""
-        source = self._graph.tables[place].source
         clauses = [
-            f"FROM {source} c WHERE {link.has_parent_in(f'bgops_found{link.parent}')}"
+            f"FROM {self._children(link, f'bgops_found{link.parent}')}"
             for link in self._from_above(place, group)
             if link.action == DELETE
         ]
@@ -206,10 +246,11 @@ class Listing:
                 arms = [f"SELECT {columns} {each}" for each in self._entering(place, group)]
                 if inner:
                     rows = (
-                        f"SELECT {columns} FROM bgops_closure{group_number} other JOIN {source} c ON {_SAME_ROW} WHERE "
-                        f"other.bgops_part = {place}"
+                        f"SELECT c.* FROM bgops_closure{group_number} other, LATERAL (SELECT {columns} FROM {source} c "
+                        "WHERE (c.tableoid, c.ctid) = (other.tableoid, other.ctid) OFFSET 0) c "
+                        f"WHERE other.bgops_part = {place}"
                     )
-                elif len(arms) > 1:
+                elif len(arms) > 1 or not all(each.is_declared for each in self._from_above(place, group)):
                     rows = f"SELECT DISTINCT ON (tableoid, ctid) * FROM ({' UNION ALL '.join(arms)}) AS ways"
                 else:
                     rows = arms[0]
@@ -225,7 +266,8 @@ class Listing:
         ]
         steps = [
             f"SELECT {link.child}, c.tableoid, c.ctid FROM {tables[link.parent].source} p "
-            f"JOIN {tables[link.child].source} c ON {link.join} "
+            f"CROSS JOIN LATERAL (SELECT c.tableoid, c.ctid FROM {tables[link.child].source} c WHERE {link.lookup} "
+            "OFFSET 0) c "
             f"WHERE above.bgops_part = {link.parent} AND (p.tableoid, p.ctid) = (above.tableoid, above.ctid)"
             for link in inner
         ]
@@ -252,14 +294,15 @@ class Listing:
         if place == ROOT:
             arms.append(f"SELECT {columns}, bgops_root, bgops_block, ctid AS bgops_near FROM bgops_roots c")
         for link in links:
-            rows, root = (
-                (graph.tables[place].source, "p.bgops_root")
-                if link.action == DELETE
-                else (f"bgops_found{place}", "NULL")
-            )
+            parents = f"bgops_placed{link.parent}"
+            rows, root = self._children(link, parents), "p.bgops_root"
+            if link.action != DELETE:
+                rows, root = (
+                    hashed(f"bgops_found{place} c", f"{parents} p", link.join, "c.ctid", "p.ctid"),
+                    "NULL",
+                )
             arms.append(
-                f"SELECT {columns}, {root}::text AS bgops_root, p.bgops_block, p.ctid AS bgops_near "
-                f"FROM {rows} c JOIN bgops_placed{link.parent} p ON {link.join}"
+                f"SELECT {columns}, {root}::text AS bgops_root, p.bgops_block, p.ctid AS bgops_near FROM {rows}"
             )
         if graph.links_within(group):
             arms.append(
@@ -294,7 +337,14 @@ class Listing:
         yield f"{nodes} AS ({' UNION ALL '.join(every_row)})"
         references = (
             f"SELECT p.bgops_node AS parent, c.bgops_node AS child, {literal(link.action)} AS action "
-            f"FROM bgops_numbered{link.child} c JOIN bgops_numbered{link.parent} p ON {link.join}"
+            "FROM "
+            + hashed(
+                f"bgops_numbered{link.child} c",
+                f"bgops_numbered{link.parent} p",
+                link.join,
+                "c.ctid",
+                "p.ctid",
+            )
             for link in inner
         )
         yield f"{edges} AS ({' UNION ALL '.join(references)})"
@@ -308,7 +358,7 @@ class Listing:
         if any(link.updates for link in inner):
             yield f"{order}_whole AS ({search('block', 'true')})"
             large = f"SELECT node FROM {order}_whole WHERE before + after >= {_LARGEST_SOFT_CYCLE}"
-            firm = f"action IN ('{DELETE}', '{BLOCK}') OR NOT EXISTS ({large} AND node = child)"
+            firm = f"action IN ('{DELETE}', '{BLOCK}') OR child NOT IN ({large})"
             yield (
                 f"{order} AS (SELECT * FROM {order}_whole WHERE NOT EXISTS ({large}) "
                 f"UNION ALL {search('block', firm)} WHERE EXISTS ({large}))"
@@ -317,14 +367,18 @@ class Listing:
             yield f"{order} AS ({search('block', 'true')})"
         # A row belongs to the root from which it is reached through links that delete.
         only_deletes = all(link.action == DELETE for link in inner) and ROOT in group
-        yield f"{owners} AS ({f'TABLE {order}' if only_deletes else search('root', f'action = {literal(DELETE)}')})"
+        joins = f"FULL JOIN {order} ordered ON ordered.node = c.bgops_node"
+        joins += f" FULL JOIN {nodes} first ON first.node = ordered.start"
+        owner = "first"
+        if not only_deletes:
+            yield f"{owners} AS ({search('root', f'action = {literal(DELETE)}')})"
+            joins += f" FULL JOIN {owners} owned ON owned.node = c.bgops_node"
+            joins += f" FULL JOIN {nodes} owner ON owner.node = owned.start"
+            owner = "owner"
         for place in group:
             yield (
-                f"bgops_placed{place} AS (SELECT {self._columns(place)}, coalesce(c.bgops_root, owner.root) AS "
-                "bgops_root, "
-                "first.block AS bgops_block, ordered.place AS bgops_place, "
-                "nullif(ordered.before || ' ' || ordered.after, '0 0') AS bgops_cycle "
-                f"FROM bgops_numbered{place} c JOIN {order} ordered ON ordered.node = c.bgops_node "
-                f"JOIN {nodes} first ON first.node = ordered.start "
-                f"JOIN {owners} owned ON owned.node = c.bgops_node JOIN {nodes} owner ON owner.node = owned.start)"
+                f"bgops_placed{place} AS (SELECT {self._columns(place)}, "
+                f"coalesce(c.bgops_root, {owner}.root) AS bgops_root, first.block AS bgops_block, "
+                "ordered.place AS bgops_place, nullif(ordered.before || ' ' || ordered.after, '0 0') AS bgops_cycle "
+                f"FROM bgops_numbered{place} c {joins} WHERE num_nulls(c.ctid, first.node, {owner}.node) = 0)"
             )

@@ -25,6 +25,7 @@ def of(session: Session, graph: Graph, roots: str, time_limit: float) -> list[Br
         query, seconds = listing.rows_of(part), min(ends_at - time.monotonic(), time_limit / 2)
         if seconds > 0 and (counted := ask(session, f"SELECT count(*) FROM ({query}) AS found", seconds)):
             return counted["count"], True
+        query = Listing(graph, roots, to_estimate=True).rows_of(part)
         return (estimated_rows(session, query) if ask(session, f"EXPLAIN {query}", 5) else None), False
 
     def below(parent: int, depth: int) -> Iterator[Branch]:

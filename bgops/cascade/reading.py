@@ -96,6 +96,7 @@ def _links(session: Session, found: Reach, parent: int, wanted: following.Follow
                     "equals",
                     "cleared",
                     "is_period",
+                    "is_scalar",
                     "follows_updates",
                 )
             },
@@ -196,8 +197,9 @@ def graph_of(
 
 
 def _can_fold(found: Reach, tables: Sequence[GraphTable], link: Link) -> bool:
-    is_only_way = sum(each.child == link.child for each in found.links) == 1
-    return link.action == DELETE and link.is_indexed and is_only_way and tables[link.child].is_leaf
+    """A row that is folded goes with the first of its parents, so the others must not mind its being there."""
+    ways = [each for each in found.links if each.child == link.child]
+    return tables[link.child].is_leaf and all(each.action == DELETE and each.is_indexed for each in ways)
 
 
 def _is_plain(column: KeyColumn) -> bool:

@@ -1,6 +1,6 @@
 """The dry run of a cascade: from the leaves upward, real batches on a few rows of each table."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 
 from bgops.batches.trials import CHILDREN_FIRST, Trials
 from bgops.cascade import outline
@@ -28,8 +28,8 @@ class SampledRoots:
         self, session: Session, *, partly: Collection[str], deleted: Collection[str]
     ) -> None: ...
 
-    def partly_deleted(self, session: Session, roots: Collection[str]) -> set[str]:
-        return set()
+    def partly_deleted(self, session: Session, roots: Collection[str]) -> Callable[[], set[str]]:
+        return set
 
     def stage_again(self, session: Session, roots: Collection[str]) -> None:
         raise DatabaseError("more lies under these rows than one batch may write", CHILDREN_FIRST)
@@ -116,6 +116,6 @@ def as_staged(session: Session, step: CascadeBatches, table: int, ids: list[str]
         return []
     paths = Paths(session, step.graph, ())
     paths.climb({table: ids})
-    roots = step.matching_roots(session, paths.climbed[ROOT])
+    roots = {row["id"]: row["root"] for row in step.matching_roots(session, paths.climbed[ROOT]).rows}
     under = paths.under(roots)
     return [[str(table), row, roots[under[table, row]], "1", ""] for row in ids if (table, row) in under]

@@ -17,7 +17,7 @@ def saved_tables(
     """One for each of the graph's parts."""
     session = analysis.session
     tables = [find_table(session, table.name) for table in graph.tables]
-    full_names = [session.value("undo.describe", table=table.oid, tables=[]) for table in tables]
+    full_names = [session.value("undo.describe", table=table.oid) for table in tables]
 
     def undeclared(place: int) -> list[Mapping[str, Any]]:
         return [
@@ -36,14 +36,14 @@ def saved_tables(
     found: list[SavedTable | None] = [None] * (len(tables) + len(graph.links))
     for group in graph.groups:
         for place in group:
-            saved = describe(
+            found[place] = describe(
                 analysis,
                 tables[place],
                 DELETE,
-                is_atomic=bool(graph.links_within(group)),
+                is_atomic=len(group) > 1,
                 only_shows=only_shows,
+                followed=undeclared(place),
             )
-            found[place] = replace(saved, links=undeclared(place))
     for link in (each for each in graph.links if each.updates):
         table = tables[link.child]
         for key in session.rows("catalog.references", tables=[table.oid]) if not only_shows else ():

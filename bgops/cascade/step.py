@@ -111,7 +111,9 @@ class CascadeStep(CascadeBatches):
     def next_chunk(self, session: Session, span: Range, rows: int) -> Chunk:
         """A staged row counts for as many rows as it stands for."""
         first, last = numbers(span)
-        totals = list(accumulate(self.store.integers(session, first, min(first + rows - 1, last), WEIGHT)))
+        self.ahead.places = [WEIGHT, len(self.rows.staged) - 1]
+        weights = self.store.texts(session, first, min(first + rows - 1, last), WEIGHT)
+        totals = list(accumulate(int(each or 1) for each in weights))
         chunk = super().next_chunk(session, span, max(bisect_right(totals, rows), 1))
         if chunk.rows <= len(totals):
             return replace(chunk, rows=totals[chunk.rows - 1])

@@ -1,9 +1,10 @@
 """What a cascade records about its roots, which are the rows that the statement itself matches."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Protocol
 
+from bgops.db.queries import query
 from bgops.db.session import Session
 
 
@@ -12,7 +13,8 @@ class RootStore(Protocol):
         self, session: Session, *, partly: Collection[str], deleted: Collection[str]
     ) -> None: ...
 
-    def partly_deleted(self, session: Session, roots: Collection[str]) -> set[str]: ...
+    def partly_deleted(self, session: Session, roots: Collection[str]) -> Callable[[], set[str]]:
+        """The question goes with the next message."""
 
     def stage_again(self, session: Session, roots: Collection[str]) -> None: ...
 
@@ -22,16 +24,15 @@ class StoredRoots:
     operation: int
 
     def note_progress(self, session: Session, *, partly: Collection[str], deleted: Collection[str]) -> None:
-        session.rows(
-            "cascade.note_partly_deleted", id=self.operation, partly=list(partly), deleted=list(deleted)
+        session.later(
+            query(
+                "cascade.note_partly_deleted", id=self.operation, partly=list(partly), deleted=list(deleted)
+            )
         )
 
-    def partly_deleted(self, session: Session, roots: Collection[str]) -> set[str]:
-        return (
-            set(session.value("cascade.partly_deleted", id=self.operation, roots=list(roots)))
-            if roots
-            else set()
-        )
+    def partly_deleted(self, session: Session, roots: Collection[str]) -> Callable[[], set[str]]:
+        reply = session.later(query("cascade.partly_deleted", id=self.operation, roots=list(roots)))
+        return lambda: set(reply.value)
 
     def stage_again(self, session: Session, roots: Collection[str]) -> None:
         session.rows("cascade.stage_again", id=self.operation, roots=list(roots))

@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass
 
 from bgops.cascade.graph import ROOT, Graph
@@ -10,8 +9,9 @@ from bgops.cascade.reading import Reach, graph_of
 from bgops.db import routines
 from bgops.db.catalog import Index
 from bgops.db.errors import REFUSED
+from bgops.db.queries import query
 from bgops.db.routines import Text, Trigger
-from bgops.db.session import Session
+from bgops.db.session import Reply, Session
 from bgops.errors import DatabaseError, InvalidStatement
 from bgops.steps.saved_tables import DELETE, UPDATE
 
@@ -71,7 +71,8 @@ def of(session: Session, reach: Reach, key: Index, allowed: Collection[str]) -> 
         # A child that a trigger can fail must be staged, so that it can be named.
         unfolded=[place for place, found in fired.items() if found and not deferred.get(place)],
     )
-    folded = {link.child for link in graph.links if link.is_folded}
+    ways = Counter(link.child for link in graph.links)
+    folded = {link.child for link in graph.links if link.is_folded and ways[link.child] == 1}
     _refuse(
         [each for place, found in deferred.items() if place not in folded for each in found],
         allowed,
@@ -146,22 +147,22 @@ def _notices(found: Sequence[Trigger], columns: set[str]) -> bool:
     return False
 
 
-@contextmanager
-def watching(session: Session, suspects: Sequence[Suspect]) -> Iterator[None]:
-    """Around a statement that sets off these triggers."""
-    if not suspects:
-        yield
-        return
+def scans(session: Session, suspects: Sequence[Suspect]) -> Reply | None:
+    """Asked before and after a statement that sets off these triggers."""
     tables = sorted({oid for each in suspects for oid in each.above})
-    before = {row["oid"]: row for row in session.rows("steps.scans", tables=tables)}
-    yield
-    scans, updated = Counter[int](), Counter[int]()
-    for row in session.rows("steps.scans", tables=tables):
-        scans[row["oid"]] = row["scans"] - before[row["oid"]]["scans"]
-        updated[row["oid"]] = row["updated"] - before[row["oid"]]["updated"]
+    return session.later(query("steps.scans", tables=tables)) if tables else None
+
+
+def require_innocent(suspects: Sequence[Suspect], before: Reply, after: Reply) -> None:
+    scanned, updated = Counter[int](), Counter[int]()
+    for was, now in zip(before.rows, after.rows, strict=True):
+        scanned[now["oid"]], updated[now["oid"]] = (
+            now["scans"] - was["scans"],
+            now["updated"] - was["updated"],
+        )
     for each in suspects:
         updates = sum(updated[oid] for oid in each.above)
         # An update scans for its row too.
-        has_read = sum(scans[oid] for oid in each.above) > updates
-        if (each.by_update and updates) or (not each.by_update and has_read):
+        has_read = sum(scanned[oid] for oid in each.above) > updates
+        if updates if each.by_update else has_read:
             raise DatabaseError(each.refusal, REFUSED)

@@ -3,7 +3,7 @@
 import time
 
 from bgops.db.quoting import milliseconds
-from bgops.db.session import Connection, Result, Session
+from bgops.db.session import Connection, Reply, Result, Session
 from bgops.errors import DatabaseError
 
 
@@ -23,7 +23,18 @@ class DeadlineSession(Session):
         self._ends_at += seconds
 
     def limit(self) -> str:
-        return f"SET LOCAL statement_timeout = {milliseconds(self.remaining())}"
+        left = milliseconds(self.remaining())
+        if not left or not self.connection.has_waiting:
+            return f"SET LOCAL statement_timeout = {left}"
+        # The statements before it in the same message will have used some of that.
+        used = "1000 * extract(epoch FROM clock_timestamp() - statement_timestamp())"
+        return f"SELECT set_config('statement_timeout', greatest({left} - {used}, 1)::int::text, true)"
 
     def run(self, text: str) -> Result:
         return self.connection.run(f"{self.limit()}; {text}")
+
+    def later(self, text: str) -> Reply:
+        return self.connection.later(f"{self.limit()}; {text}")
+
+    def send(self) -> None:
+        self.connection.send()

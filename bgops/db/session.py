@@ -8,7 +8,7 @@ import os
 import socket
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any, Self
@@ -27,6 +27,8 @@ Row = dict[str, Any]
 
 BEGIN = "BEGIN ISOLATION LEVEL READ COMMITTED"
 _UNDO_SAVEPOINT = "ROLLBACK TO SAVEPOINT bgops; RELEASE SAVEPOINT bgops"
+# In a message, this ends the statements of each reply.
+_END = "bgops_end"
 
 # The settings for transactions on bgops's own tables. The idle timeout releases their locks if a runner
 # freezes.
@@ -51,12 +53,44 @@ class Result:
     count: int
 
 
+class Reply:
+    """The result of SQL that is sent with its connection's next message. Reading it sends that message."""
+
+    def __init__(self, send: Callable[[], object]) -> None:
+        self._send = send
+        self.received: Result | None = None
+
+    @property
+    def result(self) -> Result:
+        if self.received is None:
+            self._send()
+        assert self.received, "its transaction has been rolled back"
+        return self.received
+
+    @property
+    def rows(self) -> list[Row]:
+        return self.result.rows
+
+    @property
+    def value(self) -> Any:
+        return next(iter(self.rows[0].values()))
+
+
 class Session(ABC):
     """Queries return only text, numbers, booleans, arrays and JSON, which no setting or driver alters."""
 
     @abstractmethod
     def run(self, text: str) -> Result:
         """Sends one or more statements, and returns the result of the last."""
+
+    def later(self, text: str) -> Reply:
+        """Like `run`, but inside a transaction it may wait for the next message. An error is then raised there."""
+        reply = Reply(lambda: None)
+        reply.received = self.run(text)
+        return reply
+
+    def send(self) -> None:  # noqa: B027
+        """Sends what is waiting."""
 
     def rows(self, name: str, /, **values: object) -> list[Row]:
         return self.run(query(name, **values)).rows
@@ -83,6 +117,7 @@ class Session(ABC):
         self.run("SAVEPOINT bgops")
         try:
             yield
+            self.send()
         except BaseException:
             with suppress(DatabaseError):
                 self.run(_UNDO_SAVEPOINT)
@@ -111,6 +146,7 @@ class Connection(Session):
         self.is_interruptible = False
         self.messages, self.fastest_reply = 0, math.inf  # the second is about the network's round trip
         self._overdue_at = math.inf
+        self._waiting: list[tuple[str, Reply]] = []
         try:
             self.rows("catalog.name_connection", pid=self.driver.info.backend_pid)
         except BaseException:
@@ -127,10 +163,26 @@ class Connection(Session):
         self.driver.close()
 
     def run(self, text: str) -> Result:
+        if text.startswith("ROLLBACK"):
+            self._waiting = []
         with self._reply(text) as cursor:
             while cursor.nextset():
                 pass
-            return Result(cursor.fetchall() if _has_columns(cursor) else [], cursor.rowcount)
+            return _result(cursor)
+
+    def later(self, text: str) -> Reply:
+        reply = Reply(self.send)
+        self._waiting.append((text, reply))
+        return reply
+
+    @property
+    def has_waiting(self) -> bool:
+        return bool(self._waiting)
+
+    def send(self) -> None:
+        if self._waiting:
+            text, reply = self._waiting.pop()
+            reply.received = self.run(text)
 
     def commit_after(self, text: str) -> Row:
         """Sends statements and COMMIT in one message, and returns the one row of the last statement."""
@@ -143,11 +195,21 @@ class Connection(Session):
 
     @contextmanager
     def _reply(self, text: str) -> Iterator[psycopg.Cursor[Row]]:
-        sent_at = time.monotonic()
+        """Gives the cursor at the first statement of the text, which is sent after any that are waiting."""
+        sent_at, waiting, self._waiting = time.monotonic(), self._waiting, []
+        text = "".join(f"{each}\n; SELECT 0 AS {_END}; " for each, _ in waiting) + text
         self._overdue_at = sent_at + self.reply_timeout
         try:
             with psycopg.Cursor(self.driver, row_factory=dict_row) as cursor:
-                yield cursor.execute(self._with_role(text).encode())
+                cursor.execute(self._with_role(text).encode())
+                for _, reply in waiting:
+                    while not (
+                        cursor.pgresult and _has_columns(cursor) and cursor.pgresult.fname(0) == _END.encode()
+                    ):
+                        reply.received = _result(cursor)
+                        cursor.nextset()
+                    cursor.nextset()
+                yield cursor
         except psycopg.Error as error:
             raise translate(error) from None
         except UnicodeEncodeError:
@@ -196,15 +258,23 @@ class Connection(Session):
         return self.driver.info.transaction_status in (TransactionStatus.INTRANS, TransactionStatus.INERROR)
 
     @contextmanager
-    def transaction(self, *settings: Mapping[str, object], read_only: bool = False) -> Iterator[None]:
-        """Opens a READ COMMITTED transaction, whatever the server's default. The body may send COMMIT."""
+    def transaction(
+        self, *settings: Mapping[str, object], read_only: bool = False, lazily: bool = False
+    ) -> Iterator[None]:
+        """Opens a READ COMMITTED transaction, whatever the server's default. The body may send COMMIT.
+
+        With `lazily`, BEGIN goes with the body's first message.
+        """
         begin = f"{BEGIN} READ ONLY" if read_only else BEGIN
         try:
-            self.run("; ".join([begin, *map(set_local, settings or [LOCAL_BOOKKEEPING])]))
+            self.later("; ".join([begin, *map(set_local, settings or [LOCAL_BOOKKEEPING])]))
+            if not lazily:
+                self.send()
             yield
             if self.in_transaction and not read_only:
                 self.run("COMMIT")
         finally:
+            self._waiting = []
             if self.in_transaction:
                 with suppress(DatabaseError):
                     self.run("ROLLBACK")
@@ -234,6 +304,10 @@ class Connection(Session):
         """Asks the server to cancel the running statement. Call it from another thread."""
         with suppress(psycopg.Error):
             self.driver.cancel_safe(timeout=2)
+
+
+def _result(cursor: psycopg.Cursor[Row]) -> Result:
+    return Result(cursor.fetchall() if _has_columns(cursor) else [], cursor.rowcount)
 
 
 def _has_columns(cursor: psycopg.Cursor[Row]) -> bool:

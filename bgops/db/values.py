@@ -12,6 +12,14 @@ _PLAIN_TYPES = ("bigint", "int8", "integer", "smallint", "text", "uuid", "tid", 
 _CAST_BY_OUTPUT = re.compile(
     r"timestamp(\(\d\))? with(out)? time zone|(numeric|character varying)(\([\d,]+\))?|date|jsonb?|double precision"
 )
+_SHORT = re.compile(
+    r"(small|big)int|int8|integer|boolean|uuid|date|[tx]id|double precision|time(stamp)?\b.* zone"
+)
+
+
+def is_short(type_name: str) -> bool:
+    """Whether every value of the type prints in a few bytes."""
+    return bool(_SHORT.fullmatch(type_name))
 
 
 def as_text(value: str, type_name: str = "", *, has_exact_settings: bool = True) -> str:

@@ -60,6 +60,15 @@ def _is_rare(analysis: Analysis, ranged: Ranged) -> bool:
     if not terms:
         return False
     matching = " AND ".join(terms)
+    select = f"SELECT FROM {ranged.walker.source} WHERE {matching}"
+    explained = ask(analysis.session, f"EXPLAIN (FORMAT JSON) {select}", _ASKING_SECONDS)
+    plan = explained and explained["QUERY PLAN"][0]["Plan"]
+    # An index can find them all for less than the sample would cost, unless the statistics are wrong.
+    if plan and "Seq Scan" not in str(plan) and plan["Plan Rows"] < _RARE * ranged.rows:
+        most = int(_RARE * ranged.rows)
+        counting = f"SELECT count(*) FROM ({select} LIMIT (SELECT {most})) AS found"
+        if (found := ask(analysis.session, counting, _ASKING_SECONDS)) and found["count"] < most:
+            return True
     row = ask(
         analysis.session,
         f"SELECT count(*) AS rows, count(*) FILTER (WHERE {matching}) AS matches FROM {_sample(analysis, ranged)}",
@@ -67,14 +76,9 @@ def _is_rare(analysis: Analysis, ranged: Ranged) -> bool:
     )
     if not row or row["rows"] < 1000 or row["matches"] >= _RARE * row["rows"]:
         return False
-    if analysis.extent["bytes"] <= _LARGEST_SCAN:
-        return True
-    plan = ask(
-        analysis.session,
-        f"EXPLAIN (FORMAT JSON) SELECT FROM {ranged.walker.source} WHERE {matching}",
-        _ASKING_SECONDS,
+    return bool(
+        analysis.extent["bytes"] <= _LARGEST_SCAN or (plan and plan["Total Cost"] < _LARGEST_SCAN / 8192)
     )
-    return bool(plan and plan["QUERY PLAN"][0]["Plan"]["Total Cost"] < _LARGEST_SCAN / 8192)
 
 
 def _large_ties(analysis: Analysis, ranged: Ranged) -> int | None:

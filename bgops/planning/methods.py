@@ -27,6 +27,8 @@ def compile_marked(analysis: Analysis) -> Compiled:
     if analysis.fixed and analysis.fixed.method == "snapshot" and analysis.fixed.stages_again:
         # It was moved to a snapshot for its cost, and its last round still runs the statement as written.
         guards.require_no_self_read(analysis.once.causes, options)
+        if not analysis.fixed.key:
+            return snapshots.compile_snapshot(analysis, GIVEN, lists_again=True)
         return snapshots.compile_snapshot(
             analysis, GIVEN, moved_from=keys.key_walker(analysis, keys.choose_key(analysis))
         )
@@ -54,7 +56,7 @@ def compile_row_by_row(analysis: Analysis, *, may_move: bool = False) -> Compile
     except InvalidStatement as error:
         if options.key or options.method == "range":
             raise
-        return _without_walkable_key(analysis, error)
+        return _without_walkable_key(analysis, error, may_move=may_move)
     ordering.require_order_is_kept(session, facts, analysis.flow, key)
     if changed := _set_by_triggers(analysis, key):
         identifying = keys.identifying_key(analysis)
@@ -81,12 +83,12 @@ def compile_row_by_row(analysis: Analysis, *, may_move: bool = False) -> Compile
         return listed
     if is_linear:
         return replace(ranged.compiled, reason=GIVEN) if options.method == "range" else ranged.compiled
-    tables = ", ".join(name for name, _ in ranged.fixed_reads.most_common(3))
     if may_move and keys.identifying_key(analysis):
-        reason = f"every batch would otherwise read all of {tables}"
         # A statement that cannot be staged still gives the right result by range.
         with suppress(InvalidStatement), session.rolled_back():
-            return snapshots.compile_snapshot(analysis, reason, moved_from=ranged.walker)
+            return snapshots.compile_snapshot(
+                analysis, _for_cost(ranged.fixed_reads), moved_from=ranged.walker
+            )
     warning = _cost_warning(analysis, ranged.fixed_reads)
     reason = GIVEN if options.method == "range" else "it must read fresh values, although that is slow here"
     return replace(
@@ -118,7 +120,6 @@ def _for_long_list(analysis: Analysis, key: Index) -> Compiled | None:
 
 
 def _better_as_list(analysis: Analysis, ranged: Ranged, is_linear: bool) -> Compiled | None:
-    facts = analysis.facts
     if not _may_list(analysis):
         return None
     reason = list_reasons.find(analysis, ranged)
@@ -127,12 +128,11 @@ def _better_as_list(analysis: Analysis, ranged: Ranged, is_linear: bool) -> Comp
     listed = lists.compile_list(
         analysis, key, ranged.walker, reason or "only a few rows join to the other tables"
     )
-    (sql,) = listed.first_batch(1)
-    reads = costs.fixed_reads(analysis.session, sql, tree.visible_name(facts.walked), 1000)
+    reads = _fixed_reads(analysis, listed)
     return listed if ranges.is_linear(reads, listed.rows, analysis.options.batch_size) else None
 
 
-def _without_walkable_key(analysis: Analysis, error: InvalidStatement) -> Compiled:
+def _without_walkable_key(analysis: Analysis, error: InvalidStatement, *, may_move: bool) -> Compiled:
     key = keys.identifying_key(analysis)
     if key is None and not lists.is_safe_to_repeat(analysis):
         can_snapshot = snapshots.can_split(analysis) and not set(analysis.changed_columns) & {
@@ -149,7 +149,24 @@ def _without_walkable_key(analysis: Analysis, error: InvalidStatement) -> Compil
         if key
         else "there is no key to walk, and the statement is safe to repeat"
     )
-    return lists.compile_list(analysis, key, None, reason)
+    listed = lists.compile_list(analysis, key, None, reason)
+    reads = _fixed_reads(analysis, listed)
+    if ranges.is_linear(reads, listed.rows, analysis.options.batch_size):
+        return listed
+    if may_move:
+        lists_again = key is None and lists.skips_what_is_done(analysis)
+        with suppress(InvalidStatement), analysis.session.rolled_back():
+            return snapshots.compile_snapshot(analysis, _for_cost(reads), lists_again=lists_again)
+    return replace(listed, warnings=[_cost_warning(analysis, reads), *listed.warnings], is_linear=False)
+
+
+def _fixed_reads(analysis: Analysis, listed: Compiled) -> Counter[str]:
+    (sql,) = listed.first_batch(1)
+    return costs.fixed_reads(analysis.session, sql, tree.visible_name(analysis.facts.walked), 1000)
+
+
+def _for_cost(reads: Counter[str]) -> str:
+    return f"every batch would otherwise read all of {', '.join(name for name, _ in reads.most_common(3))}"
 
 
 def _require_listable(analysis: Analysis, key: Index | None) -> None:

@@ -15,9 +15,9 @@ from bgops.errors import InvalidStatement
 from bgops.staging import store
 from bgops.staging.rows import StagedColumn, StagedRows
 from bgops.staging.statement import StagedStatement, probe
-from bgops.statement import recheck, shape, tree
-from bgops.statement.shape import LOW, MARKER
-from bgops.statement.source import Clauses
+from bgops.statement import recheck, rewriting, shape, tree
+from bgops.statement.shape import LOW, MARKER, Shape
+from bgops.statement.source import Clauses, Edit
 from bgops.steps.key_walk import KeyWalker
 
 # A sequential or bitmap scan gives rows in the order in which they are stored, with no need to sort them.
@@ -42,9 +42,8 @@ def identity(analysis: Analysis, key: Index | None) -> tuple[list[Output], str]:
     if key is None:
         parts = [(f"{table}.ctid", "tid"), (f"{table}.xmin", "xid"), (_FILE.format(table), "int8")]
         outputs = [Output(text, StagedColumn(f"bgops_key{n}", kind)) for n, (text, kind) in enumerate(parts)]
-        return outputs, " AND ".join(
-            f"{each.expression} = bgops_staged.{each.column.name}" for each in outputs
-        )
+        place, *version = (f"{each.expression} = bgops_staged.{each.column.name}" for each in outputs)
+        return outputs, f"{place} AND {rewriting.opaque(' AND '.join(version))}"
     partitioning = {row["name"] for row in analysis.partition_columns}
     outputs, terms = [], []
     for n, column in enumerate(key.columns):
@@ -140,7 +139,8 @@ def batch_rows(rows: StagedRows) -> str:
 
 
 def staged_item(rows: StagedRows) -> str:
-    """Each array is in a subquery, so the planner expects ten rows and looks each one up by index."""
+    """Each array is in a subquery, so the planner expects ten rows and looks each one
+    up by index."""
     values = ", ".join(f"{column.read(column.name)} AS {column.name}" for column in rows.staged)
     arrays = ", ".join(f"(SELECT {store.loaded(place)})" for place in range(len(rows.staged)))
     names = ", ".join(column.name for column in rows.staged)
@@ -148,6 +148,26 @@ def staged_item(rows: StagedRows) -> str:
         f"(SELECT {values}, bgops_place + {LOW} - 1 AS bgops_number "
         f"FROM unnest({arrays}) WITH ORDINALITY AS bgops_texts ({names}, bgops_place)) AS bgops_staged"
     )
+
+
+def with_staged_rows(found: Shape, rows: StagedRows, edits: Sequence[Edit] = ()) -> tuple[str, bool]:
+    """The statement after the edits, limited to a batch's rows, and whether it returns its row count as a value.
+
+    The rows are joined to it where that is possible. Under EXISTS, any term but an equality between a staged value and
+    the table makes the planner start from the table.
+    """
+    found = shape.of(found.source.edited(edits))
+    source, write = found.source, found.scope
+    passed_on = write.returningClause.exprs if write.returningClause and write is not found.root else []
+    stars = [source.place(each) for each in passed_on if each.val.words("fields") == ["*"]]
+    if write.tag not in ("UpdateStmt", "DeleteStmt") or (stars and tree.sources(write)):
+        text, returns_count = found.runnable()
+        return shape.template(text).fill(f"EXISTS (SELECT FROM {batch_rows(rows)})"), returns_count
+    where = Clauses.of(source, write).where
+    opening = "," if tree.sources(write) else {"UpdateStmt": " FROM", "DeleteStmt": " USING"}[write.tag]
+    own = identifier(tree.visible_name(write.relation))
+    joined = ((where, where + 1), f"{opening} {staged_item(rows)} WHERE {rows.match} AND")
+    return shape.of(source.edited([joined, *(((at, at + 1), f"{own}.*") for at in stars)])).runnable()
 
 
 def unwritten(rows: StagedRows, further_terms: str = "") -> Template:

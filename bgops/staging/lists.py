@@ -12,7 +12,7 @@ from bgops.statement import names, rewriting, shape, tree, warnings
 from bgops.steps.key_walk import KeyWalker
 
 # A table with no key is listed again while rows keep moving, at most this many times.
-_KEYLESS_ROUNDS = 10
+KEYLESS_ROUNDS = 10
 
 
 def compile_list(
@@ -47,14 +47,14 @@ def compile_list(
         )
         rows.joined = shape.template(f"FROM {rows.source}, {listing.batch_rows(rows)}")
     batch, returns_count = batch_sql(analysis, rows, key, drops_key_lists=True)
-    may_list_again = key is None and _skips_what_is_done(analysis)
+    may_list_again = key is None and skips_what_is_done(analysis)
     step = StagedStatement(
         text=analysis.text,
         method="list",
         rows=rows,
         batch=analysis.write(batch, returns_count, probe),
         unwritten=None if key else listing.unwritten(rows),
-        rounds=_KEYLESS_ROUNDS if may_list_again else 1,
+        rounds=KEYLESS_ROUNDS if may_list_again else 1,
         cannot_stage_again=None if key or may_list_again else NO_KEY,
         side_effects=analysis.side_effects,
         recheck=analysis.recheck,
@@ -75,7 +75,7 @@ def _distinct(query: Template) -> Template:
     return Template(["SELECT DISTINCT * FROM (", *query.pieces, ") AS bgops_keys ORDER BY 1"])
 
 
-def _skips_what_is_done(analysis: Analysis) -> bool:
+def skips_what_is_done(analysis: Analysis) -> bool:
     """Whether a second listing leaves out the rows that have been written, even those that were edited since."""
     return analysis.facts.shape.scope.tag == "DeleteStmt" or _fills_nulls(analysis)
 
@@ -94,11 +94,11 @@ def batch_sql(
 ) -> tuple[str, bool]:
     """The user's own statement, limited to some staged rows."""
     facts = analysis.facts
-    edits = rewriting.keep_on_key_index(facts, other_indexed_columns(analysis, key))
+    pruning = {row["name"] for row in analysis.partition_columns}
+    edits = rewriting.hide_walked_table(facts, other_indexed_columns(analysis, key), pruning)
     if key and drops_key_lists:
-        edits += rewriting.drop_key_lists(facts, key.names)
-    text, returns_count = analysis.runnable(edits)
-    return shape.template(text).fill(f"EXISTS (SELECT FROM {listing.batch_rows(rows)})"), returns_count
+        edits.update(rewriting.drop_key_lists(facts, key.names))
+    return listing.with_staged_rows(facts.shape, rows, list(edits.items()))
 
 
 def is_safe_to_repeat(analysis: Analysis) -> bool:

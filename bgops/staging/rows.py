@@ -50,11 +50,20 @@ class StagedRows(FromItem):
         """The columns by which a row is found again."""
         return () if self.is_keyless or self.inserts else self.columns
 
+    @property
+    def lock(self) -> str:
+        """With the table locked first, a wait for it is not taken for a wait for a row."""
+        return (
+            f"LOCK ONLY {self.table} IN ROW EXCLUSIVE MODE"
+            if self.inserts
+            else f"SELECT FROM ONLY {self.table} LIMIT 0"
+        )
+
     def next_chunk(self, session: Session, store: Store, span: Range, rows: int) -> Chunk:
         first, last = numbers(span)
         end = min(first + rows - 1, last)
         if self.staged[-1].name == CYCLE and end < last:
-            ((cycle,),) = store.values(session, [end], [len(self.staged) - 1])
+            cycle = store.texts(session, first, end, len(self.staged) - 1)[-1]
             before, after = map(int, (cycle or "0 0").split())
             if after:
                 end = end - before - 1 if end - before > first else end + after
@@ -64,11 +73,7 @@ class StagedRows(FromItem):
         """Loads a batch's rows on the server, and returns a condition that helps the planner to find them."""
         first, last = numbers(span)
         pruning = {place: column for place, column in enumerate(self.staged) if column.prunes}
-        # With the table locked here, a wait for it is not taken for a wait for a row.
-        lock = f"SELECT FROM ONLY {self.table} LIMIT 0"
-        if self.inserts:
-            lock = f"LOCK ONLY {self.table} IN ROW EXCLUSIVE MODE"
-        distinct = store.load(session, first, last, distinct=list(pruning), after=lock)
+        distinct = store.load(session, first, last, distinct=list(pruning), after=self.lock)()
         # Partitions are pruned only by constants, which the planner cannot see in the staged rows.
         terms = [
             f"{pruning[place].prunes} = ANY ({literal(values)}::{pruning[place].type}[])"

@@ -2,7 +2,7 @@
 
 import json
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -33,7 +33,7 @@ class SampledRows:
 
     def load(
         self, session: Session, first: int, last: int, *, distinct: Sequence[int], after: str
-    ) -> dict[int, str]:
+    ) -> Callable[[], dict[int, str]]:
         found = {}
         for place, values in enumerate(zip(*self.sample[first - 1 : last], strict=True)):
             array = (
@@ -41,13 +41,13 @@ class SampledRows:
             )
             loading = f"SELECT set_config('bgops.staged{place}', {array}::text, true) AS items"
             found[place] = session.run(loading).rows[0]["items"]
-        return {place: found[place] for place in distinct}
+        return lambda: {place: found[place] for place in distinct}
 
     def values(self, session: Session, numbers: Sequence[int], places: Sequence[int]) -> list[Key]:
         return [tuple(self.sample[number - 1][place] for place in places) for number in numbers]
 
-    def integers(self, session: Session, first: int, last: int, place: int) -> list[int]:
-        return [int(row[place]) for row in self.sample[first - 1 : last]]
+    def texts(self, session: Session, first: int, last: int, place: int) -> list[str]:
+        return [row[place] for row in self.sample[first - 1 : last]]
 
     def add_changed(self, session: Session, rows: Sequence[ChangedRow], *, is_due: bool) -> None:
         """Nothing is staged again in a dry run."""

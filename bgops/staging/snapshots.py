@@ -1,5 +1,6 @@
 """Compiles an UPDATE or DELETE for the method `snapshot`: what it reads beyond the target row is evaluated once."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from bgops.analysis import guards, keys, rechecks
@@ -8,11 +9,10 @@ from bgops.analysis.compiled import Compiled
 from bgops.db.catalog import Index
 from bgops.db.quoting import identifier
 from bgops.errors import InvalidStatement
-from bgops.ranges.compiling import other_indexed_columns
 from bgops.staging import listing, lists
 from bgops.staging.rows import StagedRows
 from bgops.staging.statement import NO_KEY, StagedStatement, probe
-from bgops.statement import names, self_reads, shape, snapshots, spans, tree, warnings
+from bgops.statement import names, rewriting, self_reads, shape, snapshots, spans, tree, warnings
 from bgops.statement.shape import MARKER
 from bgops.statement.snapshots import Split
 from bgops.statement.source import Clauses
@@ -47,8 +47,13 @@ def require_idle_returning(analysis: Analysis) -> None:
         raise InvalidStatement("a snapshot cannot run the functions in this RETURNING clause; leave it out")
 
 
-def compile_snapshot(analysis: Analysis, reason: str, *, moved_from: KeyWalker | None = None) -> Compiled:
-    """With `moved_from`, the statement would have read fresh values, so rows that change are evaluated again."""
+def compile_snapshot(
+    analysis: Analysis, reason: str, *, moved_from: KeyWalker | None = None, lists_again: bool = False
+) -> Compiled:
+    """With `moved_from`, the statement would have read fresh values, so rows that change are evaluated again.
+
+    `lists_again` says the same of a statement on a table with no key, whose filter leaves out what is done.
+    """
     if not can_split(analysis):
         raise InvalidStatement(
             "--method snapshot runs an UPDATE by itself, a DELETE, or an INSERT ... SELECT with no :batch; "
@@ -72,9 +77,9 @@ def compile_snapshot(analysis: Analysis, reason: str, *, moved_from: KeyWalker |
     unchanged = [each.is_unchanged for each in checksums]
     rechecked = _rechecked(analysis, unsteady)
     if facts.shape.scope.tag == "UpdateStmt":
-        batch, returns_count = _update(analysis, rows, key, split, unchanged)
+        batch, returns_count = _update(analysis, rows, split, unchanged)
     else:
-        batch, returns_count = _delete(analysis, rows, key, split, unchanged, rechecked)
+        batch, returns_count = _delete(analysis, rows, split, unchanged, rechecked)
     step = StagedStatement(
         text=analysis.text,
         method="snapshot",
@@ -89,6 +94,8 @@ def compile_snapshot(analysis: Analysis, reason: str, *, moved_from: KeyWalker |
         step.unwritten = listing.unwritten(rows, _has_changed(analysis, split, unchanged, rechecked))
     elif key is None:
         step.unwritten = listing.unwritten(rows)
+    if lists_again:
+        step.rounds, step.cannot_stage_again = lists.KEYLESS_ROUNDS, None
     if moved_from:
         step.rounds = _ROUNDS_WHEN_MOVED
         step.fresh_batch = analysis.write(*lists.batch_sql(analysis, rows, key, drops_key_lists=False), probe)
@@ -167,22 +174,20 @@ def _read_once(analysis: Analysis) -> str:
     )
 
 
-def _own_filter(analysis: Analysis, key: Index | None, split: Split) -> list[str]:
-    """IS TRUE keeps other indexes from being preferred to the key's."""
-    return [f"{term} IS TRUE" if other_indexed_columns(analysis, key) else term for term in split.own_filter]
+def _unindexable(terms: Sequence[str]) -> list[str]:
+    """This leaves the staged key as the only way to the table."""
+    return [rewriting.opaque(term) for term in terms]
 
 
 def _and(terms: list[str]) -> str:
     return "".join(f" AND {term}" for term in terms)
 
 
-def _update(
-    analysis: Analysis, rows: StagedRows, key: Index | None, split: Split, unchanged: list[str]
-) -> tuple[str, bool]:
+def _update(analysis: Analysis, rows: StagedRows, split: Split, unchanged: list[str]) -> tuple[str, bool]:
     found = analysis.facts.shape
     clauses = Clauses.of(found.source, found.scope)
     target = found.source.text(clauses.target, clauses.target_end)
-    terms = _and([*unchanged, *_own_filter(analysis, key, split), *split.mixed_filter])
+    terms = _and(_unindexable([*unchanged, *split.own_filter, *split.mixed_filter]))
     update = f"UPDATE {target} {split.assignments} FROM {listing.batch_rows(rows)}{terms}"
     if not unchanged:
         return update, False
@@ -193,7 +198,6 @@ def _update(
 def _delete(
     analysis: Analysis,
     rows: StagedRows,
-    key: Index | None,
     split: Split,
     unchanged: list[str],
     rechecked: list[str],
@@ -210,17 +214,14 @@ def _delete(
             f"rows, such as {tree.visible_name(write.relation)}.*"
         )
     end = clauses.end if write is found.root else clauses.returning
-    where = f"WHERE {MARKER}{_and(_own_filter(analysis, key, split))}"
+    where = f"WHERE {MARKER}{_and(_unindexable(split.own_filter))}"
     if write is not found.root:
         rest = shape.of(source.edited([((clauses.sources, end), where)]))
         guards.require_no_self_read(
             analysis.rewritten(rest, rest.scope.relation).once.causes, analysis.options
         )
-    text, returns_count = shape.of(
-        source.edited([((clauses.sources, end), where + _and(rechecked))])
-    ).runnable()
-    staged = f"EXISTS (SELECT FROM {listing.batch_rows(rows)}{_and([*unchanged, *split.mixed_filter])})"
-    return shape.template(text).fill(staged), returns_count
+    where += _and(_unindexable([*unchanged, *split.mixed_filter, *rechecked]))
+    return listing.with_staged_rows(found, rows, [((clauses.sources, end), where)])
 
 
 def _has_changed(analysis: Analysis, split: Split, unchanged: list[str], rechecked: list[str]) -> str:

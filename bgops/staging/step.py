@@ -15,7 +15,7 @@ from bgops.db.template import Template
 from bgops.errors import DatabaseError
 from bgops.staging import store
 from bgops.staging.rows import CYCLE, StagedRows
-from bgops.staging.store import Store, StoredRows
+from bgops.staging.store import ReadAhead, Store, StoredRows
 from bgops.steps import counts
 from bgops.steps.counts import Count
 from bgops.steps.protocol import Fixed, Worker
@@ -31,6 +31,7 @@ class StagedStep(BatchedStep):
 
     # A dry run's rows, which are in memory.
     sample: Store | None = field(init=False, default=None, repr=False)
+    ahead: ReadAhead = field(init=False, default_factory=ReadAhead, repr=False)
 
     @abstractmethod
     def listings(self, session: Session, largest_batch: float) -> list[str]:
@@ -51,7 +52,7 @@ class StagedStep(BatchedStep):
 
     @property
     def store(self) -> Store:
-        return self.sample or StoredRows(self.record)
+        return self.sample or StoredRows(self.record, self.ahead)
 
     @property
     def fixed(self) -> Fixed:

@@ -1,33 +1,22 @@
 """Where staged rows are kept, and those among them that changed before their batch ran."""
 
 import json
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass, field
 from typing import Any, Protocol
 
 from bgops.db.errors import is_lock_conflict
 from bgops.db.keys import Key, KeyColumn
 from bgops.db.queries import query
 from bgops.db.quoting import Sql, set_local
-from bgops.db.session import Row, Session
-from bgops.db.values import EXACT_TEXT, as_text
+from bgops.db.session import Reply, Row, Session
+from bgops.db.values import EXACT_TEXT, as_text, is_short
 from bgops.errors import DatabaseError
 from bgops.store import jobs
 from bgops.store.operations import Record
 
 _ROWS_IN_A_CHUNK = 1000
-_FIXED_WIDTH = (
-    "int8",
-    "bigint",
-    "integer",
-    "smallint",
-    "boolean",
-    "uuid",
-    "date",
-    "tid",
-    "xid",
-    "double precision",
-)
+_MOST_READ_AHEAD = 20_000
 
 
 @dataclass(frozen=True)
@@ -53,12 +42,16 @@ class Store(Protocol):
 
     def load(
         self, session: Session, first: int, last: int, *, distinct: Sequence[int], after: str
-    ) -> dict[int, str]:
-        """Loads those rows for `loaded`, after the SQL `after`. Returns the values at the `distinct` places."""
+    ) -> Callable[[], dict[int, str]]:
+        """Loads those rows for `loaded`, after the SQL `after`.
+
+        The caller must call the result, which checks the load and gives the values at the `distinct` places.
+        """
 
     def values(self, session: Session, numbers: Sequence[int], places: Sequence[int]) -> list[Key]: ...
 
-    def integers(self, session: Session, first: int, last: int, place: int) -> list[int]: ...
+    def texts(self, session: Session, first: int, last: int, place: int) -> Sequence[str | None]:
+        """One of the columns that decide where a batch ends."""
 
     def add_changed(self, session: Session, rows: Sequence[ChangedRow], *, is_due: bool) -> None: ...
 
@@ -68,9 +61,19 @@ def loaded(place: int) -> str:
     return f"current_setting('bgops.staged{place}', true)::text[]"
 
 
+@dataclass
+class ReadAhead:
+    """The columns that decide where a batch ends are read for several batches at once."""
+
+    places: Sequence[int] = ()
+    first: int = 0
+    columns: dict[int, list[str | None]] = field(default_factory=dict)
+
+
 @dataclass(frozen=True)
 class StoredRows:
     record: Record
+    ahead: ReadAhead = field(default_factory=ReadAhead)
 
     @property
     def rounds(self) -> int:
@@ -78,22 +81,31 @@ class StoredRows:
 
     def load(
         self, session: Session, first: int, last: int, *, distinct: Sequence[int], after: str
-    ) -> dict[int, str]:
-        text = self._query("staging.read", first=first, last=last, distinct=list(distinct))
-        rows = session.run(f"{after}; {text}").rows
-        if not rows or any(row["count"] != last - first + 1 for row in rows):
-            raise _unreadable()
-        return {place: rows[place]["distinct_items"] for place in distinct}
+    ) -> Callable[[], dict[int, str]]:
+        session.later(after)
+        reply = self._read_later(session, "staging.read", first=first, last=last, distinct=list(distinct))
+
+        def checked() -> dict[int, str]:
+            if not reply.rows or any(row["count"] != last - first + 1 for row in reply.rows):
+                raise _unreadable()
+            return {place: reply.rows[place]["distinct_items"] for place in distinct}
+
+        return checked
 
     def values(self, session: Session, numbers: Sequence[int], places: Sequence[int]) -> list[Key]:
         rows = self.read(session, "staging.names", numbers=list(numbers), places=list(places))
         return [tuple(row["key"]) for row in rows]
 
-    def integers(self, session: Session, first: int, last: int, place: int) -> list[int]:
-        found = self.read(session, "staging.integers", first=first, last=last, place=place)[0]["result"]
-        if len(found or ()) != last - first + 1:
+    def texts(self, session: Session, first: int, last: int, place: int) -> Sequence[str | None]:
+        ahead = self.ahead
+        if not ahead.first <= first <= last < ahead.first + len(ahead.columns.get(place, ())):
+            end = last + min(8 * (last - first + 1), _MOST_READ_AHEAD)
+            rows = self.read(session, "staging.texts", first=first, last=end, places=[place, *ahead.places])
+            ahead.first, ahead.columns = first, {row["place"]: row["items"] for row in rows}
+        found = ahead.columns.get(place, [])[first - ahead.first : last - ahead.first + 1]
+        if len(found) != last - first + 1:
             raise _unreadable()
-        return list(found)
+        return found
 
     def total(self, session: Session, first: int, last: int, place: int) -> int:
         return int(self.read(session, "staging.total", first=first, last=last, place=place)[0]["result"])
@@ -113,15 +125,14 @@ class StoredRows:
 
     def read(self, session: Session, name: str, **values: Any) -> list[Row]:
         """Runs a named query on the staged rows."""
-        rows = session.run(self._query(name, **values)).rows
-        session.run(set_local({"row_security": self.record.settings["row_security"]}))
-        return rows
+        return self._read_later(session, name, **values).rows
 
-    def _query(self, name: str, **values: Any) -> str:
+    def _read_later(self, session: Session, name: str, **values: Any) -> Reply:
         # Batches run with row security off, which makes reading a table that has a policy an error.
-        return (
-            f"SET LOCAL row_security = on; {query(name, id=self.record.id, chunk=_ROWS_IN_A_CHUNK, **values)}"
-        )
+        session.later("SET LOCAL row_security = on")
+        reply = session.later(query(name, id=self.record.id, chunk=_ROWS_IN_A_CHUNK, **values))
+        session.later(set_local({"row_security": self.record.settings["row_security"]}))
+        return reply
 
 
 def _unreadable() -> DatabaseError:
@@ -154,7 +165,7 @@ def stage(
     found = query("staging.found", listing=Sql(listing))
     if not session.value("catalog.prints_exactly"):
         found = query("staging.found_then_set", listing=Sql(listing), settings=Sql(set_local(EXACT_TEXT)))
-    wide = [name for name, type_name in types.items() if type_name not in _FIXED_WIDTH]
+    wide = [name for name, type_name in types.items() if not is_short(type_name)]
     size = " + ".join(f"coalesce(octet_length({name}::text), 0)" for name in wide)
     arrays = (f"array_agg({as_text(name, type_name)}) AS {name}" for name, type_name in types.items())
     return int(

@@ -6,7 +6,7 @@ from bgops.db.keys import KeyColumn
 from bgops.statement import names, spans, tree
 from bgops.statement.facts import Facts
 from bgops.statement.shape import HIGH, LOW, MARKER
-from bgops.statement.source import Edit
+from bgops.statement.source import Edit, Span
 from bgops.statement.tree import Node
 
 # Whatever equals a value of one of these types also compares with it in the same order, with no collation involved.
@@ -57,6 +57,34 @@ def keep_on_key_index(facts: Facts, other_indexed: Collection[str]) -> list[Edit
         if reads_only_walked_row(facts, term)
         and names.columns_read(facts, term, facts.walked) & set(other_indexed)
     ]
+
+
+def opaque(condition: str) -> str:
+    """The same condition, in a form that no index serves and that the planner takes to keep every row."""
+    return f"NULLIF(({condition}), false) IS NOT NULL"
+
+
+def hide_walked_table(facts: Facts, indexed: Collection[str], pruning: Collection[str]) -> dict[Span, str]:
+    """Leaves the planner no way to the walked table through the filter, and no reason to expect a single row of it.
+
+    It would then look that row up in a joined table by scanning. Terms on the `pruning` columns stay as they are.
+    """
+    source, edits = facts.shape.source, {}
+    for term, span in facts.shape.terms.items():
+        if reads_only_walked_row(facts, term):
+            if names.columns_read(facts, term, facts.walked).isdisjoint(pruning):
+                edits[span] = opaque(source.text(*span))
+            continue
+        for reference in term.find("ColumnRef"):
+            is_compared = reference.parent and (
+                reference.parent.tag == "A_Expr" or reference.parent.testexpr is reference
+            )
+            if is_compared and any(
+                names.meanings(facts, reference) == [names.Meaning(facts.walked, name)] for name in indexed
+            ):
+                column = spans.of_column(source, reference)
+                edits[column] = f"COALESCE({source.text(*column)}, {source.text(*column)})"
+    return edits
 
 
 def drop_key_lists(facts: Facts, key: Collection[str]) -> list[Edit]:

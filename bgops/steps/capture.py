@@ -7,16 +7,18 @@ runs again with its rows locked first. Locking them always would cost a record o
 
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from bgops.db.errors import REFUSED
 from bgops.db.quoting import identifier, literal
 from bgops.db.session import Result, Session
 from bgops.db.template import Template
+from bgops.db.values import is_short
 from bgops.dry_run.findings import Change
 from bgops.errors import DatabaseError
-from bgops.steps.saved_tables import ROWS_IN_A_CHUNK, UPDATE, SavedTable
+from bgops.steps.ordering import in_order
+from bgops.steps.saved_tables import BYTES_IN_A_CHUNK, DELETE, ROWS_IN_A_CHUNK, UPDATE, SavedTable
 from bgops.steps.stops import Again
 from bgops.stored import to_fields
 
@@ -55,17 +57,20 @@ def collecting(writes: Sequence[tuple[str, SavedTable]], *, only_shows: bool) ->
     queries, items = [], []
     for n, (name, table) in enumerate(writes):
         rows, cells = f"bgops_saved{n}", ", ".join(f"c{place}" for place in range(len(table.cells)))
+        layout = literal(to_fields(table))
+        if table.own_links and not only_shows:
+            queries.append(f"bgops_ordered{n} AS ({_for_walking_backward(name, table)})")
+            name, whole = f"bgops_ordered{n}", literal(to_fields(replace(table, is_atomic=True)))  # noqa: PLW2901
+            has_cycle = f"EXISTS (SELECT FROM {name} WHERE bgops_cycle IS NOT NULL)"
+            layout = f"CASE WHEN {has_cycle} THEN {whole}::jsonb ELSE {layout}::jsonb END"
         queries.append(f"{rows} ({cells}, is_found, is_ours) AS ({_cells(name, table)})")
         if only_shows:
             shown = f"SELECT json_build_array(is_found, ARRAY[{cells}]) FROM {rows} LIMIT {_MOST_SHOWN}"
             items.append(f"to_json(ARRAY({shown})) AS shown{n}")
             continue
-        arrays = ", ".join(f"array_agg(c{place})" for place in range(len(table.cells)))
         items.append(
-            f"(SELECT count(bgops.save((TABLE bgops_statement), {literal(to_fields(table))}, cells, current_user)) "
-            f"FROM (SELECT ARRAY[{arrays}] AS cells FROM (SELECT *, (row_number() OVER () - 1) / "
-            f"{ROWS_IN_A_CHUNK} AS chunk "
-            f"FROM {rows}) AS numbered GROUP BY chunk ORDER BY chunk) AS chunks) AS saved{n}"
+            f"(SELECT count(bgops.save((TABLE bgops_statement), {layout}, cells, current_user)) "
+            f"FROM ({_chunks(rows, table)}) AS chunks) AS saved{n}"
         )
         if table.verb == UPDATE:
             key = f"ARRAY[{', '.join(f'c{place}' for place in table.key_places)}]"
@@ -77,6 +82,34 @@ def collecting(writes: Sequence[tuple[str, SavedTable]], *, only_shows: bool) ->
         queries.append(f"bgops_statement AS MATERIALIZED (SELECT {number})")
         items.append("(TABLE bgops_statement) AS statement")
     return ", ".join(queries), ", ".join(items)
+
+
+def _chunks(rows: str, table: SavedTable) -> str:
+    """A chunk ends at a number of rows or of bytes, as the server holds several copies of it at once."""
+    wide = [place for place, column in enumerate(table.cells) if not is_short(column.type)]
+    size = " + ".join(f"coalesce(octet_length(c{place}), 0)" for place in wide)
+    chunk = f"(row_number() OVER so_far - 1) / {ROWS_IN_A_CHUNK}"
+    if wide:
+        chunk += f" + sum({size}) OVER so_far / {BYTES_IN_A_CHUNK}"
+    arrays = ", ".join(f"array_agg(c{place})" for place in range(len(table.cells)))
+    return (
+        f"SELECT ARRAY[{arrays}] AS cells FROM (SELECT *, {chunk} AS chunk, row_number() OVER so_far AS number "
+        f"FROM {rows} WINDOW so_far AS (ROWS UNBOUNDED PRECEDING) ORDER BY chunk, number) AS numbered "
+        "GROUP BY chunk ORDER BY chunk"
+    )
+
+
+def _for_walking_backward(name: str, table: SavedTable) -> str:
+    """Orders rows that refer to each other, so that an undo can stop after any of them unless they form a cycle."""
+    outputs = {column.name: f"bgops_new{n}" for n, column in enumerate(table.columns)}
+    child, parent = ("c", "p") if table.verb == DELETE else ("p", "c")
+    references = [
+        " AND ".join(f"{child}.{outputs[own]} = {parent}.{outputs[other]}" for own, other in link.items())
+        for link in table.own_links
+    ]
+    return in_order(
+        f"SELECT *, row_number() OVER () AS bgops_row FROM {name}", [*outputs.values()], references
+    )
 
 
 def _cells(name: str, table: SavedTable) -> str:
@@ -123,7 +156,9 @@ class Saver:
         self._locked = [(table, _lock(session, table, keys)) for table, keys in wanted]
 
     def run(self, session: Session, text: str, tables: Sequence[SavedTable]) -> Result:
-        result = session.run(text)
+        return self.take(session.run(text), tables)
+
+    def take(self, result: Result, tables: Sequence[SavedTable]) -> Result:
         for n, table in enumerate(tables):
             for is_found, cells in result.rows[0].get(f"shown{n}") or ():
                 change = table.change(cells)

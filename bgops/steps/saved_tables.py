@@ -8,7 +8,7 @@ from bgops.db.values import as_text
 from bgops.dry_run.findings import Change
 
 INSERT, UPDATE, DELETE = "INSERT", "UPDATE", "DELETE"
-ROWS_IN_A_CHUNK = 1000
+ROWS_IN_A_CHUNK, BYTES_IN_A_CHUNK = 1000, 2_000_000
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class SavedTable:
     columns: Sequence[SavedColumn]  # those that an UPDATE or its triggers may change, and otherwise all
     search_path: str
     prints_exactly: bool
-    # Whether the rows of one statement can refer to each other, and so must be undone together.
+    # Whether the rows of one statement must be undone together.
     is_atomic: bool
     oid: int
     catalog: str | None = None  # what its OID and its columns' numbers are valid in, which a restore changes
@@ -48,6 +48,8 @@ class SavedTable:
     is_batch_wide: bool = False
     # If its statement has other writes, the columns whose values a row has in common with those that it belongs with.
     paired_by: Sequence[str] | None = None
+    # For each way in which its rows refer to each other, the columns with those that they refer to.
+    own_links: Sequence[Mapping[str, str]] = ()
     # The links from and to it that --follow named, and that are no foreign key.
     links: Sequence[Mapping[str, Any]] = ()
 

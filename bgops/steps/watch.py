@@ -16,7 +16,7 @@ from bgops.db.deadline import DeadlineSession
 from bgops.db.errors import REFUSED
 from bgops.db.queries import query
 from bgops.db.quoting import Sql, literal
-from bgops.db.session import Row, Session
+from bgops.db.session import Reply, Row, Session
 from bgops.errors import DatabaseError
 from bgops.steps.saved_tables import DELETE, INSERT, UPDATE
 from bgops.steps.stops import Again, TriggerWrites
@@ -36,12 +36,14 @@ class Observer:
 
     def __init__(self) -> None:
         self._known: set[int] = set()
+        self._at_start: Reply | None = None
         self._before: dict[int, Sequence[int]] = {}
         self._is_certain = True
         self._locked: list[int] = []
 
     def begin(self, session: Session) -> None:
-        self._before = {row["oid"]: row["counts"] for row in self._of_known(session)}
+        tables = Sql(f"{literal(sorted(self._known))}::oid[]")
+        self._at_start, self._before = session.later(query("steps.touched", tables=tables, untracked=0)), {}
 
     @contextmanager
     def ignoring(self, session: Session) -> Iterator[None]:
@@ -104,13 +106,13 @@ class Observer:
             triggers = list({each.name: each for some in blamed.values() for each in some}.values())
             raise undo_refusal(triggers, f"changes rows of {', '.join(blamed)}")
 
-    def _of_known(self, session: Session) -> list[Row]:
-        tables = Sql(f"{literal(sorted(self._known))}::oid[]")
-        return session.rows("steps.touched", tables=tables, untracked=0) if self._known else []
-
     def _of_locked(self, session: Session, first: str = "") -> list[Row]:
         tables = Sql(query("steps.locked_for_writing"))
-        return session.run(first + query("steps.touched", tables=tables, untracked=1)).rows
+        rows = session.run(first + query("steps.touched", tables=tables, untracked=1)).rows
+        if self._at_start:
+            self._before = {row["oid"]: row["counts"] for row in self._at_start.rows}
+            self._at_start = None
+        return rows
 
 
 def undo_refusal(triggers: Sequence[routines.Trigger], effect: str) -> DatabaseError:

@@ -1,21 +1,21 @@
 """Writes saved rows back in one transaction, and makes sure that the table's triggers have let them be."""
 
 from collections import Counter
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from itertools import groupby
 
 from bgops.db.quoting import literal, set_local
 from bgops.db.routines import Trigger
-from bgops.db.session import Session
-from bgops.errors import DatabaseError, Refused
-from bgops.steps.saved_tables import DELETE, INSERT, UPDATE, SavedTable
+from bgops.db.session import Reply, Row, Session
+from bgops.errors import DatabaseError
+from bgops.steps.saved_tables import DELETE, INSERT, UPDATE
 from bgops.steps.watch import RUN_DEFERRED, UNDO_GUARD, Observer
 from bgops.store.operations import Record
-from bgops.undo import store, target
+from bgops.undo import store
 from bgops.undo.segment import Segment
 from bgops.undo.store import Slice
+from bgops.undo.targets import CONFLICT, Targets
 
-CONFLICT = "55000"  # the row is not in the state that is needed
 KEPT_BY_TRIGGER = "a trigger kept it from being written"
 _OPPOSITE = {INSERT: DELETE, UPDATE: UPDATE, DELETE: INSERT}
 
@@ -28,20 +28,13 @@ class Altered(DatabaseError):
         self.triggers = triggers
 
 
-def units(slices: Iterable[Slice]) -> list[list[Slice]]:
-    """The slices that are undone in one statement."""
-    return [
-        list(unit)
-        for _, unit in groupby(slices, lambda s: s.statement if s.table.is_atomic else (s.step, s.table))
-    ]
-
-
 class Restorer:
     def __init__(
         self,
         session: Session,
         record: Record,
         observer: Observer,
+        targets: Targets,
         *,
         force: bool = False,
         is_ordered: bool = False,
@@ -50,7 +43,8 @@ class Restorer:
         self._session, self._record, self._observer = session, record, observer
         self._force, self._is_ordered = force, is_ordered
         self._allowed: Collection[str] = record.request.get("allow", ())
-        self._targets: dict[str, target.Target | None] = {}
+        self._targets = targets
+        self._loads: list[tuple[Reply, Sequence[Slice]]] = []
         self._written = Counter[tuple[int, str]]()
         self._is_watching = False
         self.kept_by: list[Trigger] = []  # those that may have kept a row from being updated
@@ -59,14 +53,14 @@ class Restorer:
         """With `wanted`, only the rows that have those numbers."""
         session, record, segments = self._session, self._record, list[Segment]()
         for table, found in groupby(unit, lambda each: each.table):
-            if (now := self._target(table)) is None:
+            if (now := self._targets[table]) is None:
                 continue
             slices, prefix = list(found), f"bgops.saved{len(segments)}_"
             numbers = [number for each in slices for number in each.numbers]
-            session.run(
-                set_local(
-                    {"search_path": table.search_path, f"{prefix}0": f"{{{','.join(map(str, numbers))}}}"}
-                )
+            listed = f"{{{','.join(map(str, numbers))}}}"
+            # A foreign key's check keeps its first plan, which would scan a parent that was empty at the time.
+            session.later(
+                set_local({"search_path": table.search_path, f"{prefix}0": listed, "enable_seqscan": "off"})
             )
             later = store.blocked(record, min(numbers)) if self._is_ordered else None
             left_out = set() if wanted is None else set(numbers).difference(wanted)
@@ -82,18 +76,18 @@ class Restorer:
                     left_out,
                 )
             )
-            store.load(session, record, slices, prefix)
+            self._loads.append((store.load(session, record, slices, prefix), slices))
         return segments
 
-    def _target(self, table: SavedTable) -> target.Target | None:
-        if repr(table) not in self._targets:
-            try:
-                self._targets[repr(table)] = target.look_up(
-                    self._session, table, force=self._force, lock=True
+    def _read(self, reply: Reply) -> Row:
+        """The row of a statement that may have gone in one message with the loading of its saved rows."""
+        for load, slices in self._loads:
+            if load.value != len(slices):
+                label = slices[0].table.label
+                raise DatabaseError(
+                    f"its saved rows cannot be read; the role needs SELECT on {label}", "42501"
                 )
-            except Refused as refusal:
-                raise DatabaseError(str(refusal), CONFLICT) from None
-        return self._targets[repr(table)]
+        return reply.rows[0]
 
     def undo(self, segments: Sequence[Segment]) -> int:
         if not self._is_watching and any(segment.target.triggers for segment in segments):
@@ -102,43 +96,46 @@ class Restorer:
         deleted, updated, inserted = (
             [s for s in segments if s.saved.verb == verb] for verb in (DELETE, UPDATE, INSERT)
         )
-        if any(segment.saved.paired_by is not None for segment in segments):
-            # No row is written until it is known that those which belong with it can be.
-            self._lock([*updated, *inserted])
-            self._find_conflicts(segments)
+        # Where rows belong together, none is written until it is known that the others can be.
+        are_paired = any(segment.saved.paired_by is not None for segment in segments)
+        self._lock([*updated, *inserted] if are_paired else [])
+        self._find_conflicts(segments if are_paired else deleted)
         changed = self._write_together(deleted)
         changed += sum(self._update(segment) for segment in updated if segment.size)
-        self._lock(inserted)
+        if not are_paired:
+            self._lock(inserted)
+            self._find_conflicts(inserted)
         return changed + self._write_together(inserted)
 
     def finish(self) -> None:
         """Runs the deferred triggers, and fails if any trigger has changed what the undo cannot account for."""
         if not self._is_watching:
-            self._session.run(RUN_DEFERRED)
+            self._session.later(RUN_DEFERRED)
             return
         others = self._observer.others(self._session, self._written)
         self._observer.require_undoable(self._session, others, self._record.writes, self._allowed)
 
-    def add_conflicts(self, segment: Segment, found: str, sqlstate: str = CONFLICT) -> int:
-        numbers = store.add_conflicts(self._session, self._record, segment.saved.label, found, sqlstate)
-        segment.left_out.update(numbers)
-        return len(numbers)
+    def add_conflicts(self, queries: Mapping[Segment, str], sqlstate: str = CONFLICT) -> int:
+        replies = {
+            segment: store.add_conflicts(self._session, self._record, segment.saved.label, found, sqlstate)
+            for segment, found in queries.items()
+        }
+        for segment, reply in replies.items():
+            segment.left_out.update(*self._read(reply).values())
+        return sum(len(reply.value) for reply in replies.values())
 
     def _lock(self, segments: Sequence[Segment]) -> None:
         for segment in segments:
-            self._session.run(segment.lock())
+            self._session.later(segment.lock())
 
-    def _find_conflicts(self, segments: Sequence[Segment]) -> list[Segment]:
+    def _find_conflicts(self, segments: Sequence[Segment]) -> None:
         """A conflict can make others of the rows conflicts too, so they are looked for until there is no new one."""
-        others = [segment for segment in segments if segment.saved.is_atomic]
-        while (
-            sum(self.add_conflicts(each, each.conflicts(others)) for each in segments if each.size) and others
-        ):
+        others = _interdependent(segments)
+        while self.add_conflicts({each: each.conflicts(others) for each in segments if each.size}) and others:
             pass
-        return others
 
     def _write_together(self, segments: Sequence[Segment]) -> int:
-        session, others = self._session, self._find_conflicts(segments)
+        session, others = self._session, _interdependent(segments)
         if not (segments := [segment for segment in segments if segment.size]):
             return 0
         first, differs = segments[0], False
@@ -172,20 +169,21 @@ class Restorer:
         drift = segment.drift
         returned = "".join(f", {condition} AS d{n}" for n, condition in enumerate(drift.values()))
         drifted = ", ".join(f"bool_or(d{n})" for n in range(len(drift)))
-        (row,) = self._session.run(
+        reply = self._session.later(
             f"WITH written AS ({segment.write(())} RETURNING s.number{returned}) "
             f"SELECT count(*), ARRAY[{drifted}]::boolean[] AS drifted, "
             f"CASE WHEN count(*) < {literal(segment.size)} THEN array_agg(number) END AS numbers FROM written"
-        ).rows
+        )
+        row = self._read(reply)
         self._written[segment.target.root, UPDATE] += row["count"]
         if row["count"] < segment.size:
             left_out = set(segment.left_out)
             segment.left_out.update(row["numbers"] or ())
-            self.add_conflicts(segment, segment.conflicts(()))
+            self.add_conflicts({segment: segment.conflicts(())})
             if segment.size:
                 self.kept_by += _row_triggers(segment, UPDATE)
                 self.add_conflicts(
-                    segment, segment.conflicts((), f"it changed meanwhile, or {KEPT_BY_TRIGGER}")
+                    {segment: segment.conflicts((), f"it changed meanwhile, or {KEPT_BY_TRIGGER}")}
                 )
             segment.left_out = left_out | (set(segment.numbers) - set(row["numbers"] or ()))
         self._require_waived(
@@ -236,6 +234,10 @@ class Restorer:
             if link["is_incoming"] and link.get("child") in restored:
                 with self._observer.ignoring(self._session):
                     self._session.run(segment.clearing(link))
+
+
+def _interdependent(segments: Sequence[Segment]) -> list[Segment]:
+    return [segment for segment in segments if segment.saved.is_atomic or segment.saved.own_links]
 
 
 def _row_triggers(segment: Segment, verb: str) -> list[Trigger]:

@@ -1,6 +1,6 @@
 """The SQL that undoes some saved rows of one table. In it, `s` is a saved row and `t` is the table's own."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from bgops.db.quoting import identifier, literal, name_parts
@@ -24,15 +24,19 @@ class _Obstacle:
     follows: str = "false"  # whether it then comes from another conflict
 
 
-@dataclass
+@dataclass(eq=False)
 class Segment:
     target: Target
     statement: int
     prefix: str  # of the settings that hold its cells
     numbers: Sequence[int]
     force: bool
-    blocked: str  # a query for the hashes by which children refer to a conflict
-    later: str | None  # the same for rows that were saved after these, if a row can have been saved twice
+    blocked: Callable[
+        [str], str
+    ]  # the condition that a conflict has this hash, by which children refer to it
+    later: (
+        Callable[[str], str] | None
+    )  # the same for rows that were saved after these, if one can have been saved twice
     left_out: set[int] = field(default_factory=set)
 
     @property
@@ -210,7 +214,7 @@ class Segment:
             yield _Obstacle(self._is_edited(), _EDITED)
         if self.later and saved.key:
             # What has the key now may be a stranger, or hold this step's value only by chance.
-            yield _Obstacle(f"EXISTS ({self.later}) AND {self._own_hash()} IN ({self.later})", _LATER, "true")
+            yield _Obstacle(self.later(self._own_hash()), _LATER, "true")
         for link in self.target.links:
             is_set = (
                 restored & set(link["columns"])
@@ -219,7 +223,7 @@ class Segment:
             )
             if link["is_outgoing"] and is_set:
                 values = [self._value(name) for name in link["columns"]]
-                follows = f"{_reference_hash(link, values)} IN ({self.blocked})"
+                follows = self.blocked(_reference_hash(link, values))
                 yield _Obstacle(self._lacks_parent(link, others), _PARENT.format(link["name"]), follows)
             is_changed = (
                 saved.verb == UPDATE and link.get("acts_on_update") and restored & set(link["referenced"])
@@ -227,9 +231,7 @@ class Segment:
             if link["is_incoming"] and "child" in link and (is_changed or saved.verb not in (DELETE, UPDATE)):
                 yield _Obstacle(self._has_child(link, others), _CHILD.format(link["name"]))
         if saved.paired_by is not None:
-            yield _Obstacle(
-                f"EXISTS ({self.blocked}) AND {self._pair_hash()} IN ({self.blocked})", _PAIRED, "true"
-            )
+            yield _Obstacle(self.blocked(self._pair_hash()), _PAIRED, "true")
 
     def _clashes(self, index: Row) -> str:
         """The index's SQL has bare column names. One query takes them for the saved row's, one for the table's."""
@@ -273,7 +275,7 @@ class Segment:
 
     def _lacks_parent(self, link: Row, others: Sequence["Segment"]) -> str:
         values = [self._value(name) for name in link["columns"]]
-        lacking = f"{_reference_hash(link, values)} IN ({self.blocked})"
+        lacking = self.blocked(_reference_hash(link, values))
         if link.get("can_read_parent"):
             same = _refers(link, [f"p.{identifier(name)}" for name in link["referenced"]], values)
             found = [_exists(f"{link['parent']} p WHERE {same}")]

@@ -1,5 +1,6 @@
 """The step of an undo. A saved row that cannot be undone is recorded as a conflict, and left alone."""
 
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -13,12 +14,14 @@ from bgops.errors import DatabaseError, InvalidStatement
 from bgops.steps.counts import Count
 from bgops.steps.protocol import Worker
 from bgops.steps.saved_tables import DELETE, INSERT, UPDATE, SavedTable
-from bgops.steps.stops import Failure
+from bgops.steps.stops import Again, Failure
 from bgops.steps.watch import Observer
 from bgops.store import operations
 from bgops.text import plural
 from bgops.undo import store
-from bgops.undo.restorer import Restorer, units
+from bgops.undo.restorer import Restorer
+from bgops.undo.store import Slice
+from bgops.undo.targets import Targets
 from bgops.undo.walk import SavedWalker
 from bgops.waits import Hold, MustWait, WaitKind
 
@@ -34,6 +37,10 @@ class UndoStep(BatchedStep):
     force: bool
 
     _observer: Observer = field(init=False, default_factory=Observer)
+    _targets: Targets = field(init=False, default_factory=Targets)
+    _slices: Sequence[Slice] = field(init=False, default=())  # of the latest chunk
+    # A batch that could not be made smaller and was rejected, with the error.
+    _rejected: tuple[Chunk, DatabaseError] | None = field(init=False, default=None)
 
     @property
     def _walker(self) -> SavedWalker:
@@ -77,15 +84,17 @@ class UndoStep(BatchedStep):
         with worker.long_statement():
             while span:
                 with connection.transaction(settings), connection.interruptible():
-                    chunk = walker.next_chunk(connection, span, _ROWS_LOOKED_AT)
-                    restorer = Restorer(connection, self.record, self._observer, is_ordered=True)
-                    for each in walker.slices(connection, chunk.span):
+                    chunk, slices = walker.next_slices(connection, span, _ROWS_LOOKED_AT)
+                    targets = Targets()
+                    targets.read(connection, [each.table for each in slices], force=False)
+                    restorer = Restorer(connection, self.record, self._observer, targets, is_ordered=True)
+                    for each in slices:
                         if (
                             columns := ignored.get((each.step, each.table.name, each.table.verb))
                         ) is not None:
                             wanted = store.due(connection, self.record, each.numbers) if is_retry else None
                             for segment in restorer.load([each], wanted):
-                                restorer.add_conflicts(segment, segment.edited(columns))
+                                restorer.add_conflicts({segment: segment.edited(columns)})
                 span = None if chunk.is_last else Range(chunk.span.high, span.high)
 
     def why_unfinished(self, session: Session) -> Hold | Failure | None:
@@ -109,7 +118,8 @@ class UndoStep(BatchedStep):
         )
 
     def next_chunk(self, session: Session, span: Range, rows: int) -> Chunk:
-        return self._walker.next_chunk(session, span, rows)
+        chunk, self._slices = self._walker.next_slices(session, span, rows)
+        return chunk
 
     def row_name(self, session: Session, key: Key) -> RowName:
         return self._walker.row_name(session, key)
@@ -126,43 +136,46 @@ class UndoStep(BatchedStep):
         )
 
     def write(self, transaction: DeadlineSession, chunk: Chunk, conditions: Sequence[str]) -> int:
-        try:
-            return self._write(transaction, chunk)
-        except DatabaseError as error:
-            raise _without_saved_values(error) from None
-
-    def _write(self, transaction: DeadlineSession, chunk: Chunk) -> int:
         restorer = Restorer(
-            transaction, self.record, self._observer, force=self.force, is_ordered=self.is_ordered
+            transaction,
+            self.record,
+            self._observer,
+            self._targets,
+            force=self.force,
+            is_ordered=self.is_ordered,
         )
-        slices, wanted = self._walker.slices(transaction, chunk.span), None
+        wanted, began = None, time.monotonic()
         if self.record.staging_rounds:
             wanted = store.take_due(
-                transaction, self.record, [number for each in slices for number in each.numbers]
+                transaction, self.record, [n for each in self._slices for n in each.numbers]
             )
-        found = units(slices)
-        if len(found) != 1 or (chunk.rows > 1 and not found[0][0].table.is_atomic):
-            changed = sum(restorer.undo(restorer.load(unit, wanted)) for unit in found)
-            restorer.finish()
-            return changed
-        # This batch cannot be made smaller.
-        segments = restorer.load(found[0], wanted)
-        left_out = [set(segment.left_out) for segment in segments]
-        try:
-            with transaction.connection.atomic():
-                changed = restorer.undo(segments)
-                restorer.finish()
-                return changed
-        except DatabaseError as error:
+        # Reading the catalog locks no row, and takes many round trips.
+        self._targets.read(transaction.connection, [each.table for each in self._slices], force=self.force)
+        transaction.extend(time.monotonic() - began)
+        segments = restorer.load(self._slices, wanted)
+        rejected, self._rejected = self._rejected, None
+        if rejected and rejected[0] == chunk:
+            error = rejected[1]
+            restorer.add_conflicts(
+                {each: each.all_conflicts(str(error)) for each in segments}, error.sqlstate
+            )
+            return 0
+        changed = restorer.undo(segments)
+        restorer.finish()
+        return changed
+
+    def after_error(self, error: DatabaseError, chunk: Chunk) -> DatabaseError:
+        if is_permanent(error) and self._targets.were_reused:
+            self._targets = Targets()
+            raise Again
+        error = _without_saved_values(error)
+        if self._slices and (chunk.rows == 1 or self._slices[0].table.is_atomic):
             if self.is_ordered:
                 _wait_for_row(error)
-            if classify(error) is not ErrorKind.BAD_ROW:
-                raise
-            reason = str(_without_saved_values(error))
-            for segment, earlier in zip(segments, left_out, strict=True):
-                segment.left_out = earlier
-                restorer.add_conflicts(segment, segment.all_conflicts(reason), error.sqlstate)
-            return 0
+            if classify(error) is ErrorKind.BAD_ROW:
+                self._rejected = chunk, error
+                raise Again
+        return error
 
 
 def _changed_again(layouts: Sequence[tuple[int, SavedTable]]) -> dict[tuple[int, str, str], set[str]]:

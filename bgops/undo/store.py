@@ -1,12 +1,13 @@
 """The rows that `--keep-undo` has saved, and the conflicts that an undo has met."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import groupby
 
 from bgops.db.keys import Key
 from bgops.db.queries import query
 from bgops.db.quoting import Sql, set_local
-from bgops.db.session import Connection, Row, Session
+from bgops.db.session import Connection, Reply, Row, Session
 from bgops.dry_run.findings import Change
 from bgops.errors import Conflict, DatabaseError
 from bgops.steps.saved_tables import SavedTable
@@ -27,6 +28,7 @@ class Slice:
     table: SavedTable
     low: int
     high: int
+    bytes: int  # of the whole chunk
 
     @property
     def numbers(self) -> range:
@@ -123,6 +125,7 @@ def chunks(
     limit: int | None,
 ) -> list[Slice]:
     """Whole chunks, backward from `start` to `end`. With `due_in`, only those that this undo is to try again."""
+    record = session.later(query("undo.record", id=operation, locking=Sql("")))
     rows = session.rows(
         "undo.chunks_between",
         id=operation,
@@ -134,29 +137,41 @@ def chunks(
         undo=due_in,
         limit=limit,
     )
-    if why := why_gone(operation, find_record(session, operation), is_in_use=True):
+    if why := why_gone(operation, record.rows[0], is_in_use=True):
         raise DatabaseError(f"{why}, so the undo cannot go on; cancel it", "55000")
     return [
-        Slice(r["statement"], r["id"], r["step"], from_fields(SavedTable, r["layout"]), 1, r["rows"])
+        Slice(
+            r["statement"], r["id"], r["step"], from_fields(SavedTable, r["layout"]), 1, r["rows"], r["bytes"]
+        )
         for r in rows
     ]
 
 
-def load(session: Session, undo: Record, slices: Sequence[Slice], prefix: str) -> None:
-    """Puts each column of the slices' cells in a setting, whose name is the prefix and a number from 1."""
-    found = session.value(
-        "undo.load",
-        chunks=[each.chunk for each in slices],
-        lows=[each.low for each in slices],
-        highs=[each.high for each in slices],
-        width=len(slices[0].table.cells),
-        prefix=prefix,
-    )
-    session.run(set_local({"row_security": undo.settings["row_security"]}))
-    if found != len(slices):
-        raise DatabaseError(
-            f"its saved rows cannot be read; the role needs SELECT on {slices[0].table.label}", "42501"
+def load(session: Session, undo: Record, slices: Sequence[Slice], prefix: str) -> Reply:
+    """Puts each column of the slices' cells in a setting, whose name is the prefix and a number from 1.
+
+    The reply's value is the number of slices that the role could read.
+    """
+    reply = session.later(
+        query(
+            "undo.load",
+            chunks=[each.chunk for each in slices],
+            lows=[each.low for each in slices],
+            highs=[each.high for each in slices],
+            width=len(slices[0].table.cells),
+            prefix=prefix,
         )
+    )
+    session.later(set_local({"row_security": undo.settings["row_security"]}))
+    return reply
+
+
+def units(slices: Iterable[Slice]) -> list[list[Slice]]:
+    """The slices that are undone in one statement."""
+    return [
+        list(unit)
+        for _, unit in groupby(slices, lambda s: s.statement if s.table.is_atomic else (s.step, s.table))
+    ]
 
 
 def key_of(session: Session, row: Slice) -> Key:
@@ -185,16 +200,16 @@ def take_due(session: Session, undo: Record, numbers: Sequence[int]) -> list[int
     return list(session.value("undo.take_due", id=undo.id, numbers=list(numbers)))
 
 
-def add_conflicts(session: Session, undo: Record, table: str, found: str, sqlstate: str) -> list[int]:
-    """`found` is a query such as `Segment.conflicts`. Returns the numbers that have a reason."""
-    return list(
-        session.value("undo.add_conflicts", id=undo.id, table=table, sqlstate=sqlstate, found=Sql(found))
+def add_conflicts(session: Session, undo: Record, table: str, found: str, sqlstate: str) -> Reply:
+    """`found` is a query such as `Segment.conflicts`. The reply's value is the numbers that have a reason."""
+    return session.later(
+        query("undo.add_conflicts", id=undo.id, table=table, sqlstate=sqlstate, found=Sql(found))
     )
 
 
-def blocked(undo: Record, after: int = 0) -> str:
-    """A query for the conflicts' hashes, less those of conflicts up to `after` that are to be tried again."""
-    return query("undo.blocked", id=undo.id, after=after)
+def blocked(undo: Record, after: int = 0) -> Callable[[str], str]:
+    """Gives the condition that a conflict has a hash. Those up to `after` that are to be tried again do not count."""
+    return lambda value: query("undo.blocked", id=undo.id, after=after, hash=Sql(value))
 
 
 def first_conflict(session: Session, undo: Record) -> Row:

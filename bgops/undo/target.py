@@ -44,12 +44,7 @@ def look_up(session: Session, saved: SavedTable, *, force: bool, lock: bool = Fa
             raise incompatibility(saved, "it has been dropped or renamed")
         saved = replace(saved, name=renamed)
     if lock:
-        # LOCK needs a right on the whole table, which a role that only updates some columns lacks.
-        session.run(
-            f"LOCK {saved.name} IN ROW EXCLUSIVE MODE"
-            if saved.verb == INSERT
-            else f"SELECT FROM {saved.name} LIMIT 0"
-        )
+        session.later(locking(saved))
     table = find_table(session, saved.name)
     if has_same_oids and table.oid != saved.oid:
         if not force:
@@ -109,6 +104,15 @@ def look_up(session: Session, saved: SavedTable, *, force: bool, lock: bool = Fa
         ],
         links=[*links, *map(dict, saved.links)],
         triggers=routines.triggers(session, family),
+    )
+
+
+def locking(saved: SavedTable) -> str:
+    """LOCK needs a right on the whole table, which a role that only updates some columns lacks."""
+    return (
+        f"LOCK {saved.name} IN ROW EXCLUSIVE MODE"
+        if saved.verb == INSERT
+        else f"SELECT FROM {saved.name} LIMIT 0"
     )
 
 

@@ -1,5 +1,6 @@
 """Under `--keep-undo`, a step's first batch tries its own undo, to see what the triggers make of that."""
 
+import time
 from collections.abc import Sequence
 
 from bgops.db import routines
@@ -10,18 +11,23 @@ from bgops.steps.saved_tables import INSERT
 from bgops.steps.watch import UNDO_GUARD, Observer, undo_refusal
 from bgops.store.operations import Record
 from bgops.undo import store
-from bgops.undo.restorer import Altered, Restorer, units
+from bgops.undo.restorer import Altered, Restorer
+from bgops.undo.targets import Targets
 
 
 def try_undo(session: DeadlineSession, record: Record, statements: Sequence[int], observer: Observer) -> None:
     allowed = record.request.get("allow", ())
     if UNDO_GUARD in allowed:
         return
-    restorer, triggers = Restorer(session, record, observer), []
+    targets = Targets()
+    restorer, triggers = Restorer(session, record, observer, targets), []
     try:
         with session.connection.rolled_back():
             session.run("SET CONSTRAINTS ALL DEFERRED")
-            for unit in units(store.of_statements(session, record.id, statements)):
+            slices, began = store.of_statements(session, record.id, statements), time.monotonic()
+            targets.read(session.connection, [each.table for each in slices], force=False)
+            session.extend(time.monotonic() - began)
+            for unit in store.units(slices):
                 segments = restorer.load(unit)
                 triggers = [trigger for segment in segments for trigger in segment.target.triggers]
                 restorer.undo(segments)

@@ -8,7 +8,7 @@ from bgops.steps.saved_tables import ROWS_IN_A_CHUNK
 from bgops.undo import store
 from bgops.undo.store import Slice
 
-_MOST_CHUNKS = 200
+_MOST_CHUNKS, _MOST_BYTES = 200, 6_000_000
 
 
 @dataclass(frozen=True)
@@ -20,41 +20,32 @@ class SavedWalker:
         ends = store.ends(session, self.operation)
         return Range(*ends, includes_low=True) if ends else None
 
-    def next_chunk(self, session: Session, span: Range, rows: int) -> Chunk:
-        found, taken = self._next_slices(session, span, rows), list[Slice]()
-        for each in found:
+    def next_slices(self, session: Session, span: Range, rows: int) -> tuple[Chunk, list[Slice]]:
+        """A batch undoes one unit, or a part of one, so it has the same few statements however many tables
+        there are."""
+        unit, taken = self._next_unit(session, span, rows), list[Slice]()
+        for each in unit:
             wanted = rows - sum(len(one.numbers) for one in taken)
-            is_inside = bool(taken) and each.table.is_atomic and taken[-1].statement == each.statement
-            if each.table.is_atomic and not is_inside:
-                whole = self.slices(
-                    session,
-                    Range(
-                        _key(each, each.high),
-                        max(span.high, (str(each.statement), "0", "1"), key=_numbers),
-                        True,
-                    ),
-                )
-                if taken and sum(len(one.numbers) for one in whole) > wanted:
-                    break
-                taken += whole
-            elif not is_inside:
-                if wanted <= 0:
-                    break
+            if each.table.is_atomic:
+                taken.append(each)
+            elif wanted > 0 and sum(one.bytes for one in taken) < _MOST_BYTES:
                 taken.append(replace(each, low=max(each.low, each.high - wanted + 1)))
-                if taken[-1].low > each.low:
-                    break
         end = _key(taken[-1], taken[-1].low) if taken else span.high
-        return Chunk(
-            Range(span.low, end, span.includes_low),
-            sum(len(each.numbers) for each in taken),
-            end == span.high,
-        )
+        examined = sum(len(each.numbers) for each in taken)
+        return Chunk(Range(span.low, end, span.includes_low), examined, end == span.high), taken
 
-    def _next_slices(self, session: Session, span: Range, rows: int) -> list[Slice]:
+    def _next_unit(self, session: Session, span: Range, rows: int) -> list[Slice]:
         """Most chunks are at least half full, so it first reads only as many as a batch would then need."""
-        found = self.slices(session, span, limit=min(2 * rows // ROWS_IN_A_CHUNK + 2, _MOST_CHUNKS))
-        is_enough = sum(len(each.numbers) for each in found) >= rows
-        return found if is_enough else self.slices(session, span, limit=_MOST_CHUNKS)
+        for limit in (min(2 * rows // ROWS_IN_A_CHUNK + 8, _MOST_CHUNKS), _MOST_CHUNKS, None):
+            found = self.slices(session, span, limit)
+            unit = store.units(found)[0] if found else []
+            # The first chunk is left out if its rows are done.
+            if limit is None or len(found) < limit - 1 or len(unit) < len(found):
+                break
+            is_enough = limit == _MOST_CHUNKS or sum(len(each.numbers) for each in unit) >= rows
+            if is_enough and not unit[0].table.is_atomic:
+                break
+        return unit
 
     def slices(self, session: Session, span: Range, limit: int | None = None) -> list[Slice]:
         start, end = _numbers(span.low), _numbers(span.high)

@@ -56,6 +56,7 @@ CREATE TABLE bgops.conflicts (
     PRIMARY KEY (operation_id, number)
 );
 CREATE INDEX conflicts_that_block ON bgops.conflicts (operation_id) WHERE blocks IS NOT NULL;
+CREATE INDEX conflicts_by_hash ON bgops.conflicts USING gin (blocks) WITH (fastupdate = off);
 COMMENT ON TABLE bgops.conflicts IS 'The saved rows that an undo has left alone. Those that are due are tried again.';
 COMMENT ON COLUMN bgops.conflicts.is_consequence IS 'Whether it is left alone only because another conflict is.';
 COMMENT ON COLUMN bgops.conflicts.blocks IS 'Hashes of the values by which children refer to that row.';
