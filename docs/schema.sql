@@ -110,7 +110,7 @@ COMMENT ON COLUMN bgops.background_operation_workers.request IS 'The options tha
 
 COMMENT ON COLUMN bgops.background_operation_workers.other_rows IS 'The part of estimated_rows that is not this step''s: what earlier steps examined, and the estimates of later ones.';
 
-COMMENT ON COLUMN bgops.background_operation_workers.application_load IS 'How many other sessions had a statement or transaction under way, on average.';
+COMMENT ON COLUMN bgops.background_operation_workers.application_load IS 'How many other sessions had a statement under way, on average.';
 
 COMMENT ON COLUMN bgops.background_operation_workers.lagging_slots IS 'Those of the standbys that it was held for.';
 
@@ -376,24 +376,27 @@ CREATE FUNCTION bgops.free_saved_rows() RETURNS boolean
     SET jit TO 'off'
     AS $$
 DECLARE
-    operation bigint := 0;
+    operation bigint;
 BEGIN
     -- Saved rows outlive an undo that is under way.
-    UPDATE bgops.undo_records SET state = 'expired' WHERE operation_id IN (
+    UPDATE bgops.undo_records SET state = 'expired' WHERE operation_id = ANY (ARRAY(
         SELECT operation_id FROM bgops.undo_records WHERE state = 'kept' AND expires_at <= now()
         AND NOT EXISTS (SELECT FROM bgops.background_operation_workers WHERE id = undone_by AND status IN (0, 1, 2, 5))
-        FOR UPDATE SKIP LOCKED);
-    LOOP
-        SELECT min(operation_id) INTO operation FROM bgops.saved_chunks WHERE operation_id > operation;
-        IF operation IS NULL THEN
-            -- The conflicts of a cancelled undo are needed for as long as it could be taken up again.
-            DELETE FROM bgops.conflicts c
-            WHERE NOT EXISTS (SELECT FROM bgops.undo_records WHERE undone_by = c.operation_id AND state = 'kept')
-              AND NOT EXISTS (SELECT FROM bgops.background_operation_workers WHERE id = c.operation_id AND finished_at IS NULL);
-            RETURN false;
-        END IF;
-        EXIT WHEN NOT EXISTS (SELECT FROM bgops.undo_records WHERE operation_id = operation AND state = 'kept');
-    END LOOP;
+        FOR UPDATE SKIP LOCKED));
+    -- A batch that was in flight when the rows were discarded may yet add some.
+    UPDATE bgops.undo_records r SET is_freed = true WHERE state <> 'kept' AND NOT is_freed
+    AND (SELECT statement FROM bgops.saved_chunks WHERE operation_id = r.operation_id ORDER BY statement LIMIT 1) IS NULL
+    AND NOT EXISTS (SELECT FROM bgops.slots WHERE operation_id = r.operation_id);
+    SELECT operation_id INTO operation FROM bgops.undo_records r WHERE state <> 'kept' AND NOT is_freed
+    AND (SELECT statement FROM bgops.saved_chunks WHERE operation_id = r.operation_id ORDER BY statement LIMIT 1) IS NOT NULL
+    ORDER BY operation_id LIMIT 1;
+    IF operation IS NULL THEN
+        -- The conflicts of a cancelled undo are needed for as long as it could be taken up again.
+        DELETE FROM bgops.conflicts c
+        WHERE NOT EXISTS (SELECT FROM bgops.undo_records WHERE undone_by = c.operation_id AND state = 'kept')
+          AND NOT EXISTS (SELECT FROM bgops.background_operation_workers WHERE id = c.operation_id AND finished_at IS NULL);
+        RETURN false;
+    END IF;
     WITH first AS (
         SELECT id, statement, sum(bytes) OVER (ORDER BY statement, id) - bytes AS bytes_before
         FROM (SELECT * FROM bgops.saved_chunks WHERE operation_id = operation ORDER BY statement, id LIMIT 500
@@ -937,7 +940,8 @@ BEGIN
     BEGIN
         SELECT jsonb_build_object(
             'busy_sessions', coalesce(jsonb_agg(concat_ws(' ', pid, backend_xid, backend_xmin))
-                                      FILTER (WHERE application_name NOT LIKE 'bgops%'), '[]'),
+                                      FILTER (WHERE application_name NOT LIKE 'bgops%'
+                                              AND coalesce(state = 'active', backend_xmin IS NOT NULL)), '[]'),
             'other_batches', count(*) FILTER (WHERE application_name LIKE 'bgops operation%'))
         INTO activity FROM pg_stat_activity
         WHERE (backend_xid IS NOT NULL OR backend_xmin IS NOT NULL) AND usesysid IS NOT NULL AND datid IS NOT NULL
@@ -1374,12 +1378,15 @@ CREATE TABLE bgops.undo_records (
     expires_at timestamp with time zone,
     state text DEFAULT 'kept'::text NOT NULL,
     undone_by bigint,
+    is_freed boolean DEFAULT false NOT NULL,
     CONSTRAINT undo_state_is_known CHECK ((state = ANY (ARRAY['kept'::text, 'expired'::text, 'discarded'::text])))
 );
 
 COMMENT ON TABLE bgops.undo_records IS 'One row for each operation that had --keep-undo. It is kept for good.';
 
 COMMENT ON COLUMN bgops.undo_records.expires_at IS 'NULL until the operation has ended.';
+
+COMMENT ON COLUMN bgops.undo_records.is_freed IS 'Whether its saved rows have all been deleted.';
 
 CREATE VIEW bgops.undo_states AS
  SELECT operation_id,
@@ -1767,6 +1774,8 @@ ALTER TABLE ONLY bgops.transitions
 ALTER TABLE ONLY bgops.undo_records
     ADD CONSTRAINT undo_records_pkey PRIMARY KEY (operation_id);
 
+CREATE INDEX conflicts_by_hash ON bgops.conflicts USING gin (blocks) WITH (fastupdate=off);
+
 CREATE INDEX conflicts_that_block ON bgops.conflicts USING btree (operation_id) WHERE (blocks IS NOT NULL);
 
 CREATE INDEX identities_by_operation ON bgops.identities USING btree (operation_id);
@@ -1800,6 +1809,8 @@ CREATE INDEX operations_sweeping ON ONLY bgops.background_operation_workers USIN
 CREATE INDEX operations_swept ON ONLY bgops.background_operation_workers USING btree (handler, id) WHERE ((status = 3) AND (handler ~~ 'reconciler:%'::text));
 
 CREATE INDEX undo_records_by_expiry ON bgops.undo_records USING btree (expires_at) WHERE (state = 'kept'::text);
+
+CREATE INDEX undo_records_to_free ON bgops.undo_records USING btree (operation_id) WHERE ((state <> 'kept'::text) AND (NOT is_freed));
 
 CREATE TRIGGER end_planned_wait BEFORE UPDATE OF status, blocked_by ON bgops.background_operation_workers FOR EACH ROW WHEN (((old.waiting_kind = 'window'::text) OR (old.blocked_by IS NOT NULL))) EXECUTE FUNCTION bgops.end_planned_wait();
 

@@ -12,6 +12,12 @@ WHERE id = %(id)s AND partition = %(partition)s AND step = %(step)s;
 -- Staging sorts all its rows, and is only one statement at a time.
 SELECT set_config('work_mem', '64MB', true) WHERE pg_size_bytes(current_setting('work_mem')) < pg_size_bytes('64MB');
 
+-- name: lift_limits
+-- For a statement that takes as long as it takes, and must end if its runner dies. Windows cannot watch for that.
+SELECT set_config('statement_timeout', '0', true),
+       CASE WHEN current_setting('transaction_timeout', true) <> '0' THEN set_config('transaction_timeout', '0', true) END,
+       CASE WHEN version() !~* 'windows|mingw|visual' THEN set_config('client_connection_check_interval', '1s', true) END;
+
 -- name: found
 (%(listing)s) AS bgops_found;
 

@@ -74,8 +74,9 @@ class BatchedStep(Batches):
         for query in self.obstacles:
             with (
                 worker.long_statement(),
-                connection.transaction(settings, {"statement_timeout": 0}, read_only=True),
+                connection.transaction(settings, read_only=True),
             ):
+                connection.rows("staging.lift_limits")
                 try:
                     with connection.interruptible():
                         found = connection.run(query).rows

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, replace
 
 from bgops.cascade import late, paths
 from bgops.cascade.graph import DELETE, ROOT, Graph
-from bgops.cascade.paths import NEAR_LEVELS, Node, Paths, Rows
+from bgops.cascade.paths import Node, Paths, Rows
 from bgops.cascade.store import RootStore, StoredRoots
 from bgops.cascade.triggers import Suspect
 from bgops.cascade.writing import PartWriter, Written
@@ -216,9 +216,8 @@ class CascadeBatches(StagedStep):
             found.climbed[ROOT] -= lapsed
             found.climb({ROOT: lapsed}, deep)
         under = found.under(roots)
-        if not found.has_used_memory:
-            far = {node: root for node, root in under.items() if found.levels[node] > NEAR_LEVELS}
-            self._deep = far, time.monotonic()
+        if not found.remembered:
+            self._deep = found.far, time.monotonic()
         kept = {root for root in own_roots & present if (ROOT, root) not in under}
         if kept & matching.keys():
             raise DatabaseError(_CHANGED, "23000")

@@ -366,7 +366,7 @@ class Listing:
         else:
             yield f"{order} AS ({search('block', 'true')})"
         # A row belongs to the root from which it is reached through links that delete.
-        only_deletes = all(link.action == DELETE for link in inner) and ROOT in group
+        only_deletes = all(link.action == DELETE for link in self._graph.links if link.child in group)
         joins = f"FULL JOIN {order} ordered ON ordered.node = c.bgops_node"
         joins += f" FULL JOIN {nodes} first ON first.node = ordered.start"
         owner = "first"

@@ -45,10 +45,9 @@ class Paths:
         """The roots are locked, and paths are not followed beyond them."""
         self._session, self._graph = session, graph
         self.climbed: Rows = defaultdict(set, {ROOT: set(roots)})
-        self.levels: dict[Node, int] = {}  # how far below its root `under` has found each row
-        self.has_used_memory = False
+        self.far: dict[Node, str] = {}  # those of the rows from `under` that lie deep below their root
         self._children: defaultdict[Node, list[Node]] = defaultdict(list)
-        self._remembered: dict[Node, str] = {}
+        self.remembered: dict[Node, str] = {}
         self._fed = set[int]()
         self._start()
 
@@ -73,23 +72,24 @@ class Paths:
             pending, levels = self._climb_once(pending, levels), None
             for table, ids in pending.items():
                 known = {(table, row): deep[table, row] for row in ids if deep and (table, row) in deep}
-                self._remembered |= known
-                self.has_used_memory |= bool(known)
+                self.remembered |= known
                 ids -= {row for _, row in known}
 
     def under(self, roots: Collection[str]) -> dict[Node, str]:
         """Each row that was passed and lies under one of the roots, with that root."""
         found = {(ROOT, root): root for root in roots}
-        self.levels = dict.fromkeys(found, 0)
-        for node, root in self._remembered.items():
-            if root in roots:
-                found[node], self.levels[node] = root, NEAR_LEVELS
-        pending = list(found)
-        for parent in pending:
-            for child in self._children.get(parent, ()):
-                if child not in found:
-                    found[child], self.levels[child] = found[parent], self.levels[parent] + 1
-                    pending.append(child)
+        found |= {node: root for node, root in self.remembered.items() if root in roots}
+        level, depth = list(found), 0
+        while level:
+            below, depth = [], depth + 1
+            for parent in level:
+                for child in self._children.get(parent, ()):
+                    if child not in found:
+                        found[child] = found[parent]
+                        below.append(child)
+            if depth > NEAR_LEVELS:
+                self.far.update((node, found[node]) for node in below)
+            level = below
         return found
 
     def _start(self) -> None:

@@ -1,6 +1,9 @@
 """Plans and queues work in a transaction that waits for locked tables."""
 
-from collections.abc import Callable
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, TypeVar
 
 from bgops.cli import output
@@ -13,6 +16,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 _QUEUEING = {"lock_timeout": "2s", "statement_timeout": 0, "idle_in_transaction_session_timeout": "10min"}
+_SIGN_OF_LIFE = 5.0
 
 
 def retry_while_locked(connection: "Connection", action: Callable[[], T], *, read_only: bool = False) -> T:
@@ -20,7 +24,7 @@ def retry_while_locked(connection: "Connection", action: Callable[[], T], *, rea
     told = False
     while True:
         try:
-            with connection.transaction(_QUEUEING, read_only=read_only):
+            with _showing_life(), connection.transaction(_QUEUEING, read_only=read_only):
                 return action()
         except DatabaseError as error:
             if not is_lock_conflict(error):
@@ -28,3 +32,19 @@ def retry_while_locked(connection: "Connection", action: Callable[[], T], *, rea
             if not told:
                 output.remark("waiting for a lock that another transaction holds; nothing is queued yet")
             told = True
+
+
+@contextmanager
+def _showing_life() -> Iterator[None]:
+    """Checking a thousand schemas takes a while."""
+    is_done, began = threading.Event(), time.monotonic()
+
+    def remark() -> None:
+        while not is_done.wait(_SIGN_OF_LIFE):
+            output.remark(f"still checking after {time.monotonic() - began:.0f} s; nothing is queued yet")
+
+    threading.Thread(target=remark, daemon=True).start()
+    try:
+        yield
+    finally:
+        is_done.set()

@@ -17,7 +17,7 @@ from bgops.pacing.protocol import Delay, PacingContext
 from bgops.pacing.sizing import FIRST_SIZE, BatchStats, Sizing
 from bgops.steps.dependencies import SIGNATURE_DIFFERS
 from bgops.steps.protocol import Step
-from bgops.steps.stops import Failed, Failure, SchemaChanged, Stop, StopReason, TooManyBadRows
+from bgops.steps.stops import CutShort, Failed, Failure, SchemaChanged, Stop, StopReason, TooManyBadRows
 from bgops.store import jobs, operations, pace, slots
 from bgops.store.pace import SlotState
 from bgops.store.slots import Slot
@@ -29,6 +29,8 @@ _EXTRA_SLOT_SLICE = 0.5
 _CHECK_EVERY = 0.2
 # A reply may come this long after the statement's deadline before the connection counts as dead.
 _REPLY_GRACE = 20.0
+# No pooler limits a statement to less than this.
+_SHORTEST_LIMIT = 0.9
 
 
 class Orchestrator:
@@ -51,6 +53,7 @@ class Orchestrator:
         self.made_progress = False
         self.is_in_long_statement = False
         self.has_made_way = False
+        self.cut_short: CutShort | None = None
 
     def work(self) -> StopReason:
         """Returns why it stopped. A transient error is raised instead, so that the runner backs off."""
@@ -126,9 +129,12 @@ class Orchestrator:
         self._end_hold()
         self.is_in_long_statement = True
         self._context.wake_scheduler()
+        began = time.monotonic()
         try:
             yield
         except DatabaseError as error:
+            if error.sqlstate.startswith("08") and (seconds := time.monotonic() - began) > _SHORTEST_LIMIT:
+                self.cut_short = CutShort(seconds)
             if classify(error) is not ErrorKind.DEADLINE:
                 raise Failed(error) from None
             if self._stop.is_set():

@@ -10,18 +10,20 @@ from bgops.pacing.protocol import CanaryReached
 from bgops.statuses import Status
 from bgops.steps import bad_rows
 from bgops.steps.protocol import Step
-from bgops.steps.stops import Failure, KeysAreWaiting, StopReason, TooManyBadRows
+from bgops.steps.stops import CutShort, Failure, KeysAreWaiting, StopReason, TooManyBadRows
 from bgops.store import control, jobs, operations, pace, slots, steps, transitions
 from bgops.store.jobs import Remaining
 from bgops.store.operations import Record
 from bgops.store.slots import Slot
 from bgops.store.transitions import Transition
 from bgops.text import plural
+from bgops.units import format_duration
 from bgops.waits import RECHECK, Hold, WaitKind
 
 # These holds throw work away each time, so they back off, up to this many seconds.
 _LONGEST_HOLD = {WaitKind.DEADLINE: 3600.0, WaitKind.STAGING: 180.0}
 _CANARY_KEYS_SHOWN = 50
+_MOST_CUTS = 2
 
 
 def steer(session: Session, operation: int, command: str) -> str:
@@ -147,10 +149,24 @@ def _for_reason(session: Session, record: Record, reason: StopReason, remaining:
             return _for_waiting_keys(remaining)
         case CanaryReached():
             return _for_canary(session, record, reason)
+        case CutShort():
+            return _for_reason(session, record, _for_cut(session, record, reason), remaining)
         case TooManyBadRows():
             return _for_reason(session, record, bad_rows.too_many(session, record), remaining)
         case Failure():
             return Transition(Status.FAILED, reason.message, reason.logged)
+
+
+def _for_cut(session: Session, record: Record, cut: CutShort) -> Hold | Failure:
+    row = operations.lock(session, record)
+    if not row or row["setbacks"] < _MOST_CUTS:
+        return Hold(WaitKind.STAGING, "its connection was lost")
+    return Failure(
+        "its connection keeps being cut in a long statement, "
+        f"the last time after {format_duration(round(cut.seconds))}. "
+        "A pooler or proxy may limit a statement's time, as PgBouncer's query_timeout does. Lift that limit, or give "
+        f"the runner a direct URL, then run: bgops retry {record.id}"
+    )
 
 
 def _for_canary(session: Session, record: Record, reached: CanaryReached) -> Transition:

@@ -1,6 +1,6 @@
 """Decides how much of the time a database's operations may work. Everything here is a pure function.
 
-The application's load is the number of its sessions that have a statement or a transaction under way. For the same
+The application's load is the number of its sessions that have a statement under way. For the same
 traffic, that grows in step with its latency, whether the cause is CPU, disk or locks. The load in bgops's pauses says
 what is normal, and whatever exceeds that is taken to be bgops's doing.
 
@@ -32,7 +32,9 @@ _QUICK, _SLOW = 0.6, 4.0  # the seconds over which readings are averaged
 
 @dataclass(frozen=True)
 class Duty:
-    share: float = math.inf  # how many batches may run at once, on average
+    share: float = (
+        math.inf
+    )  # of the time for which a batch may run. Once it would reach 1, all slots work freely.
     load: float = 0.0
     normal: float = 0.0
     crowding: float = 0.0
@@ -42,7 +44,6 @@ class Duty:
 @dataclass(frozen=True)
 class Samples:
     seconds: float
-    slots: int  # of all the database's operations
     working: Sequence[int] = ()  # the load during a batch, or just after it
     pausing: Sequence[int] = ()
     crowding: Sequence[float] = ()  # the share of a few milliseconds for which a backend waited for a CPU
@@ -51,7 +52,8 @@ class Samples:
 def decide(duty: Duty, samples: Samples) -> Duty:
     if not samples.working and not samples.pausing:
         return duty
-    share, seen = min(duty.share, samples.slots), _load(samples, min(duty.share, 1))
+    share = min(duty.share, 1)
+    seen = _load(samples, share)
     known = _learn(duty, samples, seen, share)
     if seen > 2 * _limit(known) and share > _CEILING:
         # Until that has been measured, a sudden load is taken to crowd the CPU.
@@ -67,7 +69,7 @@ def decide(duty: Duty, samples: Samples) -> Duty:
             _SATURATED
             + (_CEILING - _SATURATED) * min(max(known.rest - _RESTLESS, 0) / (_RESTFUL - _RESTLESS), 1),
         )
-    return replace(known, share=max(share, FLOOR) if share < samples.slots else math.inf)
+    return replace(known, share=max(share, FLOOR) if share < 1 else math.inf)
 
 
 def is_urgent(duty: Duty, working: Sequence[int]) -> bool:
@@ -117,4 +119,4 @@ def batch_seconds(share: float, fixed_cost: float) -> float:
 
     Where a COMMIT or a round trip is slow, very short batches would spend the whole duty cycle on that.
     """
-    return math.inf if share == math.inf else max(0.03 * min(share, 1), 0.01, 2 * fixed_cost)
+    return math.inf if share == math.inf else max(0.03 * share, 0.01, 2 * fixed_cost)

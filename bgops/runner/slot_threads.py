@@ -161,6 +161,8 @@ class SlotThreads:
 
     def _release_after_error(self, connection: Connection, thread: SlotThread, error: Error) -> None:
         operation, reason = thread.slot.operation, thread.reason
+        if reason is None and thread.orchestrator:
+            reason = thread.orchestrator.cut_short
         self._errors[operation] += 1
         count = self._errors[operation]
         self._resting_until[operation] = time.monotonic() + backoff(count, first=0.05, longest=2.0)

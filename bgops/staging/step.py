@@ -90,7 +90,8 @@ class StagedStep(BatchedStep):
         with worker.long_statement():
             pacing = worker.pacer.pacing
             settings = transaction.settings(record, worker.slot, pacing.lock_timeout)
-            with connection.transaction({**settings, **self.rows.planner_settings, "statement_timeout": 0}):
+            with connection.transaction({**settings, **self.rows.planner_settings}):
+                connection.rows("staging.lift_limits")
                 if "work_mem" not in record.settings:
                     connection.rows("staging.raise_work_mem")
                 if not store.begin_round(connection, record):

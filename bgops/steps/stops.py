@@ -25,8 +25,15 @@ class Failure:
     logged: str | None = None  # the message without any row's values, where that differs
 
 
+@dataclass(frozen=True)
+class CutShort:
+    """The connection was lost in a long statement, which a pooler or a proxy may do every time."""
+
+    seconds: float
+
+
 # None means that the slot has no reason of its own, and what is left of the jobs decides.
-StopReason: TypeAlias = Hold | CanaryReached | TooManyBadRows | KeysAreWaiting | Failure | None
+StopReason: TypeAlias = Hold | CanaryReached | TooManyBadRows | KeysAreWaiting | CutShort | Failure | None
 
 
 class Stop(Exception):

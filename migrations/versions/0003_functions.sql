@@ -213,8 +213,8 @@ BEGIN
                      WHERE id = operation), was.name);
 END $$;
 
--- What a slot reads before each batch. Whether a session has a snapshot or a transaction id can be seen by every role,
--- while its state cannot. 0002_batches.sql says why the rows are looked up backward.
+-- What a slot reads before each batch. Where the role may not see another session's state, it can still see its
+-- snapshot, which one that sits in a transaction has let go of. 0002_batches.sql says why the rows are looked up backward.
 CREATE OR REPLACE FUNCTION bgops.slot_state(part integer, operation bigint, slot uuid) RETURNS jsonb LANGUAGE plpgsql
 SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_sort = off SET jit = off AS $$
 DECLARE
@@ -230,7 +230,8 @@ BEGIN
     BEGIN
         SELECT jsonb_build_object(
             'busy_sessions', coalesce(jsonb_agg(concat_ws(' ', pid, backend_xid, backend_xmin))
-                                      FILTER (WHERE application_name NOT LIKE 'bgops%'), '[]'),
+                                      FILTER (WHERE application_name NOT LIKE 'bgops%'
+                                              AND coalesce(state = 'active', backend_xmin IS NOT NULL)), '[]'),
             'other_batches', count(*) FILTER (WHERE application_name LIKE 'bgops operation%'))
         INTO activity FROM pg_stat_activity
         WHERE (backend_xid IS NOT NULL OR backend_xmin IS NOT NULL) AND usesysid IS NOT NULL AND datid IS NOT NULL
@@ -342,24 +343,27 @@ END $$;
 CREATE OR REPLACE FUNCTION bgops.free_saved_rows() RETURNS boolean
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET jit = off AS $$
 DECLARE
-    operation bigint := 0;
+    operation bigint;
 BEGIN
     -- Saved rows outlive an undo that is under way.
-    UPDATE bgops.undo_records SET state = 'expired' WHERE operation_id IN (
+    UPDATE bgops.undo_records SET state = 'expired' WHERE operation_id = ANY (ARRAY(
         SELECT operation_id FROM bgops.undo_records WHERE state = 'kept' AND expires_at <= now()
         AND NOT EXISTS (SELECT FROM bgops.background_operation_workers WHERE id = undone_by AND status IN (0, 1, 2, 5))
-        FOR UPDATE SKIP LOCKED);
-    LOOP
-        SELECT min(operation_id) INTO operation FROM bgops.saved_chunks WHERE operation_id > operation;
-        IF operation IS NULL THEN
-            -- The conflicts of a cancelled undo are needed for as long as it could be taken up again.
-            DELETE FROM bgops.conflicts c
-            WHERE NOT EXISTS (SELECT FROM bgops.undo_records WHERE undone_by = c.operation_id AND state = 'kept')
-              AND NOT EXISTS (SELECT FROM bgops.background_operation_workers WHERE id = c.operation_id AND finished_at IS NULL);
-            RETURN false;
-        END IF;
-        EXIT WHEN NOT EXISTS (SELECT FROM bgops.undo_records WHERE operation_id = operation AND state = 'kept');
-    END LOOP;
+        FOR UPDATE SKIP LOCKED));
+    -- A batch that was in flight when the rows were discarded may yet add some.
+    UPDATE bgops.undo_records r SET is_freed = true WHERE state <> 'kept' AND NOT is_freed
+    AND (SELECT statement FROM bgops.saved_chunks WHERE operation_id = r.operation_id ORDER BY statement LIMIT 1) IS NULL
+    AND NOT EXISTS (SELECT FROM bgops.slots WHERE operation_id = r.operation_id);
+    SELECT operation_id INTO operation FROM bgops.undo_records r WHERE state <> 'kept' AND NOT is_freed
+    AND (SELECT statement FROM bgops.saved_chunks WHERE operation_id = r.operation_id ORDER BY statement LIMIT 1) IS NOT NULL
+    ORDER BY operation_id LIMIT 1;
+    IF operation IS NULL THEN
+        -- The conflicts of a cancelled undo are needed for as long as it could be taken up again.
+        DELETE FROM bgops.conflicts c
+        WHERE NOT EXISTS (SELECT FROM bgops.undo_records WHERE undone_by = c.operation_id AND state = 'kept')
+          AND NOT EXISTS (SELECT FROM bgops.background_operation_workers WHERE id = c.operation_id AND finished_at IS NULL);
+        RETURN false;
+    END IF;
     WITH first AS (
         SELECT id, statement, sum(bytes) OVER (ORDER BY statement, id) - bytes AS bytes_before
         FROM (SELECT * FROM bgops.saved_chunks WHERE operation_id = operation ORDER BY statement, id LIMIT 500

@@ -78,3 +78,8 @@ CREATE INDEX operations_sweeping ON bgops.background_operation_workers (handler,
 ALTER TABLE bgops.background_operation_workers ADD reads regclass[] NOT NULL DEFAULT '{}';
 COMMENT ON COLUMN bgops.background_operation_workers.writes IS 'The tables that its steps write, until it ends.';
 COMMENT ON COLUMN bgops.background_operation_workers.reads IS 'The tables that its steps read, until it ends.';
+
+ALTER TABLE bgops.undo_records ADD is_freed boolean NOT NULL DEFAULT false;
+COMMENT ON COLUMN bgops.undo_records.is_freed IS 'Whether its saved rows have all been deleted.';
+CREATE INDEX undo_records_to_free ON bgops.undo_records (operation_id) WHERE state <> 'kept' AND NOT is_freed;
+COMMENT ON COLUMN bgops.background_operation_workers.application_load IS 'How many other sessions had a statement under way, on average.';

@@ -17,21 +17,20 @@ def poisson(chance, mean):
     return count
 
 
-def simulate(seconds, load, *, crowding=0.0, slots=1, start=None, seed=1):
+def simulate(seconds, load, *, crowding=0.0, start=None, seed=1):
     """`load` gives the mean load in pauses and during batches, from the share. Returns the shares and the state."""
     chance, state, shares = random.Random(seed), start or Duty(), []
     for _ in range(round(seconds / duty.WINDOW)):
-        share = min(state.share, slots)
+        share = min(state.share, 1)
         pausing, working = load(share)
         samples = Samples(
             duty.WINDOW,
-            slots,
             working=[poisson(chance, working) for _ in range(5)],
             pausing=[poisson(chance, pausing) for _ in range(6 if share < 1 else 0)],
             crowding=[2 * crowding * (chance.random() < 0.5)] if duty.wants_crowding(state) else [],
         )
         state = duty.decide(state, samples)
-        shares.append(min(state.share, slots))
+        shares.append(min(state.share, 1))
     return shares, state
 
 
@@ -39,16 +38,15 @@ def later(shares):
     return fmean(shares[len(shares) // 2 :])
 
 
-@pytest.mark.parametrize("slots", [1, 4])
-def test_an_idle_server_is_never_slowed_even_if_its_cpu_is_crowded(slots):
-    shares, state = simulate(30, lambda _: (0, 0), crowding=0.3, slots=slots)
-    assert (set(shares), state) == ({slots}, Duty())
+def test_an_idle_server_is_never_slowed_even_if_its_cpu_is_crowded():
+    shares, state = simulate(30, lambda _: (0, 0), crowding=0.3)
+    assert (set(shares), state) == ({1}, Duty())
 
 
 def test_a_load_that_bgops_does_not_affect_is_learned_and_costs_no_speed():
-    shares, _ = simulate(60, lambda _: (20, 20), slots=4)
+    shares, _ = simulate(60, lambda _: (20, 20))
     assert min(shares[:8]) < 0.5
-    assert set(shares[-80:]) == {4}
+    assert set(shares[-80:]) == {1}
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -64,9 +62,8 @@ def test_a_queue_that_never_drains_is_not_taken_for_normal():
     assert state.normal < 8
 
 
-@pytest.mark.parametrize("slots", [1, 4])
-def test_a_crowded_cpu_sets_a_ceiling_whatever_the_number_of_slots(slots):
-    shares, _ = simulate(60, lambda _: (1, 1), crowding=0.25, slots=slots)
+def test_a_crowded_cpu_sets_a_ceiling():
+    shares, _ = simulate(60, lambda _: (1, 1), crowding=0.25)
     assert 0.2 < later(shares) < 0.35
 
 
@@ -81,16 +78,16 @@ def test_the_share_never_falls_below_the_floor():
 
 
 def test_it_falls_within_a_second_and_is_back_within_fifteen():
-    falling, state = simulate(10, lambda _: (6, 8), crowding=0.25, slots=4)
+    falling, state = simulate(10, lambda _: (6, 8), crowding=0.25)
     assert falling[3] < 0.4
-    rising, state = simulate(15, lambda _: (0, 0), slots=4, start=state)
+    rising, state = simulate(15, lambda _: (0, 0), start=state)
     assert rising == sorted(rising)
     assert state.share == math.inf
 
 
 def test_no_sample_is_no_sign_of_an_idle_server():
     busy = Duty(share=0.1, load=5, normal=1)
-    assert duty.decide(busy, Samples(1.0, 1)) == busy
+    assert duty.decide(busy, Samples(1.0)) == busy
 
 
 def test_batches_get_shorter_as_the_share_falls():

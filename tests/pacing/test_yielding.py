@@ -141,3 +141,12 @@ def test_a_parallel_operation_shows_the_duty_cycle_of_all_its_slots(db):
     wait_until(lambda: db.value("SELECT count(*) FROM bgops.slots") == 3, "three slots")
     db.execute("UPDATE bgops.background_operation_workers SET duty_cycle = 1")
     assert wait_until(lambda: db.value(f"SELECT nullif(({DUTY}), 1)"), "a new figure") == 0.25
+
+
+@pytest.mark.parametrize("role", ["app", "other"])
+def test_a_session_that_only_sits_in_a_transaction_is_no_load(db, role):
+    counters.create(db)
+    db.start("run", WORK, "--batch-size", 1, "--sleep", "1h")
+    slot = wait_until(lambda: db.value("SELECT id FROM bgops.slots"), "a slot")
+    db.connect(role).execute("BEGIN; SELECT pg_current_xact_id()")
+    assert db.value("SELECT bgops.slot_state(1, 1, %s) -> 'busy_sessions'", [slot]) == []

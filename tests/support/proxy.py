@@ -49,6 +49,7 @@ class Proxy:
         self._links: dict[_Link, threading.Thread] = {}
         self._trap: _Trap | None = None
         self._closing = False
+        self.round_trips = 0
         self._flowing = threading.Event()
         self._flowing.set()
         self._acceptor = threading.Thread(target=self._accept, daemon=True)
@@ -143,6 +144,7 @@ class Proxy:
         link.server.sendall(data)
 
     def _reply(self, link: _Link, data: bytes) -> None:
+        self.round_trips += data.count(_READY_FOR_QUERY)
         if link.caught_in is None:
             link.client.sendall(data)
             return

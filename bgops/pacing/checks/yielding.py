@@ -15,7 +15,7 @@ from bgops.store import pace
 from bgops.store.pace import SlotState
 from bgops.stored import from_fields
 
-# A session that stays in one statement or transaction for longer is a report or is idle, and says nothing of latency.
+# A session that stays in one statement for longer is a report, and says nothing of latency.
 _LONG_RUNNING = 1.0
 _FORGOTTEN_AFTER = 60.0
 _SAMPLE_EVERY = 0.05
@@ -51,7 +51,7 @@ class _Observer:
             self.duty, self.working
         ):
             return None
-        samples = Samples(min(seconds, 1.0), self.slots, self.working, self.pausing)
+        samples = Samples(min(seconds, 1.0), self.working, self.pausing)
         self.began, self.working, self.pausing = time.monotonic(), [], []
         return samples
 
@@ -142,7 +142,7 @@ class Yielding(Check):
                 f"{duty.WHEN_BLIND:.0%} of the time; let this role read pg_stat_activity, or set --yielding to off"
             )
         if samples or (state.activity_error and not stored):
-            self._decide(observer, samples or Samples(0, 1), is_stored=bool(stored))
+            self._decide(observer, samples or Samples(0), is_stored=bool(stored))
         return observer.share
 
     def _decide(self, observer: _Observer, samples: Samples, *, is_stored: bool) -> None:
