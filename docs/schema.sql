@@ -1353,7 +1353,8 @@ CREATE TABLE bgops.steps (
     is_ordered boolean DEFAULT false NOT NULL,
     options jsonb DEFAULT '{}'::jsonb NOT NULL,
     relations regclass[] DEFAULT '{}'::regclass[] NOT NULL,
-    compilation integer DEFAULT 0 NOT NULL
+    compilation integer DEFAULT 0 NOT NULL,
+    progress jsonb DEFAULT '{}'::jsonb NOT NULL
 );
 
 COMMENT ON TABLE bgops.steps IS 'An operation''s steps. Its jobs and its range are those of the step that is being worked.';
@@ -1371,6 +1372,8 @@ COMMENT ON COLUMN bgops.steps.options IS 'Options that it is compiled with, over
 COMMENT ON COLUMN bgops.steps.relations IS 'The tables that it names, until the operation ends.';
 
 COMMENT ON COLUMN bgops.steps.compilation IS 'How many times it has been compiled since it started.';
+
+COMMENT ON COLUMN bgops.steps.progress IS 'How far it has got, where no job says so, and its recent setbacks.';
 
 CREATE TABLE bgops.undo_records (
     operation_id bigint NOT NULL,

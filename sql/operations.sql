@@ -10,7 +10,7 @@ SELECT w.id, w.partition, w.status, w.name, w.relation::oid::bigint AS relation,
        (SELECT undone_by FROM bgops.undo_records WHERE operation_id = w.id),
        coalesce(s.number, 1) AS step, coalesce(s.later_rows, 0) AS later_rows, coalesce(s.table_name, w.table_name) AS table_name,
        s.family, w.settings || coalesce(s.settings, '{}') AS settings, s.schema_name AS schema, s.kind, s.statement,
-       s.definition, s.relations::oid[]::bigint[], s.compilation
+       s.definition, s.relations::oid[]::bigint[], s.compilation, s.progress
 FROM (
     SELECT * FROM bgops.background_operation_workers WHERE id = %(id)s
     UNION ALL

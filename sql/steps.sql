@@ -34,6 +34,9 @@ SET request = request || %(request)s::jsonb, relation = %(relation)s::oid,
     reads = ARRAY(SELECT DISTINCT unnest(reads || %(reads)s::oid[]::regclass[]))
 WHERE id = %(id)s AND partition = %(partition)s;
 
+-- name: note_progress
+UPDATE bgops.steps SET progress = progress || %(progress)s::jsonb WHERE operation_id = %(id)s AND number = %(step)s;
+
 -- name: fix_filter_time
 -- In the transaction that compiled a step with it. Only the first call counts.
 UPDATE bgops.background_operation_workers SET settings = jsonb_build_object('bgops.filter_time', now()) || settings

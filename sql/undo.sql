@@ -146,6 +146,9 @@ WITH found AS (
 )
 SELECT conname::text AS name, conrelid = %(table)s AS is_outgoing, confrelid = ANY (%(tables)s::oid[]) AS is_incoming,
        conrelid = ANY (%(tables)s::oid[]) AS is_from_family,
+       EXISTS (SELECT FROM unnest(conkey, confkey) AS k (own, other), pg_attribute c, pg_attribute p
+               WHERE (c.attrelid, c.attnum, p.attrelid, p.attnum) = (conrelid, own, confrelid, other)
+                 AND c.attcollation <> p.attcollation) AS mixes_collations,
        confupdtype IN ('c', 'n', 'd') AS acts_on_update, coalesce((to_jsonb(found) ->> 'conperiod')::boolean, false) AS is_period,
        (SELECT format('%s.%I', relnamespace::regnamespace, relname) FROM pg_class WHERE oid = conrelid) AS child,
        (SELECT format('%s.%I', relnamespace::regnamespace, relname) FROM pg_class WHERE oid = confrelid) AS parent,
@@ -171,4 +174,8 @@ FROM pg_class WHERE oid = %(table)s;
 SELECT count(*) FROM bgops.conflicts WHERE operation_id = %(id)s AND is_due = %(is_due)s;
 
 -- name: signature
-SELECT bgops.signature(ARRAY[%(name)s], ARRAY[to_regclass(%(name)s)::oid]);
+-- Of a table and those that a foreign key links it with.
+SELECT bgops.signature(ARRAY[%(name)s], tables::oid[]) AS value, tables
+FROM (SELECT to_regclass(%(name)s)::oid::bigint || ARRAY(
+    SELECT DISTINCT unnest(ARRAY[conrelid, confrelid])::bigint FROM pg_constraint
+    WHERE contype = 'f' AND to_regclass(%(name)s) IN (conrelid, confrelid)) AS tables) AS linked;

@@ -193,7 +193,7 @@ def describe(
         else []
     )
     own = [link for link in links if link["is_incoming"] and link.get("is_from_family", link["is_outgoing"])]
-    can_order = not any(link.get("is_period") for link in own)
+    can_order = not any(link.get("is_period") or link.get("mixes_collations") for link in own)
 
     def is_saved(name: str, row: Row) -> bool:
         if verb != UPDATE:

@@ -133,10 +133,7 @@ class BatchedStep(Batches):
                 rest: Range | None = span
                 while rest and rows < enough:
                     chunk = self.next_chunk(connection, rest, enough - rows)
-                    rows, rest = (
-                        rows + chunk.rows,
-                        None if chunk.is_last else Range(chunk.span.high, span.high),
-                    )
+                    rows, rest = rows + chunk.rows, chunk.rest_of(span)
         return rows
 
     def _has_no_job(self, session: Session) -> bool:

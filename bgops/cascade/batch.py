@@ -14,7 +14,7 @@ from bgops.cascade.graph import DELETE, ROOT, Graph
 from bgops.cascade.paths import Node, Paths, Rows
 from bgops.cascade.store import RootStore, StoredRoots
 from bgops.cascade.triggers import Suspect
-from bgops.cascade.writing import PartWriter, Written
+from bgops.cascade.writing import PartWrite, PartWriter
 from bgops.db.deadline import DeadlineSession
 from bgops.db.errors import ErrorKind, classify
 from bgops.db.keys import Chunk, Range
@@ -184,9 +184,9 @@ class CascadeBatches(StagedStep):
             self.matching_roots(session, owners),
             self._roots.partly_deleted(session, owners),
         )
-        at_first = self.matching_at_first and session.later(
-            self.matching_at_first.fill(self._among_roots(owners))
-        )
+        at_first = None
+        if self.matching_at_first and (whole := owners.keys() - partly_deleted()):
+            at_first = session.later(self.matching_at_first.fill(self._among_roots(whole)))
         others = {table: ids - own_roots if table == ROOT else ids for table, ids in batch.parents.items()}
         locks = {
             table: paths.lock(session, graph, table, ids, "UPDATE") for table, ids in others.items() if ids
@@ -255,7 +255,7 @@ class CascadeBatches(StagedStep):
                 writer.finish(replace(closure, deletes=defaultdict(set, rows)))
                 writer.settle()
                 rest: Rows = defaultdict(set, {t: ids for t, ids in to_delete.items() if t not in done})
-                found = late.close(session, graph, rest, dict, limit, counts_first=False)
+                found = late.close(session, graph, rest, Counter[int], limit, counts_first=False)
                 if found is None or any(found.deletes[table] for table in done):
                     raise DatabaseError(_LEFT_BEHIND, "23000")
                 closure = found
@@ -298,7 +298,7 @@ class CascadeBatches(StagedStep):
 
     def _write_unlocked(
         self, writer: PartWriter, unlocked: Mapping[int, str], found: _Locked
-    ) -> list[tuple[Written, set[str]]]:
+    ) -> list[tuple[PartWrite, set[str]]]:
         """Updates rows and deletes leaves. Returns each statement with the roots that its rows are under."""
         graph, under, written = self.graph, found.under, []
         for part, ids in unlocked.items():

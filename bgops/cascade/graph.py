@@ -120,22 +120,26 @@ class Link:
     def parent_values(self) -> str:
         return ", ".join(f"p.{identifier(name)}" for name in self.referenced)
 
-    def parent_filter(self, parent: str = "p") -> str:
+    @property
+    def parent_filter(self) -> str:
         if self.partition is None:
             return "true"
-        return f"{parent}.tableoid IN (SELECT relid FROM pg_partition_tree({literal(self.partition)}))"
+        return f"p.tableoid IN (SELECT relid FROM pg_partition_tree({literal(self.partition)}))"
 
     @property
     def join(self) -> str:
-        return self.join_as("p")
+        return f"{self.same('p')} AND {self.restriction}"
 
-    def join_as(self, parent: str) -> str:
+    @property
+    def restriction(self) -> str:
+        return f"{self.parent_filter} AND {self.condition}"
+
+    def same(self, parent: str) -> str:
         operators = [self.equals] * (len(self.columns) - 1) + ["&&" if self.is_period else self.equals]
         pairs = zip(self.referenced, operators, self._child_values, strict=True)
-        same = " AND ".join(
+        return " AND ".join(
             f"{parent}.{identifier(other)} {operator} {own}" for other, operator, own in pairs
         )
-        return f"{same} AND {self.parent_filter(parent)} AND {self.condition}"
 
     @property
     def lookup(self) -> str:
@@ -157,7 +161,7 @@ class Link:
         """A condition on `c`. `parents` is a FROM item, and `where` chooses among its rows."""
         if self.is_period:
             return f"EXISTS (SELECT FROM {parents} p WHERE {where} AND {self.join})"
-        values = f"SELECT {self.parent_values} FROM {parents} p WHERE {where} AND {self.parent_filter()}"
+        values = f"SELECT {self.parent_values} FROM {parents} p WHERE {where} AND {self.parent_filter}"
         if by_index and len(self.columns) == 1 and self.is_indexed and self.is_scalar:
             # Unlike a join, this can only be a scan of the child's index.
             values = f"ARRAY({values})"
@@ -168,7 +172,7 @@ class Link:
         if self.is_period:
             return f"EXISTS (SELECT FROM {children} c WHERE {where} AND {self.join})"
         values = f"SELECT {self.child_values} FROM {children} c WHERE {where} AND {self.condition}"
-        return f"({self.parent_values}) {self.equals} ANY ({values}) AND {self.parent_filter()}"
+        return f"({self.parent_values}) {self.equals} ANY ({values}) AND {self.parent_filter}"
 
 
 @dataclass(frozen=True)

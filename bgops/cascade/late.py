@@ -50,9 +50,8 @@ def close(
         for link in graph.links:
             if (ids := pending.get(link.parent)) and link.is_folded:
                 closure.emptied[graph.part_of(link)] |= ids
-                asked += (
-                    [(link, _count_children(session, graph, link, ids, limit + 1))] if counts_first else []
-                )
+                if counts_first:
+                    asked.append((link, _count_children(session, graph, link, ids, limit + 1)))
             # A row that blocks, and that the operation may delete too, has probably only been put off.
             elif ids and (link.action != BLOCK or graph.tables[link.child].is_deleted):
                 most = len(closure.deletes[link.child]) + 2 * limit + 1

@@ -59,6 +59,12 @@ def _reads_child_again(graph: Graph, link: Link) -> bool:
     return link.action != DELETE or graph.tables[link.child].group == graph.tables[link.parent].group
 
 
+def _hashed(link: Link, parents: str, children: str, further_join: str = "") -> str:
+    """A FULL JOIN may have nothing but equalities, and a plain test in its WHERE would make it an inner join."""
+    joined = hashed(parents, children, f"{link.same('p')}{further_join}", "p.ctid", "c.ctid")
+    return f"{joined} AND coalesce({link.restriction}, false)"
+
+
 class Listing:
     def __init__(self, graph: Graph, roots: str, *, to_estimate: bool = False) -> None:
         """`roots` is a query for the `carried` columns of the rows that match, and for `bgops_root`.
@@ -113,8 +119,9 @@ class Listing:
         graph = self._graph
         large = f"(SELECT * FROM bgops_weighed{link.parent} WHERE bgops_count{graph.part_of(link)} > {_FEW})"
         lower = [each for each in ways if graph.tables[each.parent].group > graph.tables[link.parent].group]
+        lower = [each for each in lower if each.partition is None and each.condition == "true"]
         joins = "".join(
-            f" FULL JOIN bgops_placed{each.parent} p{n} ON {each.join_as(f'p{n}')}"
+            f" FULL JOIN bgops_placed{each.parent} p{n} ON {each.same(f'p{n}')}"
             for n, each in enumerate(lower)
         )
         has_none = "".join(f" AND num_nulls(p{n}.ctid) = 1" for n in range(len(lower)))
@@ -186,33 +193,31 @@ class Listing:
         parents = f"bgops_{kind}{link.parent}"
         if not self._graph.tables[link.child].is_deleted:
             return f"FROM {self._children(link, parents)}"
-        going = (
-            f" FULL JOIN bgops_found{link.child} other ON (c.tableoid, c.ctid) = (other.tableoid, other.ctid)"
-        )
+        join = "LEFT" if self._to_estimate else "FULL"
+        going = f" {join} JOIN bgops_found{link.child} other ON (c.tableoid, c.ctid) = (other.tableoid, other.ctid)"
         return f"FROM {self._children(link, parents, going)} AND num_nulls(other.ctid) = 1"
 
     def _children(self, link: Link, parents: str, further_join: str = "") -> str:
         """FROM items and a WHERE for a link's children `c`, each with its parent `p` among those."""
         if self._to_estimate:
             joined = f"{parents} p JOIN {self._graph.tables[link.child].source} c ON {link.join}"
-            return f"{joined}{further_join.replace('FULL', 'LEFT')} WHERE true"
+            return f"{joined}{further_join} WHERE true"
         if link.is_indexed:
-            joined = self._looked_up(link, parents)
-        else:
-            joined = f"{parents} p FULL JOIN ({self._of_child(link)} EXISTS (SELECT FROM {parents})) c ON {link.join}"
-        return f"{joined}{further_join} WHERE num_nulls(p.ctid, c.ctid) = 0"
+            return f"{self._looked_up(link, parents)}{further_join} WHERE num_nulls(c.ctid) = 0"
+        children = self._of_child(link, f"EXISTS (SELECT FROM {parents})")
+        return _hashed(link, f"{parents} p", f"({children}) c", further_join)
 
     def _looked_up(self, link: Link, parents: str) -> str:
-        return f"{parents} p CROSS JOIN LATERAL ({self._of_child(link)} {link.lookup} OFFSET 0) c"
+        return f"{parents} p CROSS JOIN LATERAL ({self._of_child(link, link.lookup)} OFFSET 0) c"
 
-    def _of_child(self, link: Link) -> str:
-        """A query for all that is needed of the child, up to its WHERE."""
+    def _of_child(self, link: Link, where: str) -> str:
+        """A query for all that is needed of the child."""
         graph, child = self._graph, self._graph.tables[link.child]
         ways = [each for each in graph.links if each.child == link.child]
         names = [*carried(graph, link.child), *child.key]
         names += [name for each in ways for name in (*each.columns, *each.condition_columns)]
         columns = ", ".join(f"c.{identifier(name)}" for name in dict.fromkeys(names))
-        return f"SELECT {columns} FROM {child.source} c WHERE"
+        return f"SELECT {columns} FROM {child.source} c WHERE {where}"
 
     def _with(self, queries: Iterator[str] | Sequence[str], select: str) -> str:
         roots = (
@@ -298,7 +303,7 @@ class Listing:
             rows, root = self._children(link, parents), "p.bgops_root"
             if link.action != DELETE:
                 rows, root = (
-                    hashed(f"bgops_found{place} c", f"{parents} p", link.join, "c.ctid", "p.ctid"),
+                    _hashed(link, f"{parents} p", f"bgops_found{place} c"),
                     "NULL",
                 )
             arms.append(
@@ -337,14 +342,7 @@ class Listing:
         yield f"{nodes} AS ({' UNION ALL '.join(every_row)})"
         references = (
             f"SELECT p.bgops_node AS parent, c.bgops_node AS child, {literal(link.action)} AS action "
-            "FROM "
-            + hashed(
-                f"bgops_numbered{link.child} c",
-                f"bgops_numbered{link.parent} p",
-                link.join,
-                "c.ctid",
-                "p.ctid",
-            )
+            "FROM " + _hashed(link, f"bgops_numbered{link.parent} p", f"bgops_numbered{link.child} c")
             for link in inner
         )
         yield f"{edges} AS ({' UNION ALL '.join(references)})"

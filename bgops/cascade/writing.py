@@ -15,16 +15,20 @@ from bgops.steps.capture import Saver
 from bgops.steps.saved_tables import SavedTable
 
 
-@dataclass
-class Written:
-    """One statement. `counts` has the rows of each of its parts, once the writer has settled."""
+@dataclass(frozen=True)
+class PartWrite:
+    """One statement."""
 
     parts: Sequence[int]
     reply: Reply
     saves: Sequence[SavedTable]
     suspects: Sequence[Suspect]
     scans: tuple[Reply | None, Reply | None]
-    counts: Sequence[int] = ()
+
+    @property
+    def counts(self) -> list[int]:
+        result = self.reply.result
+        return [result.rows[0][f"n{n}"] for n in range(len(self.parts))] if result.rows else [result.count]
 
 
 class PartWriter:
@@ -43,13 +47,12 @@ class PartWriter:
         """`saved` says for each part how its rows are saved. It is empty if they are not."""
         self._session, self._graph, self._saver, self._saved = session, graph, saver, saved
         self._suspects, self._has_triggers = suspects, has_triggers
-        self._unsettled: list[Written] = []
-        self._left: list[
-            tuple[str, Reply]
-        ] = []  # by a table's label, whether rows that were to go are still there
+        self._unsettled: list[PartWrite] = []
+        # By a table's label, whether rows that were to go are still there.
+        self._left: list[tuple[str, Reply]] = []
         self.by_part: Counter[int] = Counter()
 
-    def write(self, conditions: Mapping[int, str]) -> Written:
+    def write(self, conditions: Mapping[int, str]) -> PartWrite:
         """Writes the rows of each part that pass its condition, in one statement.
 
         Foreign keys are checked at the end of a statement, so the rows of a cycle can go in this way.
@@ -60,16 +63,14 @@ class PartWriter:
         before = triggers.scans(self._session, suspects)
         reply = self._session.later(self._sql([self._statement(*each) for each in conditions.items()], saves))
         scans = before, triggers.scans(self._session, suspects)
-        self._unsettled.append(Written(list(conditions), reply, saves, suspects, scans))
+        self._unsettled.append(PartWrite(list(conditions), reply, saves, suspects, scans))
         return self._unsettled[-1]
 
     def settle(self) -> Counter[int]:
         """Returns all the rows that it has written, by table."""
         for each in self._unsettled:
-            result, (before, after) = self._saver.take(each.reply.result, each.saves), each.scans
-            each.counts = (
-                [result.rows[0][f"n{n}"] for n in range(len(each.parts))] if result.rows else [result.count]
-            )
+            self._saver.take(each.reply.result, each.saves)
+            before, after = each.scans
             self.by_part.update(dict(zip(each.parts, each.counts, strict=True)))
             if before and after:
                 triggers.require_innocent(each.suspects, before, after)

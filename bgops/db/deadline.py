@@ -1,6 +1,8 @@
 """One deadline for all the statements of a transaction."""
 
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from bgops.db.quoting import milliseconds
 from bgops.db.session import Connection, Reply, Result, Session
@@ -21,6 +23,13 @@ class DeadlineSession(Session):
 
     def extend(self, seconds: float) -> None:
         self._ends_at += seconds
+
+    @contextmanager
+    def paused(self) -> Iterator[Connection]:
+        """For statements that lock no row. Their time does not count."""
+        began = time.monotonic()
+        yield self.connection
+        self.extend(time.monotonic() - began)
 
     def limit(self) -> str:
         left = milliseconds(self.remaining())

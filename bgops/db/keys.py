@@ -98,6 +98,9 @@ class Chunk:
     rows: int
     is_last: bool  # whether it reaches the end of the range
 
+    def rest_of(self, span: Range) -> Range | None:
+        return None if self.is_last else Range(self.span.high, span.high)
+
 
 def format_key(key: Sequence[str]) -> str:
     return key[0] if len(key) == 1 else f"({', '.join(map(str, key))})"

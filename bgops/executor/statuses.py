@@ -23,7 +23,7 @@ from bgops.waits import RECHECK, Hold, WaitKind
 # These holds throw work away each time, so they back off, up to this many seconds.
 _LONGEST_HOLD = {WaitKind.DEADLINE: 3600.0, WaitKind.STAGING: 180.0}
 _CANARY_KEYS_SHOWN = 50
-_MOST_CUTS = 2
+_MOST_CUTS = 3
 
 
 def steer(session: Session, operation: int, command: str) -> str:
@@ -158,8 +158,9 @@ def _for_reason(session: Session, record: Record, reason: StopReason, remaining:
 
 
 def _for_cut(session: Session, record: Record, cut: CutShort) -> Hold | Failure:
-    row = operations.lock(session, record)
-    if not row or row["setbacks"] < _MOST_CUTS:
+    cuts = record.progress.get("cuts", 0) + 1
+    steps.note_progress(session, record, cuts=cuts % _MOST_CUTS)
+    if cuts < _MOST_CUTS:
         return Hold(WaitKind.STAGING, "its connection was lost")
     return Failure(
         "its connection keeps being cut in a long statement, "

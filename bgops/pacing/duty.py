@@ -32,9 +32,8 @@ _QUICK, _SLOW = 0.6, 4.0  # the seconds over which readings are averaged
 
 @dataclass(frozen=True)
 class Duty:
-    share: float = (
-        math.inf
-    )  # of the time for which a batch may run. Once it would reach 1, all slots work freely.
+    # Of the time for which a batch may run. Once it would reach 1, all slots work freely.
+    share: float = math.inf
     load: float = 0.0
     normal: float = 0.0
     crowding: float = 0.0

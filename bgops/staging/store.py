@@ -58,7 +58,7 @@ class Store(Protocol):
 
 def loaded(place: int) -> str:
     """SQL for the array of texts that `load` has found in a column."""
-    return f"current_setting('bgops.staged{place}', true)::text[]"
+    return f"nullif(current_setting('bgops.staged{place}', true), '')::text[]"
 
 
 @dataclass

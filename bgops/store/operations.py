@@ -60,6 +60,7 @@ class Record:
     # The tables that it names. Unlike the OIDs in its definition, these are still right after a dump and restore.
     relations: Sequence[int]
     compilation: int  # how many times it has been compiled since it started, which is 0 before that
+    progress: Mapping[str, Any]
 
     @property
     def key_range(self) -> Range | None:

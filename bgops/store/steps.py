@@ -51,6 +51,10 @@ def outdate(session: Session, record: Record, trigger_writes: Mapping[str, Seque
     session.rows("steps.outdate", writes=trigger_writes, **record.where)
 
 
+def note_progress(session: Session, record: Record, **progress: object) -> None:
+    session.rows("steps.note_progress", progress=progress, **record.where)
+
+
 def fix_write_time(session: Session, record: Record) -> None:
     session.rows("steps.fix_write_time", **record.where)
 

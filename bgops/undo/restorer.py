@@ -6,7 +6,7 @@ from itertools import groupby
 
 from bgops.db.quoting import literal, set_local
 from bgops.db.routines import Trigger
-from bgops.db.session import Reply, Row, Session
+from bgops.db.session import Reply, Session
 from bgops.errors import DatabaseError
 from bgops.steps.saved_tables import DELETE, INSERT, UPDATE
 from bgops.steps.watch import RUN_DEFERRED, UNDO_GUARD, Observer
@@ -79,15 +79,14 @@ class Restorer:
             self._loads.append((store.load(session, record, slices, prefix), slices))
         return segments
 
-    def _read(self, reply: Reply) -> Row:
-        """The row of a statement that may have gone in one message with the loading of its saved rows."""
+    def _require_loaded(self) -> None:
+        """Called once a statement is waiting, so that it goes in one message with the loading of its saved rows."""
         for load, slices in self._loads:
             if load.value != len(slices):
                 label = slices[0].table.label
                 raise DatabaseError(
                     f"its saved rows cannot be read; the role needs SELECT on {label}", "42501"
                 )
-        return reply.rows[0]
 
     def undo(self, segments: Sequence[Segment]) -> int:
         if not self._is_watching and any(segment.target.triggers for segment in segments):
@@ -120,8 +119,10 @@ class Restorer:
             segment: store.add_conflicts(self._session, self._record, segment.saved.label, found, sqlstate)
             for segment, found in queries.items()
         }
+        if replies:
+            self._require_loaded()
         for segment, reply in replies.items():
-            segment.left_out.update(*self._read(reply).values())
+            segment.left_out.update(reply.value)
         return sum(len(reply.value) for reply in replies.values())
 
     def _lock(self, segments: Sequence[Segment]) -> None:
@@ -174,7 +175,8 @@ class Restorer:
             f"SELECT count(*), ARRAY[{drifted}]::boolean[] AS drifted, "
             f"CASE WHEN count(*) < {literal(segment.size)} THEN array_agg(number) END AS numbers FROM written"
         )
-        row = self._read(reply)
+        self._require_loaded()
+        (row,) = reply.rows
         self._written[segment.target.root, UPDATE] += row["count"]
         if row["count"] < segment.size:
             left_out = set(segment.left_out)

@@ -31,12 +31,10 @@ class Segment:
     prefix: str  # of the settings that hold its cells
     numbers: Sequence[int]
     force: bool
-    blocked: Callable[
-        [str], str
-    ]  # the condition that a conflict has this hash, by which children refer to it
-    later: (
-        Callable[[str], str] | None
-    )  # the same for rows that were saved after these, if one can have been saved twice
+    # Gives the condition that a conflict has a hash, by which children refer to it.
+    blocked: Callable[[str], str]
+    # The same for rows that were saved after these, if a row can have been saved twice.
+    later: Callable[[str], str] | None
     left_out: set[int] = field(default_factory=set)
 
     @property

@@ -1,6 +1,5 @@
 """The step of an undo. A saved row that cannot be undone is recorded as a conflict, and left alone."""
 
-import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -95,7 +94,7 @@ class UndoStep(BatchedStep):
                             wanted = store.due(connection, self.record, each.numbers) if is_retry else None
                             for segment in restorer.load([each], wanted):
                                 restorer.add_conflicts({segment: segment.edited(columns)})
-                span = None if chunk.is_last else Range(chunk.span.high, span.high)
+                span = chunk.rest_of(span)
 
     def why_unfinished(self, session: Session) -> Hold | Failure | None:
         if not (count := store.count_conflicts(session, self.record, is_due=False)):
@@ -144,14 +143,13 @@ class UndoStep(BatchedStep):
             force=self.force,
             is_ordered=self.is_ordered,
         )
-        wanted, began = None, time.monotonic()
+        wanted = None
         if self.record.staging_rounds:
             wanted = store.take_due(
                 transaction, self.record, [n for each in self._slices for n in each.numbers]
             )
-        # Reading the catalog locks no row, and takes many round trips.
-        self._targets.read(transaction.connection, [each.table for each in self._slices], force=self.force)
-        transaction.extend(time.monotonic() - began)
+        with transaction.paused() as connection:
+            self._targets.read(connection, [each.table for each in self._slices], force=self.force)
         segments = restorer.load(self._slices, wanted)
         rejected, self._rejected = self._rejected, None
         if rejected and rejected[0] == chunk:

@@ -32,9 +32,7 @@ class Targets:
             except Refused as refusal:
                 raise DatabaseError(str(refusal), CONFLICT) from None
             if found and found.saved.name == table.name:
-                check = query(
-                    "steps.require_signature", names=[table.name], tables=[found.oid], value=signature.value
-                )
+                check = query("steps.require_signature", names=[table.name], **signature.rows[0])
                 self._checks[name] = f"{target.locking(table)}; {check}"
 
     def __getitem__(self, table: SavedTable) -> Target | None:

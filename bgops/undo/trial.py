@@ -1,6 +1,5 @@
 """Under `--keep-undo`, a step's first batch tries its own undo, to see what the triggers make of that."""
 
-import time
 from collections.abc import Sequence
 
 from bgops.db import routines
@@ -24,9 +23,9 @@ def try_undo(session: DeadlineSession, record: Record, statements: Sequence[int]
     try:
         with session.connection.rolled_back():
             session.run("SET CONSTRAINTS ALL DEFERRED")
-            slices, began = store.of_statements(session, record.id, statements), time.monotonic()
-            targets.read(session.connection, [each.table for each in slices], force=False)
-            session.extend(time.monotonic() - began)
+            slices = store.of_statements(session, record.id, statements)
+            with session.paused() as connection:
+                targets.read(connection, [each.table for each in slices], force=False)
             for unit in store.units(slices):
                 segments = restorer.load(unit)
                 triggers = [trigger for segment in segments for trigger in segment.target.triggers]

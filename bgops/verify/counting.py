@@ -6,7 +6,6 @@ from collections.abc import Mapping
 
 from bgops.db.deadline import DeadlineSession
 from bgops.db.errors import ErrorKind, classify
-from bgops.db.keys import Range
 from bgops.db.session import Connection, Session
 from bgops.db.settings import for_reading
 from bgops.errors import DatabaseError
@@ -66,7 +65,7 @@ def run(
         # Every row that is read costs about the same, so sizing treats them all as changed.
         pacer.record(BatchStats(chunk.rows, chunk.rows, time.monotonic() - began))
         examined, matching = examined + chunk.rows, matching + found
-        span = None if chunk.is_last else Range(chunk.span.high, span.high)
+        span = chunk.rest_of(span)
     return examined, matching
 
 

@@ -30,11 +30,13 @@ ALTER TABLE bgops.steps
     ADD is_ordered boolean NOT NULL DEFAULT false,
     ADD options jsonb NOT NULL DEFAULT '{}',
     ADD relations regclass[] NOT NULL DEFAULT '{}',
-    ADD compilation integer NOT NULL DEFAULT 0;
+    ADD compilation integer NOT NULL DEFAULT 0,
+    ADD progress jsonb NOT NULL DEFAULT '{}';
 ALTER TABLE bgops.steps ALTER kind DROP DEFAULT;
 COMMENT ON TABLE bgops.steps IS 'An operation''s steps. Its jobs and its range are those of the step that is being worked.';
 COMMENT ON COLUMN bgops.steps.definition IS 'What it was compiled to, and what the catalog then said of its tables.';
 COMMENT ON COLUMN bgops.steps.options IS 'Options that it is compiled with, over those in the operation''s request.';
+COMMENT ON COLUMN bgops.steps.progress IS 'How far it has got, where no job says so, and its recent setbacks.';
 COMMENT ON COLUMN bgops.steps.relations IS 'The tables that it names, until the operation ends.';
 COMMENT ON COLUMN bgops.steps.compilation IS 'How many times it has been compiled since it started.';
 COMMENT ON COLUMN bgops.background_operation_workers.request IS

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from tests.cost import measuring
-from tests.support import Proxy, counters
+from tests.support import Proxy, counters, wait_until
 from tests.support.undoing import KEEP, rows, run, undo
 
 FAMILY = """
@@ -100,3 +100,25 @@ def test_a_subtree_that_is_cut_from_a_long_chain_keeps_what_it_has_left(db):
     left = db.value("SELECT count(*) FROM t")
     db.cli("resume", 1)
     assert (db.cli(*command).returncode, db.value("SELECT count(*) FROM t")) == (0, left - 4)
+
+
+def test_an_undo_notices_that_another_table_has_taken_a_childs_name(db):
+    db.execute(
+        "CREATE TABLE t (id int PRIMARY KEY); CREATE TABLE log (id int REFERENCES t ON DELETE CASCADE)"
+    )
+    operation = run(db, "INSERT INTO t SELECT generate_series(1, 4)")
+    db.execute("INSERT INTO log VALUES (1)")
+    runner = db.start("undo", operation, "--batch-size", 2, "--sleep", "1h")
+    wait_until(lambda: len(rows(db)) == 2, "the first batch")
+    db.execute("ALTER TABLE log RENAME TO old_log; CREATE TABLE log (id int)")
+    counters.ok(db, "tune", 2, "--sleep", "0s")
+    assert (runner.wait(30), rows(db, "old_log")) == (1, [(1,)])
+
+
+def test_links_whose_columns_cannot_be_hashed_alike(db):
+    db.execute("""CREATE TABLE t (id text COLLATE "C" PRIMARY KEY, up text COLLATE "POSIX" REFERENCES t,
+        at timestamp UNIQUE);
+        INSERT INTO t VALUES ('a', NULL, '2020-01-01'); CREATE TABLE notes AS SELECT date '2020-01-01'
+            AS day, 'x' AS kind""")
+    operation = run(db, "DELETE FROM t WHERE id = 'a'", "--follow", "notes.day=t.at WHERE kind = 'x'")
+    assert (rows(db, "notes"), undo(db, operation), len(rows(db, "notes"))) == ([], [], 1)

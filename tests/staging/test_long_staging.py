@@ -37,7 +37,7 @@ def test_it_outlasts_a_transaction_timeout(db):
 @pytest.mark.parametrize(("earlier_cuts", "status"), [(0, "held"), (2, "failed")])
 def test_it_fails_and_names_the_cause_if_it_keeps_being_cut(db, earlier_cuts, status):
     enqueue(db, 600)
-    db.execute(f"UPDATE bgops.background_operation_workers SET setbacks = {earlier_cuts}")
+    db.execute(f"UPDATE bgops.steps SET progress = jsonb_build_object('cuts', {earlier_cuts})")
     with Proxy(db.port) as proxy:
         db.via(proxy.port).start("finalize", 1)
         wait_until(lambda: db.value(SLEEPING), "staging")
