@@ -27,6 +27,7 @@ GUARDS = (
     *_TRIGGER_GUARDS,
     "outside-effects",
     "late-writes",
+    "blocking",
 )
 
 # The headings under which `--help` lists the options.

@@ -71,6 +71,12 @@ class WaitKind(Enum):
         "Its rows could not be staged",
         "Staging starts again from the beginning, so it needs bgops run, bgops finalize or bgops schedule --loop.",
     )
+    INTERRUPTED = (
+        "interrupted",
+        "A long statement was interrupted",
+        "It starts again, so it needs bgops run, bgops finalize or bgops schedule --loop.",
+    )
+    POOLER = "pooler", "This step cannot run through a pooler", "Run bgops finalize {id} with a direct URL."
     ERROR = "error", "Retrying after an error", "If this lasts, check the server and the connection to it."
 
     def __init__(self, label: str, sentence: str, advice: str) -> None:

@@ -537,7 +537,7 @@ BEGIN
             SET bounded = false, key_bounds = NULL, settings = settings - 'bgops.filter_time'
             WHERE id = operation AND partition = queued.partition;
             DELETE FROM bgops.background_operation_jobs WHERE operation_id = operation AND partition = queued.partition;
-            UPDATE bgops.steps SET compilation = 0 WHERE operation_id = operation AND kind <> 'undo';
+            UPDATE bgops.steps SET compilation = 0 WHERE operation_id = operation;
         END IF;
     END IF;
     RETURN blocker IS NULL;
@@ -1228,6 +1228,19 @@ CREATE SEQUENCE bgops.job_ids
 
 ALTER SEQUENCE bgops.job_ids OWNED BY bgops.background_operation_jobs.id;
 
+CREATE TABLE bgops.leftovers (
+    operation_id bigint NOT NULL,
+    tag text NOT NULL,
+    name text NOT NULL,
+    relation regclass NOT NULL,
+    removal text NOT NULL,
+    added_at timestamp with time zone DEFAULT clock_timestamp() NOT NULL
+);
+
+COMMENT ON TABLE bgops.leftovers IS 'What an operation has added to a table for its own use, and must remove however it ends.';
+
+COMMENT ON COLUMN bgops.leftovers.removal IS 'SQL for format(), which is given the table.';
+
 CREATE TABLE bgops.marks (
     target text NOT NULL,
     is_background boolean DEFAULT false NOT NULL,
@@ -1354,6 +1367,8 @@ CREATE TABLE bgops.steps (
     options jsonb DEFAULT '{}'::jsonb NOT NULL,
     relations regclass[] DEFAULT '{}'::regclass[] NOT NULL,
     compilation integer DEFAULT 0 NOT NULL,
+    line integer,
+    changes text[],
     progress jsonb DEFAULT '{}'::jsonb NOT NULL
 );
 
@@ -1372,6 +1387,8 @@ COMMENT ON COLUMN bgops.steps.options IS 'Options that it is compiled with, over
 COMMENT ON COLUMN bgops.steps.relations IS 'The tables that it names, until the operation ends.';
 
 COMMENT ON COLUMN bgops.steps.compilation IS 'How many times it has been compiled since it started.';
+
+COMMENT ON COLUMN bgops.steps.changes IS 'A hash of each statement that it carries out, with all those before it in the script.';
 
 COMMENT ON COLUMN bgops.steps.progress IS 'How far it has got, where no job says so, and its recent setbacks.';
 
@@ -1470,7 +1487,11 @@ CREATE VIEW bgops.operations AS
             ELSE NULL::text
         END AS method,
     w.snapshot_at,
-    ( SELECT COALESCE(jsonb_agg(jsonb_build_object('statement', steps.statement, 'table', NULLIF(steps.table_name, ''::text), 'status',
+    ( SELECT COALESCE(jsonb_agg(jsonb_build_object('statement', steps.statement, 'table', NULLIF(steps.table_name, ''::text), 'line', steps.line, 'method', steps.method, 'kind',
+                CASE
+                    WHEN (steps.kind = ANY (ARRAY['transaction'::text, 'index'::text, 'validate'::text])) THEN steps.kind
+                    ELSE 'batches'::text
+                END, 'status',
                 CASE
                     WHEN (steps.number < w.step) THEN 'finished'::text
                     WHEN ((steps.number = w.step) OR (w.status = 6)) THEN s.name
@@ -1481,7 +1502,7 @@ CREATE VIEW bgops.operations AS
                     ELSE COALESCE(steps.rows_changed, (0)::bigint)
                 END) ORDER BY steps.number), '[]'::jsonb) AS "coalesce"
            FROM bgops.steps
-          WHERE ((w.step_count > 1) AND (steps.operation_id = w.id))) AS steps,
+          WHERE (((w.step_count > 1) OR (step.kind = ANY (ARRAY['transaction'::text, 'index'::text, 'validate'::text]))) AND (steps.operation_id = w.id))) AS steps,
     ( SELECT COALESCE(jsonb_agg(to_jsonb(totals.*) ORDER BY (totals."table" COLLATE "C")), '[]'::jsonb) AS "coalesce"
            FROM ( SELECT jsonb_each.key AS "table",
                     sum(((jsonb_each.value ->> 0))::bigint) AS inserted,
@@ -1576,6 +1597,12 @@ CREATE VIEW bgops.operations AS
                     WHEN (w.status = 2) THEN ARRAY[w.waiting_kind, concat_ws(' '::text, w.waiting_for, runner.lack)]
                     WHEN (busy.slots > 0) THEN
                     CASE
+                        WHEN (step.kind = 'index'::text) THEN ARRAY['index'::text, concat('It is building an index', ( SELECT concat(': ', pg_stat_progress_create_index.phase, ((', '::text || COALESCE(((100 * pg_stat_progress_create_index.blocks_done) / NULLIF(pg_stat_progress_create_index.blocks_total, 0)), ((100 * pg_stat_progress_create_index.tuples_done) / NULLIF(pg_stat_progress_create_index.tuples_total, 0)))) || '%'::text), ((' (process '::text || NULLIF(pg_stat_progress_create_index.current_locker_pid, 0)) || ')'::text)) AS concat
+                           FROM (pg_stat_progress_create_index
+                             JOIN pg_class c ON ((c.oid = pg_stat_progress_create_index.index_relid)))
+                          WHERE ((pg_stat_progress_create_index.datname = current_database()) AND starts_with((c.relname)::text, (('bgops_'::text || w.id) || '_'::text)))
+                         LIMIT 1), '.')]
+                        WHEN (step.kind = 'validate'::text) THEN ARRAY['validate'::text, 'It is validating a constraint, which reads the whole table.'::text]
                         WHEN ((step.method <> 'range'::text) AND (NOT w.bounded)) THEN ARRAY['staging'::text, 'It is staging its rows, which takes about as long as selecting them.'::text]
                         WHEN (w.vacuum_slot_id IN ( SELECT slots.id
                            FROM bgops.slots)) THEN ARRAY['vacuum'::text, 'It is waiting for its vacuum to finish (--vacuum-every).'::text]
@@ -1679,6 +1706,15 @@ CREATE TABLE bgops.transitions (
 
 COMMENT ON TABLE bgops.transitions IS 'Every change of status that is allowed, and why it happens.';
 
+CREATE TABLE bgops.unfilled (
+    operation_id bigint NOT NULL,
+    filler text NOT NULL,
+    key jsonb NOT NULL,
+    id uuid DEFAULT gen_random_uuid() NOT NULL
+);
+
+COMMENT ON TABLE bgops.unfilled IS 'Rows for which the trigger that keeps a new column filled has met an error.';
+
 ALTER TABLE ONLY bgops.background_operation_jobs ALTER COLUMN id SET DEFAULT nextval('bgops.job_ids'::regclass);
 
 ALTER TABLE ONLY bgops.background_operation_workers ALTER COLUMN id SET DEFAULT nextval('bgops.operation_ids'::regclass);
@@ -1722,6 +1758,9 @@ ALTER TABLE ONLY bgops.followed
 
 ALTER TABLE ONLY bgops.identities
     ADD CONSTRAINT identities_pkey PRIMARY KEY (identity);
+
+ALTER TABLE ONLY bgops.leftovers
+    ADD CONSTRAINT leftovers_pkey PRIMARY KEY (operation_id, tag, name);
 
 ALTER TABLE ONLY bgops.marks
     ADD CONSTRAINT marks_pkey PRIMARY KEY (target, is_background, id);
@@ -1776,6 +1815,9 @@ ALTER TABLE ONLY bgops.transitions
 
 ALTER TABLE ONLY bgops.undo_records
     ADD CONSTRAINT undo_records_pkey PRIMARY KEY (operation_id);
+
+ALTER TABLE ONLY bgops.unfilled
+    ADD CONSTRAINT unfilled_pkey PRIMARY KEY (id);
 
 CREATE INDEX conflicts_by_hash ON bgops.conflicts USING gin (blocks) WITH (fastupdate=off);
 

@@ -302,7 +302,8 @@ SELECT current_setting('datestyle') ~ '^ISO' AND current_setting('extra_float_di
 
 -- name: is_schema_dropped
 SELECT NOT EXISTS (SELECT FROM pg_namespace WHERE nspname = %(schema)s) AND NOT EXISTS (
-    SELECT FROM pg_class JOIN unnest(%(oids)s::oid[], %(names)s::name[]) AS earlier (oid, relname) USING (oid, relname));
+    SELECT FROM pg_class JOIN unnest(%(oids)s::oid[], %(names)s::name[]) AS earlier (oid, name) USING (oid)
+    WHERE name IN (relname, ''));
 
 -- name: are_related
 -- Whether two lists have a table in common, or a foreign key leads from one to the other.
@@ -330,8 +331,9 @@ SELECT DISTINCT ON (name, root) kind, name, "table", is_before_row, is_deferred,
                               CASE WHEN tgtype & 8 <> 0 THEN 'DELETE' END], NULL) AS verbs,
            lanname::text AS language, replace(encode(tgargs, 'escape'), '\000', ' ') AS arguments,
            CASE WHEN lanname IN ('c', 'internal') THEN '' ELSE prosrc END AS source
-    FROM pg_trigger JOIN pg_proc p ON p.oid = tgfoid JOIN pg_language l ON l.oid = prolang
-    WHERE tgrelid = ANY (%(tables)s::oid[]) AND NOT tgisinternal AND tgenabled <> 'D'
+    FROM pg_trigger t JOIN pg_proc p ON p.oid = tgfoid JOIN pg_language l ON l.oid = prolang
+    WHERE tgrelid = ANY (%(tables)s::oid[]) AND NOT tgisinternal AND tgenabled <> 'D' AND NOT starts_with(tgname, '~bgops_')
+      AND NOT (current_setting('bgops.silent', true) IS NOT DISTINCT FROM 'on' AND strpos(pg_get_triggerdef(t.oid), '''bgops.silent''') > 0)
     UNION ALL
     SELECT 'rule', rulename, coalesce(pg_partition_root(ev_class), ev_class)::oid::bigint, ev_class::regclass::text, false, false,
            ARRAY[CASE ev_type WHEN '2' THEN 'UPDATE' WHEN '3' THEN 'INSERT' ELSE 'DELETE' END], 'sql', '', pg_get_ruledef(oid)

@@ -92,7 +92,8 @@ GRANT INSERT, UPDATE, DELETE ON
     bgops.background_operation_workers, bgops.background_operation_jobs, bgops.events, bgops.identities, bgops.notifications,
     bgops.control, bgops.pools, bgops.slots, bgops.runners, bgops.recurring, bgops.marks,
     bgops.registries, bgops.followed, bgops.reconcilers, bgops.samples, bgops.changed_rows,
-    bgops.steps, bgops.partly_deleted, bgops.due_roots, bgops.conflicts, bgops.undo_records, bgops.duty TO %(role)s;
+    bgops.steps, bgops.partly_deleted, bgops.due_roots, bgops.conflicts, bgops.undo_records, bgops.duty,
+    bgops.leftovers, bgops.unfilled TO %(role)s;
 GRANT USAGE ON SEQUENCE bgops.operation_ids, bgops.job_ids, bgops.event_ids, bgops.mark_ids TO %(role)s;
 GRANT EXECUTE ON ALL FUNCTIONS IN SCHEMA bgops TO %(role)s;
 

@@ -3,10 +3,10 @@
 -- name: store
 -- Adds a step, or replaces what was compiled of it. `compilation` stays 0 for a step that is compiled when it starts.
 INSERT INTO bgops.steps AS s (operation_id, number, schema_name, settings, later_rows, kind, table_name, full_name, family,
-                              statement, method, is_ordered, definition, relations, compilation)
+                              statement, method, is_ordered, definition, relations, compilation, line, changes)
 VALUES (%(id)s, %(number)s, %(schema)s, %(settings)s::jsonb, %(later_rows)s, %(kind)s, %(table_name)s, %(full_name)s,
         %(family)s::bigint[], %(statement)s, %(method)s, %(is_ordered)s, %(definition)s::jsonb,
-        %(relations)s::oid[]::regclass[], %(is_compiled)s::int)
+        %(relations)s::oid[]::regclass[], %(is_compiled)s::int, %(line)s, %(changes)s::text[])
 ON CONFLICT (operation_id, number) DO UPDATE
 SET (kind, table_name, full_name, family, method, is_ordered, definition, relations, compilation, options)
   = (excluded.kind, excluded.table_name, excluded.full_name, excluded.family, excluded.method, excluded.is_ordered,
@@ -52,7 +52,7 @@ WHERE id = %(id)s AND partition = %(partition)s;
 UPDATE bgops.steps
 SET definition = definition || '{"is_outdated": true}',
     options = options || jsonb_build_object('trigger_writes', coalesce(options -> 'trigger_writes', '{}') || %(writes)s::jsonb)
-WHERE operation_id = %(id)s AND number = %(step)s AND kind <> 'undo';
+WHERE operation_id = %(id)s AND number = %(step)s;
 
 -- name: touched
 -- This backend's running counts of rows inserted, updated and deleted, in the user's tables among those that `tables` gives.
@@ -140,15 +140,18 @@ SELECT kind, name::text, min(schema::text) AS has_it,
 FROM present GROUP BY kind, name HAVING count(*) < cardinality(%(schemas)s::name[]) ORDER BY kind DESC, name;
 
 -- name: unfinished_scripts
--- The failed and cancelled scripts that began with this table and got past their first step, unless they were undone.
+-- The failed and cancelled scripts that began like this one and got past their first step, unless they were undone. A step
+-- of an earlier release has no hashes.
 SELECT w.id, ARRAY(
-    SELECT jsonb_build_object('schema', schema_name, 'statement', statement, 'has_changed', CASE
+    SELECT jsonb_build_object('schema', schema_name, 'statement', statement, 'changes', changes, 'method', method, 'has_changed', CASE
+        WHEN kind IN ('transaction', 'index', 'validate') THEN progress ? 'is_done' AND changes <> '{}'
         WHEN number <> w.step THEN coalesce(s.rows_changed > 0 OR s.written IS NOT NULL, false)
         ELSE EXISTS (SELECT FROM bgops.background_operation_jobs job WHERE (partition, operation_id) = (w.partition, w.id)
                      AND last_key <> '{}' AND (job.rows_changed > 0 OR job.written IS NOT NULL)) END)
     FROM bgops.steps s WHERE operation_id = w.id ORDER BY number) AS steps
-FROM bgops.background_operation_workers w JOIN bgops.steps first ON (first.operation_id, first.number) = (w.id, 1)
-WHERE status IN (%(FAILED)s, %(CANCELLED)s) AND step > 1 AND first.full_name = %(table)s AND handler IS NULL
+FROM bgops.background_operation_workers w
+WHERE status IN (%(FAILED)s, %(CANCELLED)s) AND step > 1 AND handler IS NULL
+  AND EXISTS (SELECT FROM bgops.steps WHERE operation_id = w.id AND coalesce(split_part(changes[1], '/', 1) = ANY (%(changes)s::text[]), changes IS NULL))
   AND EXISTS (SELECT FROM bgops.identities WHERE operation_id = w.id)
   AND NOT EXISTS (SELECT FROM bgops.undo_records WHERE operation_id = w.id AND undone_by IS NOT NULL)
 ORDER BY id DESC;

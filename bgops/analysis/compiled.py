@@ -3,16 +3,16 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from bgops.batches.step import BatchedStep
 from bgops.db.catalog import Table
 from bgops.db.keys import Range
 from bgops.dry_run.findings import Branch
 from bgops.statement.times import TimeUse
+from bgops.steps.protocol import Step
 
 
 @dataclass(frozen=True, kw_only=True)
 class Compiled:
-    step: BatchedStep
+    step: Step
     table: Table  # the one that it walks
     family: Sequence[int]  # that table with its partitions and children
     writes: Sequence[int]  # by these tables and the next, it is ordered among other operations

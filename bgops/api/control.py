@@ -10,7 +10,7 @@ from bgops.errors import Conflict, DatabaseError
 from bgops.executor import statuses
 from bgops.runner.scheduler import OUTAGE
 from bgops.statuses import Status
-from bgops.store import control, jobs, operations
+from bgops.store import control, jobs, leftovers, operations
 
 # A person's command waits for longer than a frozen runner can keep its transaction open.
 COMMAND_SETTINGS = {**LOCAL_BOOKKEEPING, "lock_timeout": "8s", "statement_timeout": "30s"}
@@ -24,6 +24,7 @@ def steer(connection: Connection, operation: int, command: str) -> str:
         _await_batches(connection, operation)
     if command == "cancel":
         control.free_staged_rows(connection)
+        leftovers.sweep(connection)
     return status
 
 

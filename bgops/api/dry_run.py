@@ -11,7 +11,7 @@ from bgops.dry_run.bench import Bench
 from bgops.dry_run.findings import Findings, Problem, combined
 from bgops.errors import DatabaseError, InvalidOption, Refused
 from bgops.options import Options
-from bgops.planning import parts
+from bgops.planning import parts, scripts
 from bgops.planning import plan as planning
 from bgops.planning.plan import Plan
 from bgops.planning.requests import Request, Script
@@ -35,12 +35,12 @@ class Prepared:
 def prepare(
     connection: Connection, request: Request | Script, options: Options, database: Database
 ) -> Prepared:
-    """In a transaction that only reads."""
+    """In a transaction that is rolled back."""
     shared, every = planning.enter(connection, options), parts.of(connection, request, options)
     schemas = list(dict.fromkeys(part.schema for part in every))
     chosen = {schemas[len(schemas) * n // _MOST_SCHEMAS] for n in range(_MOST_SCHEMAS)}
     tried = [part for part in every if part.schema in chosen]
-    plans = planning.make_all(connection, tried, shared, options, database, shows_rows=True)
+    plans = scripts.make_all(connection, tried, shared, options, database, shows_rows=True)
     if (handler := plans[0].step.requires) and "outside-effects" not in options.allow:
         raise InvalidOption(
             f"a dry run really calls the handler {handler}, and cannot take back what that does outside the database, "
@@ -54,7 +54,7 @@ def run(connection: Connection, prepared: Prepared, code: Code, sample: int) -> 
     for place, plan in enumerate(plans):
         findings = _try_as_it_would_run(connection, prepared, plan, code, sample)
         earlier = [each for each in plans[:place] if each.schema == plan.schema]
-        if earlier and _may_depend_on(connection, plan, earlier):
+        if earlier and plan.step.method and _may_depend_on(connection, plan, earlier):
             findings = _without_conclusions(findings, len(earlier) + 1)
         found.append(findings)
 

@@ -39,11 +39,6 @@ class Batches(Step):
 
     tables: Mapping[str, str] = field(default_factory=dict)  # those that it writes: full names by label
     verb: str | None = None  # what it does to each changed row, if it writes nothing else
-    side_effects: Sequence[str] = ()  # what else each row sets off, to explain a row that is too slow
-    if_too_slow: str | None = None  # advice for such a row
-
-    # Queries that give a `reason` if batches could not give the statement's result.
-    obstacles: Sequence[str] = ()
     watch: Watch | None = None
     saver: Saver = field(init=False, default_factory=Saver, repr=False)
     context: BatchContext = field(init=False, repr=False)

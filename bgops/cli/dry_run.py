@@ -39,7 +39,7 @@ def dry_run(
     def try_in(database: Database) -> tuple["Findings", list[str]]:
         with connect(database, installed=False) as connection:
             prepared = retry_while_locked(
-                connection, lambda: run.prepare(connection, request, options, database), read_only=True
+                connection, lambda: run.prepare(connection, request, options, database), only_looks=True
             )
             return run.run(connection, prepared, code, sample), prepared.warnings
 

@@ -3,7 +3,7 @@
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import TYPE_CHECKING, TypeVar
 
 from bgops.cli import output
@@ -19,12 +19,16 @@ _QUEUEING = {"lock_timeout": "2s", "statement_timeout": 0, "idle_in_transaction_
 _SIGN_OF_LIFE = 5.0
 
 
-def retry_while_locked(connection: "Connection", action: Callable[[], T], *, read_only: bool = False) -> T:
+def retry_while_locked(connection: "Connection", action: Callable[[], T], *, only_looks: bool = False) -> T:
     """Runs the action in a transaction. Like psql it waits for a locked table, but it says so."""
     told = False
     while True:
         try:
-            with _showing_life(), connection.transaction(_QUEUEING, read_only=read_only):
+            with (
+                _showing_life(),
+                connection.transaction(_QUEUEING),
+                connection.rolled_back() if only_looks else nullcontext(),
+            ):
                 return action()
         except DatabaseError as error:
             if not is_lock_conflict(error):

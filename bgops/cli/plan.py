@@ -63,14 +63,17 @@ def plan(target: Target, in_full: bool, as_json: bool, **given: Any) -> None:
 
 def _look(request: "Request | Script", options: Options, database: Database) -> _Look:
     from bgops.cli.locks import retry_while_locked
-    from bgops.planning import parts
+    from bgops.planning import parts, scripts
     from bgops.planning import plan as planning
 
     with connect(database, installed=False) as connection:
 
         def look() -> _Look:
             shared, found = planning.enter(connection, options), parts.of(connection, request, options)
-            plans, details = planning.make_all(connection, found, shared, options, database), []
+            plans, details = (
+                scripts.make_all(connection, found, shared, options, database, may_lock=False),
+                [],
+            )
             for made in plans:
                 if made.schema == found[0].schema:
                     with made.part.entered(connection, shared):
@@ -89,7 +92,7 @@ def _look(request: "Request | Script", options: Options, database: Database) -> 
                         )
             return _Look(database, plans, details, planning.warnings_of(plans))
 
-        return retry_while_locked(connection, look, read_only=True)
+        return retry_while_locked(connection, look, only_looks=True)
 
 
 def _as_json(look: _Look) -> dict[str, Any]:
@@ -99,7 +102,9 @@ def _as_json(look: _Look) -> dict[str, Any]:
     steps = [
         {
             "statement": each.step.text,
-            "table": each.table.label,
+            "line": each.line,
+            "kind": each.step.kind if each.step.kind in ("transaction", "index", "validate") else "batches",
+            "table": each.table.label or None,
             "method": each.step.method,
             "estimated_rows": each.rows,
         }
@@ -107,11 +112,11 @@ def _as_json(look: _Look) -> dict[str, Any]:
     ]
     return {
         "database": look.database.name,
-        "table": made.table.label,
+        "table": made.table.label or None,
         "method": made.step.method
         if all(each.step.method == made.step.method for each in look.plans)
         else None,
-        "reason": made.compiled.reason,
+        "reason": made.step.method and made.compiled.reason,
         "key": compiled.key,
         "index": compiled.index,
         "bounds": span and {"first": span.low, "last": span.high},
@@ -123,13 +128,16 @@ def _as_json(look: _Look) -> dict[str, Any]:
         "explain": first.explained,
         "tree": [dataclasses.asdict(branch) for each in look.details for branch in each.outline],
         "possible_links": [link for each in look.details for link in each.possible_links],
-        "steps": steps if len(steps) > 1 else [],
+        "steps": steps if len(steps) > 1 or made.lines else [],
         "warnings": look.warnings,
     }
 
 
 def _sections(look: _Look, *, in_full: bool, qualified: bool) -> Iterator[str]:
     yield output.facts([("Database", qualified and look.database.name)])
+    if any(each.lines for each in look.plans):
+        yield from _file(look)
+        return
     if len(look.plans) > 1:
         steps = (
             [
@@ -154,6 +162,17 @@ def _sections(look: _Look, *, in_full: bool, qualified: bool) -> Iterator[str]:
             yield output.facts(
                 (label, value if in_full else _shortened(value)) for label, value in _workings(details)
             )
+
+
+def _file(look: _Look) -> Iterator[str]:
+    rows = (
+        [str(line.number), line.how, line.lock, ", ".join(line.breaks) or "no", one_line(line.text, 60)]
+        for each in look.plans
+        if each.schema == look.plans[0].schema
+        for line in each.lines
+    )
+    yield output.table(["LINE", "HOW IT RUNS", "LOCK", "BREAKS OLD CODE", "STATEMENT"], rows, right=(0,))
+    yield output.facts(("Warning", warning) for warning in look.warnings)
 
 
 def _summary(details: _Details) -> list[tuple[str, object]]:

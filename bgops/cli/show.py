@@ -91,7 +91,7 @@ def _sections(
         steps = (
             [
                 str(number),
-                step["table"],
+                step["table"] or "",
                 step["status"],
                 f"{step['rows_changed']:,}",
                 one_line(step["statement"], 100),

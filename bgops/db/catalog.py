@@ -50,7 +50,8 @@ def find_table(session: Session, name: str) -> Table:
 
 
 def is_schema_dropped(session: Session, schema: str, tables: Mapping[int, str]) -> bool:
-    """`tables` has the names of some that it had, by OID. If one of those is still there, it was only renamed."""
+    """`tables` has some that it had, by OID, with any known name. If one of those is still there,
+    it was only renamed."""
     return bool(
         session.value(
             "catalog.is_schema_dropped", schema=schema, oids=list(tables), names=list(tables.values())

@@ -58,3 +58,10 @@ def record(session: Session, given: Iterable[tuple[str, str]]) -> dict[str, str]
             raise InvalidOption(f"the server rejects --set {name}: {with_hint(error)}") from None
         settings[name] = value
     return settings | {row["name"]: row["value"] for row in session.rows("catalog.settings", names=_RECORDED)}
+
+
+def is_for_steps(name: str, value: str) -> bool:
+    """Whether a script's SET is passed on. Its timeouts are not, as bgops has its own."""
+    if name in ("role", "session_authorization") or (name == "standard_conforming_strings" and value != "on"):
+        raise InvalidOption(f"a script cannot set {name}: {_RESERVED[name]}")
+    return name not in _RESERVED

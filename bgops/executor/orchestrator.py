@@ -124,7 +124,7 @@ class Orchestrator:
             self._stop.wait(min(answer.seconds, _CHECK_EVERY))
 
     @contextmanager
-    def long_statement(self) -> Iterator[None]:
+    def long_statement(self, kind: WaitKind = WaitKind.STAGING) -> Iterator[None]:
         self.wait_for_allowance(is_long=True)
         self._end_hold()
         self.is_in_long_statement = True
@@ -138,9 +138,9 @@ class Orchestrator:
             if classify(error) is not ErrorKind.DEADLINE:
                 raise Failed(error) from None
             if self._stop.is_set():
-                raise Stop(Hold(WaitKind.STAGING, "its runner stopped first")) from None
+                raise Stop(Hold(kind, "its runner stopped first")) from None
             self._read_state()  # A pause is no reason for a hold.
-            raise Stop(Hold(WaitKind.STAGING, "another session needed a table's lock")) from None
+            raise Stop(Hold(kind, "another session needed a table's lock")) from None
         finally:
             self.is_in_long_statement = False
 
@@ -150,6 +150,10 @@ class Orchestrator:
         self._end_hold()
         delay, duty = self.pacer.record(stats), self.pacer.duty_cycle(self._state.slots)
         self._throughput.add(stats.examined, sizing=self.pacer.sizing, delay=delay, duty=duty)
+
+    def note_progress(self) -> None:
+        self.made_progress = True
+        self._end_hold()
 
     def offer_work(self) -> None:
         if self._state.slots < self.most_slots:

@@ -21,7 +21,7 @@ from bgops.units import format_duration
 from bgops.waits import RECHECK, Hold, WaitKind
 
 # These holds throw work away each time, so they back off, up to this many seconds.
-_LONGEST_HOLD = {WaitKind.DEADLINE: 3600.0, WaitKind.STAGING: 180.0}
+_LONGEST_HOLD = {WaitKind.DEADLINE: 3600.0, WaitKind.STAGING: 180.0, WaitKind.INTERRUPTED: 180.0}
 _CANARY_KEYS_SHOWN = 50
 _MOST_CUTS = 3
 
@@ -161,7 +161,7 @@ def _for_cut(session: Session, record: Record, cut: CutShort) -> Hold | Failure:
     cuts = record.progress.get("cuts", 0) + 1
     steps.note_progress(session, record, cuts=cuts % _MOST_CUTS)
     if cuts < _MOST_CUTS:
-        return Hold(WaitKind.STAGING, "its connection was lost")
+        return Hold(WaitKind.INTERRUPTED, "its connection was lost")
     return Failure(
         "its connection keeps being cut in a long statement, "
         f"the last time after {format_duration(round(cut.seconds))}. "

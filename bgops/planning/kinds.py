@@ -7,6 +7,9 @@ from typing import TYPE_CHECKING
 from bgops.cascade.step import CascadeStep
 from bgops.db.quoting import identifier
 from bgops.db.session import Session
+from bgops.ddl.index import IndexStep
+from bgops.ddl.step import PendingStatement, TransactionStep
+from bgops.ddl.validate import ValidateStep
 from bgops.handlers.step import HandlerStep
 from bgops.options import Options
 from bgops.ranges.statement import RangeStatement
@@ -21,15 +24,19 @@ from bgops.undo.step import UndoStep
 if TYPE_CHECKING:
     from bgops.analysis.compiled import Compiled
 
-# Each module has a function `again`. They are imported only when needed, because the parser is slow to load. An undo
-# has none, as each of its batches looks at the catalog.
+# Each module has a function `again`. They are imported only when needed, because the parser is slow to load. A kind
+# that has none looks at the catalog as it runs.
 KINDS: dict[type[Step], str | None] = {
     RangeStatement: "bgops.planning.statements",
     StagedStatement: "bgops.planning.statements",
     CascadeStep: "bgops.planning.statements",
     HandlerStep: "bgops.handlers.compiling",
     SweepStep: "bgops.reconciler.compiling",
+    PendingStatement: "bgops.planning.statements",
     UndoStep: None,
+    TransactionStep: None,
+    IndexStep: None,
+    ValidateStep: None,
 }
 
 
@@ -56,6 +63,8 @@ def store(
     schema: str | None = None,
     settings: Mapping[str, str] | None = None,
     later_rows: int = 0,
+    line: int | None = None,
+    changes: Sequence[str] = (),
 ) -> None:
     """Adds a step, or replaces the one that has its number. Unless `is_compiled`, it is compiled when it starts."""
     definition = to_fields(step)
@@ -76,6 +85,8 @@ def store(
         schema=schema,
         settings=settings or {},
         later_rows=later_rows,
+        line=line,
+        changes=changes,
     )
     if is_compiled and step.uses_time:
         session.rows("steps.fix_filter_time", id=operation)

@@ -3,10 +3,14 @@
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
+from bgops.analysis.compiled import Compiled
+from bgops.db.catalog import Table
 from bgops.db.quoting import identifier, set_local
 from bgops.db.session import Session
+from bgops.ddl import changes
+from bgops.ddl.changes import Change, Written
 from bgops.errors import InvalidStatement, Refused
 from bgops.options import Options
 from bgops.planning import schemas
@@ -17,16 +21,38 @@ from bgops.text import some
 
 
 @dataclass(frozen=True)
+class File:
+    """A script that has more than statements to batch. It is one part, which is planned as a whole."""
+
+    changes: Sequence[Change]
+
+    def locate(self, session: Session, options: Options, schema: str | None) -> Subject:
+        """It goes by its text and its schema, because it may make or rename its own tables."""
+        home = next(iter(session.value("ddl.search_path")), "")
+
+        def compile_it(_: bool) -> Compiled:
+            raise AssertionError("bgops.planning.files plans it")
+
+        return Subject(
+            Table(0, home, "", "", "r", temporary=False, columns=()), self.changes[-1].id, compile_it
+        )
+
+
+@dataclass(frozen=True)
 class Part:
     request: Request
     place: str | None = None  # how a message names it, if the request has several statements
     schema: str | None = None
+    line: int | None = None
+    changes: Sequence[str] = ()  # the ids of those that it carries out
+    own_settings: Mapping[str, str] = field(default_factory=dict)  # what its script has SET
 
     def settings(self, shared: Mapping[str, str]) -> dict[str, str]:
         """Those that it has beyond the operation's."""
         if self.schema is None:
-            return {}
-        return {"search_path": ", ".join(filter(None, [identifier(self.schema), shared["search_path"]]))}
+            return dict(self.own_settings)
+        path = ", ".join(filter(None, [identifier(self.schema), shared["search_path"]]))
+        return {"search_path": path, **self.own_settings}
 
     @contextmanager
     def entered(self, session: Session, shared: Mapping[str, str]) -> Iterator[None]:
@@ -42,7 +68,7 @@ class Part:
 
 def of(session: Session, request: Request | Script, options: Options) -> list[Part]:
     """With `--schemas`, each schema gets all the statements before the next one gets any."""
-    parts = list(_statements(request))
+    parts = _statements(request)
     if options.schemas is None:
         return parts
     return [
@@ -52,27 +78,49 @@ def of(session: Session, request: Request | Script, options: Options) -> list[Pa
     ]
 
 
-def _statements(request: Request | Script) -> Iterator[Part]:
-    if isinstance(request, Script):
-        for name, text in request.texts.items():
-            try:
-                found = scripts.split(scripts.up_half(text))
-            except InvalidStatement as error:
-                raise InvalidStatement(f"{name}: {error}") from None
-            if not found:
-                raise InvalidStatement(f"{name} has no statement; leave it out")
-            yield from _in_script(found, f" of {name}")
-    elif isinstance(request, Statement):
-        text = scripts.up_half(request.text)
-        found = scripts.split(text)
-        yield from _in_script(found, "") if len(found) > 1 else [Part(replace(request, text=text))]
-    else:
-        yield Part(request)
+def _statements(request: Request | Script) -> list[Part]:
+    if not isinstance(request, Script | Statement):
+        return [Part(request)]
+    written = list(_written(request))
+    if not written:
+        return [Part(Statement(""))]
+    found = changes.read(written)
+    if not found:
+        raise InvalidStatement(
+            "the script changes nothing; give it a statement besides BEGIN, COMMIT and SET"
+        )
+    if not all(changes.is_write(each) and not each.settings for each in found):
+        return [Part(File(found), changes=[each.id for each in found])]
+    if len(written) == 1 and isinstance(request, Statement):
+        return [
+            Part(
+                replace(request, text=scripts.up_half(request.text)),
+                line=written[0].line,
+                changes=[found[0].id],
+            )
+        ]
+    return [
+        Part(
+            Statement(each.text, is_in_script=True),
+            each.written.place,
+            line=each.written.line,
+            changes=[each.id],
+        )
+        for each in found
+    ]
 
 
-def _in_script(statements: Sequence[tuple[int, str]], of_file: str) -> Iterator[Part]:
-    for line, text in statements:
-        yield Part(Statement(text, is_in_script=True), f"the statement at line {line}{of_file}")
+def _written(request: Script | Statement) -> Iterator[Written]:
+    texts = request.texts if isinstance(request, Script) else {"": request.text}
+    for name, text in texts.items():
+        try:
+            found = scripts.split(scripts.up_half(text))
+        except InvalidStatement as error:
+            raise InvalidStatement(f"{name}: {error}" if name else str(error)) from None
+        if name and not found:
+            raise InvalidStatement(f"{name} has no statement; leave it out")
+        for line, statement in found:
+            yield Written(line, f"the statement at line {line}{f' of {name}' if name else ''}", statement)
 
 
 def left_out(session: Session, parts: Sequence[Part], operation: int) -> list[str]:

@@ -6,7 +6,6 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from bgops.analysis.compiled import Compiled
-from bgops.batches.step import BatchedStep
 from bgops.config import Database
 from bgops.db import settings as batch_settings
 from bgops.db.catalog import Table, estimated_rows
@@ -21,10 +20,22 @@ from bgops.planning import schemas
 from bgops.planning.parts import Part
 from bgops.planning.requests import Statement, Subject
 from bgops.statement import moves, warnings
+from bgops.steps.protocol import Step
 
 # The size of the batch that is shown and explained, unless --batch-size gives one.
 TYPICAL_BATCH = 5000
 _LARGEST_SHOWN = 100_000
+
+
+@dataclass(frozen=True)
+class Line:
+    """How one statement of a file will run."""
+
+    number: int
+    how: str
+    lock: str
+    breaks: Sequence[str]  # the names that old code can no longer use
+    text: str
 
 
 @dataclass(frozen=True)
@@ -37,9 +48,13 @@ class Plan:
     first_batch: list[str]
     warnings: list[str]
     part: Part
+    line: int | None = None
+    changes: Sequence[str] = ()
+    lines: Sequence[Line] = ()  # only in a file
+    stored: Step | None = None  # what is queued, if that is not `step`
 
     @property
-    def step(self) -> BatchedStep:
+    def step(self) -> Step:
         return self.compiled.step
 
     @property
@@ -53,7 +68,7 @@ class Plan:
     @property
     def listing(self) -> str | None:
         """The query that is staged, if any is."""
-        return None if self.step.method == "range" else self.compiled.matching
+        return None if self.step.method in ("range", None) else self.compiled.matching
 
     @property
     def batches(self) -> int:
@@ -66,7 +81,7 @@ def enter(session: Session, options: Options) -> dict[str, str]:
     return settings | {"row_security": "on" if "row-security" in options.allow else "off"}
 
 
-def make_all(
+def make_each(
     session: Session,
     parts: Sequence[Part],
     shared: Mapping[str, str],
@@ -90,11 +105,14 @@ def make_all(
         if len(plans) > 1 and (move := _as_move(plans[-2], plans[-1])):
             # Such a statement is refused if its rows depend on each other, and the next check then says what to do.
             with suppress(InvalidStatement):
-                plans[-2:] = [plan_of(replace(part, request=Statement(move, is_in_script=True)))]
+                both = [*plans[-2].changes, *part.changes]
+                plans[-2:] = [
+                    plan_of(replace(part, request=Statement(move, is_in_script=True), changes=both))
+                ]
         _require_no_late_writes(plans, options)
-    if options.schemas:
+    if options.schemas and plans:
         _require_schemas_alike(session, plans, options.schemas)
-    if options.cascade and not any(plan.compiled.deletes for plan in plans):
+    if options.cascade and plans and not any(plan.compiled.deletes for plan in plans):
         raise InvalidOption(
             f"{'--follow' if options.follow else '--cascade'} is only for a DELETE; leave it out"
         )
@@ -109,7 +127,7 @@ def make_all(
 
 def warnings_of(plans: Sequence[Plan]) -> list[str]:
     found = [warning for plan in plans for warning in plan.warnings]
-    if len(plans) > 1 and sum(plan.schema == plans[0].schema for plan in plans) > 1:
+    if len(plans) > 1 and not plans[0].lines and sum(plan.schema == plans[0].schema for plan in plans) > 1:
         found.insert(
             0,
             "a script is not atomic: its statements run one after another, each in many transactions, and a failure "
@@ -161,7 +179,9 @@ def _make(
             ]
         if size < (pacing.batch_size or 0):
             first_batch = compiled.first_batch(min(pacing.batch_size or 0, _LARGEST_SHOWN))
-    return Plan(table, compiled, settings, part.schema, pacing, first_batch, found, part)
+    return Plan(
+        table, compiled, settings, part.schema, pacing, first_batch, found, part, part.line, part.changes
+    )
 
 
 def _as_move(copy: Plan, delete: Plan) -> str | None:

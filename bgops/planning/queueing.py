@@ -3,11 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from bgops.batches.protocol import Batches
 from bgops.config import Database
 from bgops.db.session import Connection, Session
 from bgops.executor import statuses
 from bgops.options import Options
-from bgops.planning import corrections, parts, repeats, storing
+from bgops.planning import corrections, parts, repeats, scripts, storing
 from bgops.planning import plan as planning
 from bgops.planning.amending import amend
 from bgops.planning.plan import Plan
@@ -59,7 +60,7 @@ def _enqueue(
     subject = parts.subject(session, found, settings, options)
 
     def make_plans(chosen: Options) -> list[Plan]:
-        return planning.make_all(session, found, settings, chosen, database, subject)
+        return scripts.make_all(session, found, settings, chosen, database, subject)
 
     identity = repeats.identify(subject, options)
     # Two commands that differ only in their name or tuning claim different identities, so they take turns here.
@@ -68,16 +69,20 @@ def _enqueue(
         identities.lock_work(session, subject.table.oid)
     claimed = identities.find(session, identity.key) if remember else None
     is_other_work = claimed is None or claimed.fingerprint != identity.fingerprint
-    plans = None
-    if remember and is_other_work and len(found) > 1 and not identities.with_same_work(session, identity):
-        plans = make_plans(options)
-        if corrected := corrections.continued(session, plans, identity, options):
-            statuses.steer(session, corrected, "retry")
-            return Queued(
-                corrected,
-                False,
-                [*planning.warnings_of(plans), *tune(session, corrected, options.pacing, database)],
-            )
+    may_correct = (
+        remember and is_other_work and found[0].changes and not identities.with_same_work(session, identity)
+    )
+    if may_correct and (correction := corrections.find(session, found, options)):
+        operation = correction.record.id
+        plans = scripts.make_all(session, found, settings, options, database, correction=correction)
+        storing.correct(session, correction.record, plans, correction.kept, options)
+        identities.replace(session, operation, identity)
+        statuses.steer(session, operation, "retry")
+        return Queued(
+            operation,
+            False,
+            [*planning.warnings_of(plans), *tune(session, operation, options.pacing, database)],
+        )
     verdict = repeats.judge(session, identity, claimed, subject, options) if remember else repeats.Verdict()
     if earlier := verdict.repeats:
         left_out = parts.left_out(session, found, earlier.id)
@@ -88,7 +93,7 @@ def _enqueue(
         return Queued(
             earlier.id, False, [*left_out, *amend(session, earlier.id, options, database, make_plans)]
         )
-    plans = plans or make_plans(options)
+    plans = make_plans(options)
     copies = _other_copies(session, plans) if remember and not options.keep_undo else []
     operation = storing.insert(session, plans, settings, options, database)
     if remember and not identities.claim(session, identity, operation, claimed):
@@ -101,7 +106,7 @@ def _other_copies(session: Session, plans: Sequence[Plan]) -> list[str]:
     found = [
         row
         for plan in plans
-        if plan.compiled.deletes or plan.compiled.erases
+        if isinstance(plan.step, Batches) and (plan.compiled.deletes or plan.compiled.erases)
         for row in session.rows(
             "undo.other_copies",
             tables=list(plan.step.tables.values()),

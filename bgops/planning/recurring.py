@@ -5,7 +5,7 @@ from dataclasses import replace
 from bgops.config import Database, Recurring
 from bgops.db.session import Session
 from bgops.options import Options
-from bgops.planning import parts, queueing, requests, storing, sweeps
+from bgops.planning import parts, queueing, requests, scripts, storing, sweeps
 from bgops.planning import plan as planning
 from bgops.planning.imported import Imported
 from bgops.reconciler.definition import spec_of
@@ -24,7 +24,9 @@ def check(session: Session, entry: Recurring, imported: Imported, database: Data
     if entry.kind == "reconcile":
         options, warnings = sweeps.options_for(options), [] if database.replica_url else [NO_REPLICA]
     settings = planning.enter(session, options)
-    plans = planning.make_all(session, parts.of(session, request, options), settings, options, database)
+    plans = scripts.make_all(
+        session, parts.of(session, request, options), settings, options, database, may_lock=False
+    )
     for reference in options.after:
         storing.predecessor(session, reference, database)
     return [*planning.warnings_of(plans), *warnings]

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from bgops.db.catalog import is_schema_dropped
 from bgops.db.session import LOCAL_BOOKKEEPING, Connection, Session
+from bgops.ddl.step import PendingStatement
 from bgops.errors import Conflict, DatabaseError, Denied, Refused
 from bgops.options import Options
 from bgops.planning import kinds
@@ -54,6 +55,10 @@ def start(connection: Connection, record: Record, slot: Slot) -> Step | None:
                 _lock(connection, record, slot)
                 steps.skip(connection, record)
                 return None
+            if record.progress.get("must_split"):
+                _split(connection, step, slot)
+                connection.run("COMMIT")
+                raise SchemaChanged
             if _sign(connection, step):
                 return step
             with connection.rolled_back():
@@ -71,12 +76,22 @@ def start(connection: Connection, record: Record, slot: Slot) -> Step | None:
     return step
 
 
+def _split(session: Session, step: Step, slot: Slot) -> None:
+    # The parser is slow to load.
+    from bgops.planning import splitting, storing
+
+    plans = splitting.as_steps(session, step)
+    _lock(session, step.record, slot)
+    storing.split(session, step.record, plans)
+
+
 def as_it_would_start(session: Session, record: Record) -> Step | None:
     """The same, but it stores nothing, and raises what would fail the operation. It needs the step's settings."""
     step = kinds.load(record)
     if is_dropped(session, step):
         return None
-    if _sign(session, step):
+    is_early = isinstance(step, PendingStatement) and record.step > operations.load(session, record.id).step
+    if is_early or _sign(session, step):
         return step
     with session.rolled_back():
         fresh = _compile(session, step).compiled.step
@@ -88,6 +103,8 @@ def is_dropped(session: Session, step: Step) -> bool:
     """Whether the schema that --schemas gave the step is gone."""
     schema = step.record.schema
     tables = {oid: each.relname for oid, each in _named(step) if each.schema == schema}
+    if not step.dependencies.mentions:
+        tables = dict.fromkeys(step.record.family, "")
     return schema is not None and is_schema_dropped(session, schema, tables)
 
 
@@ -99,11 +116,8 @@ def _named(step: Step) -> Iterator[tuple[int, Mention]]:
 
 def _sign(session: Session, step: Step) -> bool:
     """Returns False if the step must be compiled first."""
-    if (
-        step.record.compilation
-        and not step.is_outdated
-        and (signature := step.dependencies.sign(session, step.record.settings["search_path"]))
-    ):
+    is_compiled = (step.record.compilation and not step.is_outdated) or kinds.KINDS[type(step)] is None
+    if is_compiled and (signature := step.dependencies.sign(session, step.record.settings["search_path"])):
         step.signature = signature
         return True
     return False

@@ -5,6 +5,7 @@ from itertools import accumulate
 from typing import Any
 
 from bgops.config import Database
+from bgops.db.catalog import find_table
 from bgops.db.session import Session
 from bgops.errors import Conflict
 from bgops.options import Options
@@ -22,10 +23,11 @@ def insert(
     operation, is_due = operations.insert(
         session,
         name=options.name,
-        table_name=first.table.label,
+        table_name=next((plan.table.label for plan in plans if plan.table.label), ""),
         relation=first.table.oid,
         family=first.compiled.family,
-        writes=_written(plans),
+        # Files keep their order among themselves, as one may need what another makes.
+        writes=_written(plans) + ([find_table(session, "bgops.steps").oid] if first.lines else []),
         reads=_read(plans),
         handler=first.step.requires,
         settings=shared,
@@ -37,10 +39,11 @@ def insert(
         ordered=not options.unordered,
         after_ids=[predecessor(session, reference, database) for reference in options.after],
     )
-    _store_steps(session, operation, plans, range(len(plans)), compiled=0 if is_due else None)
+    starts_now = is_due and not first.lines
+    _store_steps(session, operation, plans, range(len(plans)), compiled=0 if starts_now else None)
     if options.keep_undo:
         session.rows("operations.keep_undo", id=operation, seconds=options.keep_undo)
-    if is_due:
+    if starts_now:
         first.step.record = operations.load(session, operation)
         first.step.begin(session, first.rows)
     return operation
@@ -58,19 +61,25 @@ def replace(session: Session, record: Record, plans: Sequence[Plan], options: Op
         steps.restart(session, record, keeps_range=False)
 
 
-def correct(session: Session, record: Record, plans: Sequence[Plan], same: int, options: Options) -> None:
-    """Replaces all but the first `same` steps. None of those that go has changed a row."""
-    where = {"first": same + 1, **record.where}
+def correct(session: Session, record: Record, plans: Sequence[Plan], kept: int, options: Options) -> None:
+    """Replaces all but the first `kept` steps with these. None of those that go has changed anything."""
+    where = {"first": kept + 1, **record.where}
     session.rows(
-        "steps.cut", count=len(plans), later_rows=sum(plan.rows for plan in plans[same + 1 :]), **where
+        "steps.cut", count=kept + len(plans), later_rows=sum(plan.rows for plan in plans[1:]), **where
     )
-    _store_steps(session, record.id, plans, range(same, len(plans)), compiled=None)
+    _store_steps(session, record.id, plans, range(len(plans)), compiled=None, first=kept + 1)
     session.rows("steps.note_changed_before", **where)
-    request = _request(plans, options)
-    steps.amend(
-        session, record, request, record.relation if record.step <= same else 0, _written(plans), _read(plans)
-    )
-    operations.note(session, record.id, "corrected", f"from step {same + 1}")
+    relation = record.relation if record.step <= kept else 0
+    steps.amend(session, record, _request(plans, options), relation, _written(plans), _read(plans))
+    operations.note(session, record.id, "corrected", f"from step {kept + 1}")
+
+
+def split(session: Session, record: Record, plans: Sequence[Plan]) -> None:
+    """Replaces the present step, which has done nothing, with these."""
+    session.rows("ddl.make_room", more=len(plans) - 1, **record.where)
+    _store_steps(session, record.id, plans, range(len(plans)), compiled=None, first=record.step)
+    session.rows("steps.note_changed_before", first=record.step, **record.where)
+    operations.note(session, record.id, "split", f"step {record.step} was too slow for one transaction")
 
 
 def _request(plans: Sequence[Plan], options: Options) -> dict[str, Any]:
@@ -99,7 +108,13 @@ def _filters_by_written_time(plans: Sequence[Plan]) -> bool:
 
 
 def _store_steps(
-    session: Session, operation: int, plans: Sequence[Plan], places: Iterable[int], *, compiled: int | None
+    session: Session,
+    operation: int,
+    plans: Sequence[Plan],
+    places: Iterable[int],
+    *,
+    compiled: int | None,
+    first: int = 1,
 ) -> None:
     """`compiled` is the place of the step that starts now, if one does. The others are compiled again later."""
     rows_from = list(accumulate((plan.rows for plan in reversed(plans)), initial=0))[::-1]
@@ -108,15 +123,17 @@ def _store_steps(
         kinds.store(
             session,
             operation,
-            place + 1,
-            plan.step,
+            place + first,
+            plan.stored or plan.step,
             table_name=plan.table.label,
-            table=(plan.table.schema, plan.table.name),
+            table=(plan.table.schema, plan.table.name) if plan.table.name else None,
             family=plan.compiled.family,
             is_compiled=place == compiled,
             schema=plan.schema,
             settings=plan.settings,
             later_rows=rows_from[place + 1],
+            line=plan.line,
+            changes=plan.changes,
         )
 
 

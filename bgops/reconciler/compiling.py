@@ -36,6 +36,7 @@ def compile_sweep(
     keyed = replace(options, key=(key,), allow=(*options.allow, "foreign-table"))
     compiled = compile_table_walk(session, owner, f"{key} IS NOT NULL", keyed, step, fixed)
     # It only reads the walked table, so it has no writes to count.
+    assert isinstance(compiled.step, SweepStep)
     compiled.step.tables = {}
     return replace(compiled, warnings=[])
 

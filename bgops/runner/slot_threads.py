@@ -16,7 +16,7 @@ from bgops.executor.orchestrator import Orchestrator
 from bgops.pacing.clock import backoff
 from bgops.runner.connections import Connections
 from bgops.steps.stops import Failure, StopReason
-from bgops.store import slots
+from bgops.store import leftovers, slots
 from bgops.store.slots import Slot
 from bgops.waits import Hold, WaitKind
 
@@ -55,6 +55,8 @@ class SlotThread(threading.Thread):
                         self._context,
                         made_progress=self.orchestrator.made_progress,
                     )
+                    # The operation may have been cancelled, and its sweep then had to wait for this slot.
+                    leftovers.sweep(connection)
                 finally:
                     self._connection = None
         except Error as error:

@@ -41,7 +41,17 @@ def split(text: str) -> list[tuple[int, str]]:
     """Each statement with the number of its first line. None of them is parsed."""
     source = shape.scanned(text)
     tokens = source.tokens
-    ends = [place for place, token in enumerate(tokens) if token.kind == "ASCII_59" and token.depth <= 0]
+    ends, open_blocks = [], 0
+    for place, token in enumerate(tokens):
+        # A function's body between BEGIN ATOMIC and END has semicolons of its own.
+        if (token.kind == "ATOMIC" and tokens[place - 1].kind == "BEGIN_P") or (
+            open_blocks and token.kind == "CASE"
+        ):
+            open_blocks += 1
+        elif open_blocks and token.kind == "END_P":
+            open_blocks -= 1
+        elif token.kind == "ASCII_59" and token.depth <= 0 and not open_blocks:
+            ends.append(place)
     found, line, counted_to = [], 1, 0
     for before, end in zip([-1, *ends], [*ends, len(tokens)], strict=True):
         if statement := source.text(before + 1, end):

@@ -35,8 +35,18 @@ TOO_DEEP = (
 )
 
 # The parser names a node's kind only where the field could hold several.
-_IMPLIED = {"relation": "RangeVar", "larg": "SelectStmt", "rarg": "SelectStmt"}
-_POSITIONS = {"location", "name_location", "list_start", "list_end", "rexpr_list_start", "rexpr_list_end"}
+_IMPLIED = {"larg": "SelectStmt", "rarg": "SelectStmt"} | dict.fromkeys(
+    ("relation", "pktable", "rel", "view", "sequence", "table"), "RangeVar"
+)
+_POSITIONS = {
+    "location",
+    "name_location",
+    "list_start",
+    "list_end",
+    "rexpr_list_start",
+    "rexpr_list_end",
+    "arg_location",
+}
 _DEEPEST = 400
 _LONG_LIST = 200
 

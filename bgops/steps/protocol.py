@@ -21,6 +21,7 @@ from bgops.steps.stops import Ending
 from bgops.steps.watch import TryUndo
 from bgops.store.operations import Record
 from bgops.store.slots import Slot
+from bgops.waits import WaitKind
 
 # The handlers and reconcilers that a runner has imported, by the names that `Step.requires` uses.
 Code: TypeAlias = Mapping[str, Any]
@@ -41,10 +42,16 @@ class Worker(Protocol):
     def wait_for_allowance(self) -> Allowance:
         """Waits for as long as pacing says. Raises `Stop` for a pause, a hold, or another operation's turn."""
 
-    def long_statement(self) -> AbstractContextManager[None]:
-        """Waits in the same way. The statement inside is cancelled by a pause, or by DDL that waits for it."""
+    def long_statement(self, kind: WaitKind = WaitKind.STAGING) -> AbstractContextManager[None]:
+        """Waits in the same way. The statement inside is cancelled by a pause, or by DDL that waits for it.
+
+        The operation is then held with that kind of wait.
+        """
 
     def note_batch(self, stats: BatchStats, *, is_progress: bool) -> None: ...
+
+    def note_progress(self) -> None:
+        """For a piece that is no batch."""
 
     def offer_work(self) -> None:
         """Tells the scheduler that another slot could help."""
@@ -91,6 +98,10 @@ class Step(ABC):
     uses_time: bool = False  # whether it has the operation's one value for now()
     is_outdated: bool = False  # whether it must be compiled again, although its tables are as they were
     dependencies: Dependencies = field(default_factory=Dependencies)
+    side_effects: Sequence[str] = ()  # what else each row sets off, to explain a row that is too slow
+    if_too_slow: str | None = None  # advice for such a row
+    # Queries that give a `reason` if the step could not give the statement's result.
+    obstacles: Sequence[str] = ()
 
     record: Record = field(init=False, repr=False)  # once it is queued
     try_undo: TryUndo = field(init=False, repr=False, compare=False)  # once it is queued

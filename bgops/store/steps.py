@@ -16,8 +16,8 @@ def schemas(session: Session, operation: int) -> list[str]:
     return list(session.value("steps.schemas", id=operation))
 
 
-def unfinished_scripts(session: Session, table: str) -> list[Row]:
-    return session.rows("steps.unfinished_scripts", table=table)
+def unfinished_scripts(session: Session, changes: Sequence[str]) -> list[Row]:
+    return session.rows("steps.unfinished_scripts", changes=changes)
 
 
 # For the rest, the caller holds the operation's row lock.

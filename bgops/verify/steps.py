@@ -97,7 +97,12 @@ def _counts(
                 continue
             counts = step.counts(where)
             _require_same_schemas(connection, step, where)
-        found.append((step.record, counts))
+        if counts:
+            found.append((step.record, counts))
+        elif whole.status is not Status.FINISHED:
+            raise NotFinished(
+                f"operation {whole.id} changes the schema, and is {whole.status}; verify it once it has finished"
+            )
     if where is None:
         return [(record, count) for record, counts in found for count in counts], []
     fitting = [

@@ -80,7 +80,7 @@ BEGIN
             SET bounded = false, key_bounds = NULL, settings = settings - 'bgops.filter_time'
             WHERE id = operation AND partition = queued.partition;
             DELETE FROM bgops.background_operation_jobs WHERE operation_id = operation AND partition = queued.partition;
-            UPDATE bgops.steps SET compilation = 0 WHERE operation_id = operation AND kind <> 'undo';
+            UPDATE bgops.steps SET compilation = 0 WHERE operation_id = operation;
         END IF;
     END IF;
     RETURN blocker IS NULL;

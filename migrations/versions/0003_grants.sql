@@ -6,7 +6,7 @@ DECLARE
 BEGIN
     FOR object IN
         SELECT 'TABLE' AS type, name, relowner AS owner, relacl AS acl
-        FROM pg_class, unnest(ARRAY['bgops.conflicts', 'bgops.due_roots']) AS name
+        FROM pg_class, unnest(ARRAY['bgops.conflicts', 'bgops.due_roots', 'bgops.leftovers', 'bgops.unfilled']) AS name
         WHERE oid = 'bgops.slots'::regclass
         UNION ALL
         SELECT 'ROUTINE', new.oid::regprocedure::text, model.proowner, model.proacl

@@ -31,11 +31,14 @@ ALTER TABLE bgops.steps
     ADD options jsonb NOT NULL DEFAULT '{}',
     ADD relations regclass[] NOT NULL DEFAULT '{}',
     ADD compilation integer NOT NULL DEFAULT 0,
+    ADD line integer,
+    ADD changes text[],
     ADD progress jsonb NOT NULL DEFAULT '{}';
 ALTER TABLE bgops.steps ALTER kind DROP DEFAULT;
 COMMENT ON TABLE bgops.steps IS 'An operation''s steps. Its jobs and its range are those of the step that is being worked.';
 COMMENT ON COLUMN bgops.steps.definition IS 'What it was compiled to, and what the catalog then said of its tables.';
 COMMENT ON COLUMN bgops.steps.options IS 'Options that it is compiled with, over those in the operation''s request.';
+COMMENT ON COLUMN bgops.steps.changes IS 'A hash of each statement that it carries out, with all those before it in the script.';
 COMMENT ON COLUMN bgops.steps.progress IS 'How far it has got, where no job says so, and its recent setbacks.';
 COMMENT ON COLUMN bgops.steps.relations IS 'The tables that it names, until the operation ends.';
 COMMENT ON COLUMN bgops.steps.compilation IS 'How many times it has been compiled since it started.';
@@ -65,6 +68,26 @@ COMMENT ON COLUMN bgops.conflicts.blocks IS 'Hashes of the values by which child
 
 CREATE TABLE bgops.due_roots (operation_id bigint NOT NULL, root text NOT NULL, PRIMARY KEY (operation_id, root));
 COMMENT ON TABLE bgops.due_roots IS 'The rows that a --cascade is to stage again, with all that lies under them.';
+
+CREATE TABLE bgops.leftovers (
+    operation_id bigint NOT NULL,
+    tag text NOT NULL,
+    name text NOT NULL,
+    relation regclass NOT NULL,
+    removal text NOT NULL,
+    added_at timestamptz NOT NULL DEFAULT clock_timestamp(),
+    PRIMARY KEY (operation_id, tag, name)
+);
+COMMENT ON TABLE bgops.leftovers IS 'What an operation has added to a table for its own use, and must remove however it ends.';
+COMMENT ON COLUMN bgops.leftovers.removal IS 'SQL for format(), which is given the table.';
+
+CREATE TABLE bgops.unfilled (
+    operation_id bigint NOT NULL,
+    filler text NOT NULL,
+    key jsonb NOT NULL,
+    id uuid PRIMARY KEY DEFAULT gen_random_uuid()
+);
+COMMENT ON TABLE bgops.unfilled IS 'Rows for which the trigger that keeps a new column filled has met an error.';
 
 -- A subscriber gets new rows from its publisher, and must not have them already.
 INSERT INTO bgops.conflicts

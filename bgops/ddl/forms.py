@@ -1,0 +1,203 @@
+"""Chooses how each change runs. On a small table that is as it was written."""
+
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from bgops.db.quoting import identifier
+from bgops.ddl import effects
+from bgops.ddl.changes import Change, constraint_span, is_write
+from bgops.ddl.index import PRIMARY, IndexStep
+from bgops.ddl.online import OnlineStep
+from bgops.ddl.pieces import ALONE, BATCHES, QUICK, Piece
+from bgops.ddl.survey import Known, Survey
+from bgops.ddl.validate import ValidateStep
+from bgops.statement import tree
+from bgops.statement.tree import Node
+
+_KEYS = {"CONSTR_UNIQUE": "UNIQUE", "CONSTR_PRIMARY": PRIMARY}
+_CHECKED = (*_KEYS, "CONSTR_CHECK", "CONSTR_FOREIGN")
+# A temporary copy cannot show that these rewrite the table.
+_REWRITING = ("AT_SetTableSpace", "AT_SetLogged", "AT_SetUnLogged", "AT_SetAccessMethod")
+_WAYS_OUT = {
+    "ReindexStmt": "add CONCURRENTLY, or ",
+    "RefreshMatViewStmt": "add CONCURRENTLY, or ",
+    "AT_AddColumn": "add a plain column and fill it with an UPDATE, or ",
+}
+
+
+@dataclass
+class Chooser:
+    survey: Survey
+    allowed: Collection[str]
+    done: Collection[str]  # the ids of the changes that a failed operation has carried out
+    batches_all: bool  # whether even a small table's rows are changed in batches
+    online_all: bool = False  # whether even a small table gets the online forms
+
+    def pieces(self, change: Change, *, is_in_group: bool) -> Iterator[Piece]:
+        """In a group, which must be one transaction, everything runs as it was written."""
+        self.survey.enter(change)
+        table = self.survey.of(change.node.relation) if change.node.relation else None
+        may_split = table and self._is_online(table) and not is_in_group and change.id not in self.done
+        if (may_split or f"{change.id}/0" in self.done) and table:
+            for part in self._parts(change, table):
+                yield self._piece(part, is_in_group=False)
+        else:
+            yield self._piece(change, is_in_group=is_in_group)
+
+    def _is_online(self, table: Known) -> bool:
+        return table.kind in "rpm" and (table.is_large or (self.online_all and not table.is_new))
+
+    def _parts(self, change: Change, table: Known) -> list[Change]:
+        """The constraints inside an ADD COLUMN become changes of their own."""
+        column, source = change.definition, change.source
+        if change.action != "AT_AddColumn" or column is None:
+            return [change]
+        inline = [each for each in column.items("constraints") if each.contype in _CHECKED]
+        is_skipped = f"{change.id}/0" not in self.done and self.survey.has_column(table, column.colname)
+        if not inline or is_skipped:
+            return [change]
+        inline.sort(key=lambda each: each.contype not in _KEYS)
+        parts = [source.edited([(constraint_span(source, each), "") for each in inline])]
+        parts += [f"{change.prefix} ADD {_for_the_table(change, each, column.colname)}" for each in inline]
+        return [change.part(number, text) for number, text in enumerate(parts)]
+
+    def _piece(self, change: Change, *, is_in_group: bool) -> Piece:
+        survey, node, is_done = self.survey, change.node, change.id in self.done
+        dropped = effects.dropped(change)
+        gone = [survey.find(each.relation) for each in dropped if each.relation]
+        named = [*map(survey.of, change.mentions), *gone]
+        writes = [each for each in map(survey.of, effects.written(change)) if each]
+        table = survey.of(node.relation) if node.relation else next(iter(writes or filter(None, named)), None)
+        piece = Piece(
+            change,
+            table=table,
+            table_name=table.sql_name if table else "",
+            tables=list(dict.fromkeys(filter(None, named))),
+            writes=writes,
+            ids=[change.id],
+            is_done=is_done,
+            is_bound=change.is_bound,
+            is_checkable=not survey.is_blind and all(each and not each.is_altered for each in named),
+            added=dict(table.added) if table else {},
+        )
+        for each in dropped if not is_done else ():
+            if found := survey.describe(each):
+                piece.drops = [
+                    *piece.drops,
+                    (each, found, list(filter(None, map(survey.by_oid, found["tables"])))),
+                ]
+        large = [each for each in piece.tables if each.is_large]
+        piece.scans = survey.follow(change, is_done=is_done)
+        if new := effects.new_relation(change):
+            piece.table = survey.of(new)
+        elif is_write(change) and (large or self.batches_all or change.has_placeholder):
+            piece.kind = BATCHES
+        elif table and (self._is_online(table) or node.concurrent) and (step := _online_form(change, table)):
+            piece.kind, piece.step = step.kind, step
+        elif table and table.is_large and _blocks(piece):
+            self._require_allowed(
+                piece, f"it would scan or rewrite {table.label}", _WAYS_OUT.get(change.action, "")
+            )
+            piece.scans = True
+        if effects.runs_alone(change) and piece.is_quick:
+            piece.kind = ALONE
+        if is_in_group and piece.kind not in (ALONE, QUICK):
+            if any(each.is_large for each in (writes or piece.tables)):
+                cause = (
+                    "it is in one transaction with a LOCK, a temporary table or a SET LOCAL, "
+                    f"and would work on all of {(writes or large)[0].label}"
+                )
+                self._require_allowed(piece, cause, "do without that, or ")
+            piece.kind, piece.step, piece.scans = QUICK, None, True
+        return piece
+
+    def _require_allowed(self, piece: Piece, cause: str, way_out: str) -> None:
+        if "blocking" not in self.allowed and not piece.is_done:
+            raise piece.change.refusal(
+                f"{cause} while it keeps writers out; {way_out}give --allow blocking to run it as it is"
+            )
+
+
+def _blocks(piece: Piece) -> bool:
+    change, node = piece.change, piece.change.node
+    if node.tag in ("ReindexStmt", "RefreshMatViewStmt"):
+        return not effects.runs_alone(change) and not node.skipData
+    # On a table that has rows, such a column fails at the first.
+    is_bare = change.action == "AT_AddColumn" and change.definition and _has_only_not_null(change.definition)
+    return (
+        (piece.scans and not is_bare)
+        or change.action in (*_REWRITING, "ClusterStmt")
+        or (node.tag == "VacuumStmt" and effects.has_option(node, "full"))
+    )
+
+
+def _has_only_not_null(column: Node) -> bool:
+    is_serial = column.typeName.words("names")[-1].strip("248").endswith("serial")
+    return not is_serial and [each.contype for each in column.items("constraints")] == ["CONSTR_NOTNULL"]
+
+
+def _for_the_table(change: Change, constraint: Node, column: str) -> str:
+    source, (start, stop) = change.source, constraint_span(change.source, constraint)
+    at, own = start + (2 if constraint.conname else 0), f"({identifier(column)})"
+    if constraint.contype == "CONSTR_FOREIGN":
+        return f"{source.text(start, at)} FOREIGN KEY {own} {source.text(at, stop)}"
+    if constraint.contype == "CONSTR_CHECK":
+        return source.text(start, stop)
+    at += 1
+    # The column goes after PRIMARY KEY, or after UNIQUE NULLS NOT DISTINCT.
+    at = max(
+        [at, *(place + 1 for place in range(at, stop) if source.tokens[place].kind in ("KEY", "DISTINCT"))]
+    )
+    return f"{source.text(start, at)} {own} {source.text(at, stop)}"
+
+
+def _online_form(change: Change, table: Known) -> OnlineStep | None:
+    node, command, made = change.node, change.command, change.definition
+    shared: dict[str, Any] = {"text": change.text, "line": change.written.line, "tables": [table.sql_name]}
+    if node.tag == "IndexStmt":
+        if table.kind == "p" and not node.relation.inh:
+            return None
+        return IndexStep(
+            **shared,
+            name=node.idxname,
+            definition=change.clause,
+            is_unique=bool(node.unique),
+            if_not_exists=bool(node.if_not_exists),
+        )
+    if command is None:
+        return None
+    if change.action == "AT_ValidateConstraint":
+        return ValidateStep(**shared, name=command.name)
+    if change.action == "AT_SetNotNull":
+        return ValidateStep(**shared, column=command.name, only=not node.relation.inh, statement=change.text)
+    if (
+        change.action != "AT_AddConstraint"
+        or made is None
+        or made.skip_validation
+        or made.indexname
+        or made.without_overlaps
+    ):
+        return None
+    start, stop = constraint_span(change.source, made)
+    clause = change.source.text(start + (2 if made.conname else 0), stop)
+    if made.contype in _KEYS:
+        return IndexStep(
+            **shared,
+            name=made.conname,
+            definition=clause,
+            is_unique=True,
+            constraint=_KEYS[made.contype],
+            tablespace=made.indexspace,
+        )
+    if made.contype == "CONSTR_NOTNULL":
+        return ValidateStep(
+            **shared, column=made.words("keys")[0], only=bool(made.is_no_inherit), statement=change.text
+        )
+    if made.contype not in _CHECKED:
+        return None
+    step = ValidateStep(
+        **shared, name=made.conname, clause=clause, referring=made.words("fk_attrs"), statement=change.text
+    )
+    step.tables = [table.sql_name, *map(tree.sql_name, made.items("pktable"))]
+    return step

@@ -1,0 +1,189 @@
+"""Builds an index or validates a constraint, under a private name, while the application goes on writing."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from bgops.db.catalog import Table, find_table, indexes, unique_key
+from bgops.db.errors import REFUSED, ErrorKind, classify, is_permanent
+from bgops.db.quoting import identifier, literal
+from bgops.db.session import Row, Session
+from bgops.db.template import Template
+from bgops.db.values import as_texts
+from bgops.ddl.step import SchemaStep
+from bgops.ddl.transaction import private_name, run_alone
+from bgops.errors import DatabaseError
+from bgops.steps.stops import Failed
+from bgops.store import leftovers
+
+_ATTEMPTS = 4
+_MOST_REPAIRED, _REPAIRED_AT_ONCE = 5000, 100
+_VIOLATIONS = ("23502", "23503", "23505", "23514")
+
+
+@dataclass(frozen=True)
+class Repair:
+    """The last statement that wrote the table, which is safe to repeat for rows that came after it."""
+
+    sql: Template
+    qualifier: str
+
+
+@dataclass(kw_only=True)
+class OnlineStep(SchemaStep):
+    repair: Repair | None = None
+
+    @property
+    def is_long(self) -> bool:
+        return False
+
+    @property
+    def tag_of_twins(self) -> str:
+        """Of what it builds."""
+        return self.tag
+
+    def leaves(self, session: Session, table: Table) -> list[Table]:
+        return [find_table(session, row["name"]) for row in session.rows("ddl.leaves", table=table.oid)]
+
+    def name_for(self, table: Table, definition: str) -> str:
+        return private_name(self.record.id, table.sql_name, definition)
+
+    def build_index(self, table: Table, definition: str, *, is_unique: bool) -> None:
+        """`definition` is what follows the table in CREATE INDEX."""
+        name = self.name_for(table, definition)
+        index = identifier(table.schema, name)
+
+        def build() -> None:
+            with self.reading() as session:
+                found = session.row("ddl.index_state", name=index)
+            if found and found["is_valid"]:
+                return
+            dropping = f"DROP INDEX IF EXISTS {index}"
+            with self.short([table.sql_name] if found else []) as transaction:
+                leftovers.add(transaction, self.record.id, self.tag_of_twins, name, table.oid, dropping)
+                transaction.start_clock()
+                transaction.run(dropping)
+            unique = "UNIQUE " if is_unique else ""
+            run_alone(
+                self._worker,
+                self.record,
+                f"CREATE {unique}INDEX CONCURRENTLY {name} ON {table.sql_name} {definition}",
+            )
+
+        self._with_repairs(build, lambda session: _duplicates(session, table, index))
+
+    def add_constraint(
+        self, table: Table, clause: str, others: Sequence[str] = (), *, validates: bool = True
+    ) -> None:
+        """`others` are the tables that it refers to."""
+        name = self.name_for(table, clause)
+        with self.reading() as session:
+            is_there = session.row("ddl.constraint_state", table=table.oid, name=name)
+        if not is_there:
+            with self.short([table.sql_name, *others]) as transaction:
+                removal = "ALTER TABLE ", f" DROP CONSTRAINT IF EXISTS {name}"
+                leftovers.add(transaction, self.record.id, self.tag_of_twins, name, table.oid, *removal)
+                transaction.start_clock()
+                transaction.run(f"ALTER TABLE {table.sql_name} ADD CONSTRAINT {name} {clause} NOT VALID")
+        if validates and not (is_there and is_there["is_valid"]):
+            self.validate(table, name, "NOT NULL" if clause.endswith(_IS_NOT_NULL) else clause)
+
+    def prove_not_null(self, table: Table, column: str, *, only: bool = False) -> None:
+        """With a valid check, SET NOT NULL reads no row."""
+        with self.reading() as session:
+            is_known = session.value("ddl.is_not_null", table=table.oid, column=column)
+        if not is_known:
+            self.add_constraint(table, f"{not_null(column)} NO INHERIT" if only else not_null(column))
+
+    def validate(self, table: Table, name: str, shown: str) -> None:
+        def validate() -> None:
+            with self.scanning() as session:
+                session.run(f"ALTER TABLE {table.sql_name} VALIDATE CONSTRAINT {identifier(name)}")
+
+        self._with_repairs(validate, lambda session: _breaking(session, table, name, shown))
+
+    def _with_repairs(self, attempt: Callable[[], None], offending: Callable[[Session], str]) -> None:
+        """`offending` gives a query for the `place` and `cause` of the rows that are in the way."""
+        for left in reversed(range(_ATTEMPTS)):
+            try:
+                attempt()
+            except Failed as failed:
+                if failed.error.sqlstate not in _VIOLATIONS:
+                    raise
+                with self.scanning() as session:
+                    rows = session.run(
+                        f"{offending(session)} LIMIT {_MOST_REPAIRED if self.repair else 1}"
+                    ).rows
+                if rows and not (left and self._repaired(rows)):
+                    raise DatabaseError(rows[0]["cause"], REFUSED) from None
+                if not left:
+                    raise
+            else:
+                return
+
+    def _repaired(self, rows: Sequence[Row]) -> bool:
+        if self.repair is None:
+            return False
+        changed, table = 0, self.repair.qualifier
+        for start in range(0, len(rows), _REPAIRED_AT_ONCE):
+            some = rows[start : start + _REPAIRED_AT_ONCE]
+            condition = (
+                f"{table}.ctid = ANY ({literal([row['ctid'] for row in some])}::tid[]) "
+                f"AND concat({table}.tableoid, {table}.ctid) = ANY ({literal([row['place'] for row in some])}::text[])"
+            )
+            try:
+                with self.short([]) as transaction:
+                    transaction.start_clock()
+                    count = transaction.run(self.repair.sql.fill(condition)).count
+                    transaction.rows("ddl.count_rows", rows=count, **self.record.where)
+            except DatabaseError as error:
+                if not is_permanent(error) and classify(error) is not ErrorKind.DEADLINE:
+                    raise
+                return False
+            changed += count
+        return bool(changed)
+
+
+_IS_NOT_NULL = " IS DISTINCT FROM NULL)"
+
+
+def not_null(column: str) -> str:
+    """For a composite value, IS NOT NULL would ask more than NOT NULL does."""
+    return f"CHECK ({identifier(column)}{_IS_NOT_NULL}"
+
+
+def _shown(names: Sequence[str], values: Sequence[str]) -> str:
+    """SQL for text such as (id) = (7)."""
+    opening = literal(f"({', '.join(names)}) = (")
+    return f"{opening} || array_to_string({as_texts(values)}, ', ', 'NULL') || ')'"
+
+
+def _offender(cause: Sequence[str]) -> str:
+    return f"ctid::text, concat(tableoid, ctid) AS place, {' || '.join(cause)} AS cause"
+
+
+def _breaking(session: Session, table: Table, name: str, shown: str) -> str:
+    condition, columns = session.one("ddl.violation", table=table.oid, name=name).values()
+    key = unique_key(indexes(session, table, only=True))
+    names = key.names if key else ["ctid"]
+    row, values = (_shown(each, [f"t.{identifier(one)}" for one in each]) for each in (names, columns))
+    cause = [
+        "'the row '",
+        row,
+        literal(f" of {table.label} has "),
+        values,
+        literal(f", which breaks {shown}"),
+    ]
+    return f"SELECT {_offender(cause)} FROM {table.sql_name} t WHERE {condition}"
+
+
+def _duplicates(session: Session, table: Table, index: str) -> str:
+    found = session.one("ddl.index_keys", name=index)
+    keys = [f"({each})" for each in found["keys"]]
+    has_no_null = "true" if found["nulls_are_equal"] else f"num_nulls({', '.join(keys)}) = 0"
+    shown = _shown(found["keys"], keys)
+    cause = [literal(f"several rows of {table.label} have "), shown, "', which must be unique'"]
+    return (
+        f"SELECT * FROM (SELECT {_offender(cause)}, "
+        f"count(*) OVER (PARTITION BY {', '.join(keys)}) FROM ONLY {table.sql_name} "
+        f"WHERE {has_no_null} AND ({found['predicate']})) AS found WHERE count > 1"
+    )

@@ -1,0 +1,366 @@
+"""The life of a step that changes the schema.
+
+It may first do long work that blocks no writer. It ends in one short transaction, which also records that it is done.
+"""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field, replace
+
+from bgops.batches import transaction as batch
+from bgops.db.catalog import ask
+from bgops.db.errors import REFUSED, ErrorKind, classify, is_lock_conflict, with_hint
+from bgops.db.quoting import set_local
+from bgops.db.session import Connection, Session
+from bgops.db.settings import for_reading
+from bgops.ddl.keeping import KeepFilled
+from bgops.ddl.silencing import Silence
+from bgops.ddl.transaction import Transaction, run_alone
+from bgops.dry_run.bench import Bench
+from bgops.dry_run.findings import Findings
+from bgops.errors import DatabaseError, Refused
+from bgops.steps.counts import Count
+from bgops.steps.protocol import Step, Worker
+from bgops.steps.stops import Ending, Failed, Failure, SchemaChanged, Stop
+from bgops.steps.watch import RUN_DEFERRED
+from bgops.store import jobs, leftovers, steps
+from bgops.units import format_duration
+from bgops.waits import Hold, WaitKind
+
+_LONGEST_BACKOFF = 10.0
+# A busy server can make any transaction miss its deadline once.
+_MOST_MISSES = 2
+# A statement has turned out to commit, or to need a transaction of its own.
+_NOT_IN_A_TRANSACTION = ("25001", "2D000")
+
+
+@dataclass(frozen=True)
+class Item:
+    """One statement of a transaction, or something that bgops does there for itself."""
+
+    line: int
+    sql: str = ""
+    settings: Mapping[str, str] = field(default_factory=dict)  # what the file has SET by then
+    changes: Sequence[str] = ()
+    tables: Sequence[str] = ()  # on which it takes a lock that a vacuum would be in the way of
+    writes_rows: bool = False
+    is_harmless: bool = False  # whether it locks nothing that the application uses
+    is_bound: bool = False  # whether it must share its transaction with the one before
+    keeps: KeepFilled | None = None
+    silences: Silence | None = None
+
+
+@dataclass(kw_only=True)
+class SchemaStep(Step):
+    is_ordered: bool = True
+    line: int
+    items: Sequence[Item] = ()  # of its last transaction
+    tables: Sequence[str] = ()  # those that it reads whole, and then locks
+
+    _worker: Worker = field(init=False, repr=False)
+    _at: int = field(init=False, default=0)  # the line that an error is about
+    _locking: Sequence[str] = field(init=False, default=())
+    _earlier: Sequence[str] = field(
+        init=False, default=()
+    )  # the transactions that were open before it tried to lock
+
+    def work(self) -> None:
+        """Does the long part. It goes by the catalog, so that it can be repeated after any interruption."""
+
+    def finish(self, transaction: Transaction) -> None:
+        """Called in the last transaction, after the items."""
+
+    def rehearse(self, session: Session) -> None:
+        """Fails if its own statement is wrong, without reading a row. The caller rolls back."""
+
+    def gives_up(self, error: DatabaseError) -> bool:
+        """Whether to have its statements planned again, as several steps."""
+        return False
+
+    @property
+    def tag(self) -> str:
+        """Of the leftovers that go when the step ends, however it does."""
+        return f"step {self.record.step}"
+
+    @property
+    def is_long(self) -> bool:
+        """Whether its last transaction has no time limit."""
+        return "blocking" in self.record.request.get("allow", ())
+
+    def prepare(self, worker: Worker) -> None:
+        self._worker, schema = worker, self.record.schema
+        if schema is not None and schema not in worker.connection.value("catalog.schemas"):
+            raise Stop(
+                Failure(
+                    f"the schema {schema} was renamed; change that back, then run: bgops retry {self.record.id}"
+                )
+            )
+
+    def do_next(self, worker: Worker) -> bool:
+        if self.record.progress.get("is_done"):
+            return False
+        self._at = self.line
+        try:
+            if failure := self.record.progress.get("failure"):
+                self._fail(failure)
+            self._do_all()
+        except Failed as failed:
+            self._handle(failed.error)
+        except DatabaseError as error:
+            self._handle(error)
+        except Refused as refusal:
+            self._handle(DatabaseError(str(refusal), REFUSED))
+        return True
+
+    def _do_all(self) -> None:
+        self.work()
+        tables = [*self.tables, *(table for item in self.items for table in item.tables)]
+        with self.short(tables, is_long=self.is_long, is_done=True) as transaction:
+            self.run_items(transaction)
+            self._at = self.line
+            transaction.switch_to({})
+            transaction.start_clock()
+            self.finish(transaction)
+            leftovers.remove(transaction, self.record.id, self.tag)
+            transaction.run(f"{RUN_DEFERRED}; DISCARD TEMP")
+            transaction.rows("ddl.count_rows", rows=transaction.rows_changed, **self.record.where)
+
+    def run_items(self, transaction: Transaction) -> None:
+        has_written = False
+        for item in self.items:
+            self._at = item.line
+            if not item.is_harmless:
+                transaction.start_clock()
+            transaction.switch_to(item.settings)
+            if has_written and not item.writes_rows:
+                # A table cannot be altered while it has checks pending.
+                transaction.run(f"{RUN_DEFERRED}; SET CONSTRAINTS ALL DEFERRED")
+            has_written = item.writes_rows
+            if action := item.keeps or item.silences:
+                action.apply(transaction)
+            result = transaction.run(item.sql) if item.sql else None
+            if result and item.writes_rows and not result.rows:
+                transaction.rows_changed += max(result.count, 0)
+
+    @contextmanager
+    def short(
+        self, tables: Sequence[str], *, is_long: bool = False, **progress: object
+    ) -> Iterator[Transaction]:
+        """It waits for no lock that would keep the application waiting behind it for long."""
+        worker, connection, record = self._worker, self._worker.connection, self.record
+        allowance, self._locking = worker.wait_for_allowance(), tables
+        settings = batch.settings(record, worker.slot, allowance.lock_timeout)
+        with ExitStack() as stack:
+            if is_long:
+                stack.enter_context(worker.long_statement(WaitKind.INTERRUPTED))
+            stack.enter_context(connection.transaction(settings))
+            self._earlier = connection.value("ddl.transactions")
+            leftovers.lock_gently(connection, tables)
+            connection.run(set_local(settings))
+            if is_long:
+                connection.rows("staging.lift_limits")
+                stack.enter_context(connection.interruptible())
+            is_unlimited = is_long and "blocking" in record.request.get("allow", ())
+            transaction = Transaction(connection, record, math.inf if is_unlimited else allowance.deadline)
+            yield transaction
+            connection.run(set_local(settings))
+            saved = connection.value(
+                "ddl.save_progress", progress=progress, slot=worker.slot.id, **record.where
+            )
+            if saved is None:
+                raise jobs.Lost
+        self.record = replace(record, progress=saved)
+        worker.note_progress()
+
+    @contextmanager
+    def reading(self) -> Iterator[Connection]:
+        """For questions to the catalog. It is rolled back."""
+        connection = self._worker.connection
+        with (
+            connection.transaction(batch.settings(self.record, self._worker.slot, 2.0)),
+            connection.rolled_back(),
+        ):
+            yield connection
+
+    @contextmanager
+    def scanning(self) -> Iterator[Connection]:
+        """For a statement that reads a whole table, and blocks no writer."""
+        worker, connection = self._worker, self._worker.connection
+        settings = {**batch.settings(self.record, worker.slot, 1.0), "lock_timeout": 0}
+        with (
+            worker.long_statement(WaitKind.INTERRUPTED),
+            connection.transaction(settings),
+            connection.interruptible(),
+        ):
+            connection.rows("staging.lift_limits")
+            yield connection
+
+    def _note(self, **progress: object) -> None:
+        with self._worker.connection.transaction():
+            steps.note_progress(self._worker.connection, self.record, **progress)
+        self.record = replace(self.record, progress={**self.record.progress, **progress})
+
+    def _handle(self, error: DatabaseError) -> None:
+        kind, record = classify(error), self.record
+        if is_lock_conflict(error):
+            raise Stop(self._wait_for_lock())
+        if kind in (ErrorKind.TRANSIENT, ErrorKind.DENIED) or record.progress.get("failure"):
+            raise Failed(error)
+        if self.gives_up(error):
+            self._note(must_split=True)
+            raise SchemaChanged
+        message = (
+            str(error) if error.sqlstate == REFUSED else f"{with_hint(error)} (SQLSTATE {error.sqlstate})"
+        )
+        way_out = f"Fix that and run: bgops retry {record.id}. Or correct the file and repeat the command"
+        if kind is ErrorKind.DEADLINE:
+            misses = record.progress.get("misses", 0) + 1
+            self._note(misses=misses % _MOST_MISSES)
+            if misses < _MOST_MISSES:
+                raise Stop(Hold(WaitKind.DEADLINE, f"line {self._at} takes too long"))
+            message = (
+                f"it takes over {format_duration(self._worker.pacer.deadline)}, while it may keep writers out"
+            )
+            way_out = "To let it take as long as it needs, repeat the command with --allow blocking"
+        self._note(failure=f"line {self._at}: {message}. {way_out}")
+
+    def _fail(self, message: str) -> None:
+        """A half-built index or an unvalidated constraint would go on rejecting the application's writes."""
+        tables = leftovers.tables(self._worker.connection, self.record.id, self.tag)
+        with self.short(tables, failure=None) as transaction:
+            transaction.start_clock()
+            leftovers.remove(transaction, self.record.id, self.tag)
+        raise Stop(Failure(message, f"line {self.line} has failed; bgops show {self.record.id} says why"))
+
+    def _wait_for_lock(self) -> Hold:
+        """Each attempt keeps the application waiting for a moment, so they become rarer."""
+        tries = self.record.progress.get("tries", 0)
+        self._note(tries=tries + 1)
+        with self.reading() as session:
+            found = session.row("ddl.blocker", names=list(self._locking), earlier=self._earlier)
+        who = f"another transaction has locked what line {self._at} needs"
+        if found and found["is_vacuum"]:
+            who = f"process {found['pid']} is vacuuming {found['table']} to prevent wraparound, and never gives way"
+        elif found:
+            application = f" ({found['application']})" if found["application"] else ""
+            who = (
+                f"line {self._at} needs {found['table']}, which process {found['pid']}{application} is using"
+            )
+        return Hold(WaitKind.TABLE_LOCK, who, min(0.25 * 1.5 ** min(tries, 20), _LONGEST_BACKOFF))
+
+    def ending(self, session: Session) -> Ending | None:
+        """A step whose schema was dropped counts as having its range fixed."""
+        return Ending() if self.record.progress.get("is_done") or self.record.bounded else None
+
+    def rows_left(self, connection: Connection, enough: int) -> int:
+        return 0 if self.ending(connection) else rows_in(connection, self, self.tables[:1], enough)
+
+    def counts(self, where: str | None) -> list[Count]:
+        return []
+
+    def try_out(self, bench: Bench) -> Findings:
+        unknown = (
+            [f"how long line {self.line} takes is unknown, as it reads the whole table"]
+            if self.tables
+            else []
+        )
+        return Findings(
+            unknown=unknown, rows_changed=0, seconds=None if unknown else 0, wal_bytes=0, growth_bytes=0
+        )
+
+
+def rows_in(connection: Connection, step: Step, tables: Sequence[str], enough: int) -> int:
+    """A table that an earlier step has yet to make has none."""
+    with connection.transaction(for_reading(step.record.settings), read_only=True):
+        found = [
+            ask(connection, f"SELECT count(*) FROM (SELECT FROM {t} LIMIT {enough}) AS found", 10.0)
+            for t in tables
+        ]
+    return sum(row["count"] for row in found if row)
+
+
+@dataclass(kw_only=True)
+class TransactionStep(SchemaStep):
+    kind = "transaction"
+
+    can_split: bool = False
+    is_alone: bool = False  # whether its one statement must run outside any transaction
+    reads_whole_tables: bool = False  # before it takes any lock that matters, as CREATE TABLE AS does
+    ends_file: bool = False  # whether to remove all that the operation has added for itself
+
+    @property
+    def is_long(self) -> bool:
+        return self.reads_whole_tables or super().is_long
+
+    def work(self) -> None:
+        if not self._runs_alone:
+            return
+        (item,), was_begun = self.items, self.record.progress.get("is_begun")
+        self._note(is_begun=True)
+        try:
+            run_alone(
+                self._worker,
+                replace(self.record, settings={**self.record.settings, **item.settings}),
+                item.sql,
+            )
+        except Failed as failed:
+            # What it drops is gone if an earlier attempt got to its end.
+            if not (was_begun and failed.error.sqlstate == "42704"):
+                self._note(is_begun=classify(failed.error) is ErrorKind.TRANSIENT)
+                raise
+
+    @property
+    def _runs_alone(self) -> bool:
+        return self.is_alone or bool(self.record.progress.get("is_alone"))
+
+    def run_items(self, transaction: Transaction) -> None:
+        if not self._runs_alone:
+            super().run_items(transaction)
+
+    def finish(self, transaction: Transaction) -> None:
+        if self.ends_file:
+            leftovers.remove(transaction, self.record.id, None)
+
+    def gives_up(self, error: DatabaseError) -> bool:
+        return self.can_split and (
+            classify(error) is ErrorKind.DEADLINE or error.sqlstate in _NOT_IN_A_TRANSACTION
+        )
+
+    def _handle(self, error: DatabaseError) -> None:
+        if error.sqlstate not in _NOT_IN_A_TRANSACTION or len(self.items) > 1 or self._runs_alone:
+            super()._handle(error)
+        elif "blocking" in self.record.request.get("allow", ()):
+            self._note(is_alone=True)
+        else:
+            cause = "it commits by itself, so no deadline can limit it; to run it regardless, give --allow blocking"
+            super()._handle(DatabaseError(cause, REFUSED))
+
+
+@dataclass(kw_only=True)
+class PendingStatement(Step):
+    """Stands for a statement that runs in batches, until the earlier steps have made what it needs."""
+
+    kind = "pending"
+
+    table: str
+
+    def prepare(self, worker: Worker) -> None:
+        raise AssertionError("it is compiled before it starts")
+
+    def do_next(self, worker: Worker) -> bool:
+        raise AssertionError("it is compiled before it starts")
+
+    def rows_left(self, connection: Connection, enough: int) -> int:
+        return rows_in(connection, self, [self.table], enough)
+
+    def ending(self, session: Session) -> Ending | None:
+        return Ending() if self.record.bounded else None
+
+    def counts(self, where: str | None) -> list[Count]:
+        return []
+
+    def try_out(self, bench: Bench) -> Findings:
+        return Findings(
+            unknown=["what a statement would do cannot be told before the schema changes above it"]
+        )
