@@ -60,7 +60,7 @@ FROM pg_attribute WHERE attrelid = %(table)s AND attname = %(column)s;
 -- name: of_copy
 -- The index that a statement has made on a copy of a table, from USING on, and the name that it or a constraint has got.
 SELECT coalesce((SELECT conname FROM pg_constraint WHERE conrelid = copy AND contype IN ('c', 'f') LIMIT 1), i.relname)::text AS name,
-       substring(substr(pg_get_indexdef(indexrelid), length(format('CREATE INDEX %I ON %I', i.relname, t.relname))) FROM ' USING .*') AS definition,
+       substring(substr(pg_get_indexdef(indexrelid), length('CREATE INDEX ' || quote_ident(i.relname) || ' ON ' || quote_ident(t.relname))) FROM ' USING .*') AS definition,
        ARRAY(SELECT attname::text FROM pg_attribute WHERE attrelid = copy AND attnum = ANY (indkey[0:indnkeyatts - 1])) AS columns,
        (SELECT concat(CASE WHEN condeferrable THEN ' DEFERRABLE' END, CASE WHEN condeferred THEN ' INITIALLY DEFERRED' END)
         FROM pg_constraint WHERE conrelid = copy AND contype IN ('p', 'u')) AS timing

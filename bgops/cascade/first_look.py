@@ -11,6 +11,7 @@ from bgops.batches import body, transaction
 from bgops.cascade.batch import CascadeBatches
 from bgops.cascade.listing import Listing
 from bgops.cascade.sampling import SampledRoots, as_staged
+from bgops.cascade.writing import KeptRow
 from bgops.db import routines
 from bgops.db.deadline import DeadlineSession
 from bgops.db.errors import REFUSED, ErrorKind, classify
@@ -62,6 +63,10 @@ def _try_table(worker: Worker, step: CascadeBatches, table: int) -> bool:
                     chunk = step.next_chunk(timed, Range(("0",), (str(rows),)), rows)
                     body.write(step, timed, chunk, step.select(timed, chunk.span))
                 return True
+        except KeptRow as kept:
+            if worker.pacer.pacing.skip_errors:
+                break
+            raise DatabaseError(str(kept), REFUSED) from None
         except DatabaseError as error:
             if error.sqlstate == REFUSED or classify(error) in (ErrorKind.TRANSIENT, ErrorKind.LOCKED):
                 raise

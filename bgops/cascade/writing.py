@@ -15,6 +15,10 @@ from bgops.steps.capture import Saver
 from bgops.steps.saved_tables import SavedTable
 
 
+class KeptRow(DatabaseError):
+    """A child was not deleted, as under a soft delete."""
+
+
 @dataclass(frozen=True)
 class PartWrite:
     """One statement."""
@@ -76,7 +80,7 @@ class PartWriter:
                 triggers.require_innocent(each.suspects, before, after)
         self._unsettled = []
         if label := next((label for label, is_left in self._left if is_left.value), None):
-            raise DatabaseError(
+            raise KeptRow(
                 f"a trigger or rule kept a row of {label} from being deleted, which would leave it with no parent; "
                 "disable that, or deal with these rows first",
                 "23000",

@@ -129,7 +129,7 @@ def changed_names(change: Change) -> set[str]:
     names = {each.name for each in (*dropped(change), *renamed(change), created(change)) if each}
     if change.command and change.action == "AT_AlterColumnType":
         names.add(change.command.name)
-    return names - {""}
+    return names.union([change.node.newVal or ""]) - {""}
 
 
 def is_destructive(change: Change) -> bool:

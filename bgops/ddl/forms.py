@@ -78,7 +78,7 @@ class Chooser:
             ids=[change.id],
             is_done=is_done,
             is_bound=change.is_bound,
-            is_checkable=not survey.is_blind and all(each and not each.is_altered for each in named),
+            is_checkable=survey.means_the_same(change) and all(named),
             added=dict(table.added) if table else {},
         )
         for each in dropped if not is_done else ():

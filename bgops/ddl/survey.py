@@ -71,6 +71,11 @@ class Survey:
         self._settings: Mapping[str, str] = {}
         self._path: Sequence[str] = session.value("ddl.search_path")
         self._copies = 0
+        self._changed: set[str] = set()  # the names of all that the file has made, altered or dropped so far
+
+    def means_the_same(self, change: Change) -> bool:
+        """Whether nothing above it in the file bears on what it names."""
+        return not self.is_blind and self._changed.isdisjoint(change.words)
 
     def find(self, parts: Sequence[str]) -> Known | None:
         for schema in parts[-2:-1] or self._path:
@@ -112,6 +117,9 @@ class Survey:
         """Notes what the change does. Returns whether it would scan or rewrite the table that it alters."""
         node = change.node
         table = self.of(node.relation) if node.relation else None
+        if not is_done and not effects.written(change):
+            self._changed |= effects.changed_names(change) | {each.relname for each in change.mentions}
+            self._changed |= {name for each in effects.dropped(change) for name in each.table[-1:]}
         if new := effects.new_relation(change):
             self._create(change, new, is_done=is_done)
         elif table and change.command:
@@ -182,7 +190,10 @@ class Survey:
     def _on_copy(self, change: Change, mention: Node, copy: str) -> str:
         """A temporary table can refer to no other kind."""
         keys = [each for each in change.node.find("Constraint") if each.contype == "CONSTR_FOREIGN"]
-        edits: list[Edit] = [(constraint_span(change.source, each), "CHECK (true)") for each in keys]
+        edits: list[Edit] = [
+            (constraint_span(change.source, each), f"CHECK (true){' NOT VALID' if each.skip_validation else ''}")
+            for each in keys
+        ]
         return change.source.edited([(name_span(change.source, mention), copy), *edits])
 
     def _create(self, change: Change, mention: Node, *, is_done: bool) -> None:
