@@ -30,6 +30,7 @@ floors: setup
 
 torture: setup
 	$(BIN)/python -m tests.torture --faults $(FAULTS) --seed $(SEED) $(ARGS)
+	$(BIN)/python -m tests.torture.files --seed $(SEED)
 
 lint: setup
 	$(BIN)/ruff check .

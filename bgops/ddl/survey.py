@@ -191,7 +191,10 @@ class Survey:
         """A temporary table can refer to no other kind."""
         keys = [each for each in change.node.find("Constraint") if each.contype == "CONSTR_FOREIGN"]
         edits: list[Edit] = [
-            (constraint_span(change.source, each), f"CHECK (true){' NOT VALID' if each.skip_validation else ''}")
+            (
+                constraint_span(change.source, each),
+                f"CHECK (true){' NOT VALID' if each.skip_validation else ''}",
+            )
             for each in keys
         ]
         return change.source.edited([(name_span(change.source, mention), copy), *edits])

@@ -18,16 +18,31 @@ class Scene:
     imports: tuple[str, ...] = ()  # the modules that the runner needs
 
 
+_MIGRATION = """\
+ALTER TABLE orders ADD cents bigint;
+UPDATE orders SET cents = total * 100;
+ALTER TABLE orders ALTER cents SET NOT NULL;
+CREATE INDEX ON orders (cents);
+"""
+
+
+def _plan_the_file(stage: Stage) -> None:
+    (stage.config.parent / "cents.sql").write_text(_MIGRATION)
+    stage.bgops("plan", "-f", "cents.sql", "--database", "main")
+
+
 BACKFILL = Scene(
     database="main",
-    about="Fill a new column of 200,000 orders.",
+    about="Run a migration file that adds a required column to 200,000 orders.",
     setup="""
-        CREATE TABLE orders (id bigint PRIMARY KEY, total numeric(8, 2) NOT NULL, cents bigint);
+        CREATE TABLE orders (id bigint PRIMARY KEY, total numeric(8, 2) NOT NULL);
         INSERT INTO orders SELECT n, n % 50000 / 100.0 FROM generate_series(1, 200000) n""",
-    command=("enqueue", "UPDATE orders SET cents = total * 100 WHERE cents IS NULL"),
+    prelude=_plan_the_file,
+    command=("enqueue", "-f", "cents.sql"),
     claims={
-        "all 200,000 orders have the right cents": """
-            SELECT count(*) = 200000 FROM orders WHERE cents = id % 50000""",
+        "all 200,000 orders have the right cents, and an index on them": """
+            SELECT count(*) = 200000 AND to_regclass('orders_cents_idx') IS NOT NULL FROM orders
+                WHERE cents = id % 50000""",
     },
 )
 

@@ -200,6 +200,15 @@ def test_a_leaf_that_its_trigger_keeps_also_keeps_its_parents(db, has_key):
     assert "kept a row" in everything_shown(db)
 
 
+def test_a_leaf_that_is_always_kept_stops_the_cascade_before_any_row_changes(db):
+    tenants.create(db, tasks=1)
+    db.execute("DELETE FROM tasks WHERE project < (SELECT max(id) FROM projects WHERE tenant = 1)")
+    tenants.trigger(db, "BEFORE DELETE", "tasks", "RETURN NULL")
+    before = sizes(db)
+    assert "kept a row" in db.cli("run", DELETE, "--cascade", "--batch-size", 1).stderr
+    assert sizes(db) == before
+
+
 @both_actions
 def test_a_parent_known_by_its_place_goes_although_its_childrens_triggers_move_it(db, action, follow):
     tenants.create(db, "CASCADE", tasks=1)

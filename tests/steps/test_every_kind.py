@@ -92,6 +92,7 @@ class Case:
     queue: Callable | None = None  # for work that `enqueue` does not take
     rows_changed: int = 40
     can_verify: bool = True
+    has_batches: bool = True
 
     def queued(self, db):
         return self.queue(db) if self.queue else counters.enqueue(db, *self.words, "--batch-size", 5)
@@ -116,6 +117,31 @@ CASES = {
         "SELECT count(*) FROM access WHERE level = 0",
         queue=lambda db: reconciling.reconcile(db, "--batch-size", 5),
         can_verify=False,
+    ),
+    "pending": Case("pending", None, UNFILLED, (f"SET timezone = UTC; {FILL}",)),
+    "transaction": Case(
+        "transaction",
+        None,
+        "SELECT count(*) FROM pg_class WHERE relname = 'log'",
+        ("DROP TABLE log",),
+        rows_changed=0,
+        has_batches=False,
+    ),
+    "index": Case(
+        "index",
+        None,
+        "SELECT 1 - count(*) FROM pg_class WHERE relname = 't_n_idx'",
+        ("CREATE INDEX ON t (n)",),
+        rows_changed=0,
+        has_batches=False,
+    ),
+    "validate": Case(
+        "validate",
+        None,
+        "SELECT 1 - count(*) FROM pg_constraint WHERE conname = 't_n_check'",
+        ("ALTER TABLE t ADD CHECK (n >= 0)",),
+        rows_changed=0,
+        has_batches=False,
     ),
     "undo": Case("undo", None, "SELECT count(*) FROM t WHERE n = 1", queue=queue_undo, can_verify=False),
     "tableless": Case(
@@ -151,8 +177,9 @@ def test_every_kind_has_a_case():
 def test_the_gate_does_a_small_remainder_and_refuses_a_large_one(db, case):
     operation = case.queued(db)
     left = db.value(case.left)
-    with pytest.raises(bgops.NotFinished, match="more than 10 rows left"):
-        pass_gate(db, operation, 10)
+    if case.kind != "transaction":
+        with pytest.raises(bgops.NotFinished, match="more than 10 rows left"):
+            pass_gate(db, operation, 10)
     assert db.value(case.left) == left > 0
     pass_gate(db, operation, 1000)
     assert db.value(case.left) == 0
@@ -202,7 +229,10 @@ def test_a_dry_run_counts_its_rows_and_changes_none(db, case):
 
 @every_request
 def test_a_repeat_continues_it(db, case):
-    assert db.cli("run", *case.words, "--batch-size", 5, "--canary", 5).returncode == 1
+    if case.has_batches:
+        assert db.cli("run", *case.words, "--batch-size", 5, "--canary", 5).returncode == 1
+    else:
+        ok(db, "pause", case.queued(db))
     ok(db, "resume", 1)
     assert case.queued(db) == 1
     ok(db, "run", *case.words)
