@@ -20,7 +20,8 @@ def _read(annotation: Any, value: Any) -> Any:
     if value is None:
         return None
     if origin is UnionType:
-        return _read(arguments[0], value)
+        fitting = (each for each in arguments if is_dataclass(each) and _names(each) == value.keys())
+        return _read(next(fitting, arguments[0]), value)
     if origin is Sequence:
         return [_read(arguments[0], item) for item in value]
     if origin is Mapping:
@@ -28,6 +29,10 @@ def _read(annotation: Any, value: Any) -> Any:
     if isinstance(annotation, type) and is_dataclass(annotation):
         return from_fields(annotation, value)
     return value
+
+
+def _names(cls: Any) -> set[str]:
+    return {each.name for each in fields(cls) if each.init}
 
 
 def to_fields(value: Any) -> Any:

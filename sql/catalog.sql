@@ -332,7 +332,7 @@ SELECT DISTINCT ON (name, root) kind, name, "table", is_before_row, is_deferred,
            lanname::text AS language, replace(encode(tgargs, 'escape'), '\000', ' ') AS arguments,
            CASE WHEN lanname IN ('c', 'internal') THEN '' ELSE prosrc END AS source
     FROM pg_trigger t JOIN pg_proc p ON p.oid = tgfoid JOIN pg_language l ON l.oid = prolang
-    WHERE tgrelid = ANY (%(tables)s::oid[]) AND NOT tgisinternal AND tgenabled <> 'D' AND NOT starts_with(tgname, '~bgops_')
+    WHERE tgrelid = ANY (%(tables)s::oid[]) AND NOT tgisinternal AND tgenabled <> 'D' AND tgname !~ '~bgops_'
       AND NOT (current_setting('bgops.silent', true) IS NOT DISTINCT FROM 'on' AND strpos(pg_get_triggerdef(t.oid), '''bgops.silent''') > 0)
     UNION ALL
     SELECT 'rule', rulename, coalesce(pg_partition_root(ev_class), ev_class)::oid::bigint, ev_class::regclass::text, false, false,

@@ -46,7 +46,7 @@ SELECT format('%s.%I', relnamespace::regnamespace, relname) AS name FROM pg_clas
 WHERE relkind IN ('r', 'm') AND (oid = %(table)s OR oid IN (SELECT relid FROM pg_partition_tree(%(table)s::oid))) ORDER BY oid;
 
 -- name: index_state
-SELECT indisvalid AS is_valid, relispartition AS is_attached, indexrelid::bigint AS oid
+SELECT indisvalid AS is_valid, relispartition AS is_attached
 FROM pg_class c LEFT JOIN pg_index ON indexrelid = c.oid WHERE c.oid = to_regclass(%(name)s);
 
 -- name: constraint_state
@@ -82,7 +82,8 @@ SELECT CASE contype WHEN 'c' THEN format('NOT (%s)', pg_get_expr(conbin, conreli
                     WHEN 'n' THEN format('num_nulls(%s) > 0', own)
                     ELSE format('num_nulls(%s) %s AND NOT EXISTS (SELECT FROM %s p WHERE (%s) = (%1$s))', own,
                                 CASE confmatchtype WHEN 'f' THEN '< ' || cardinality(conkey) ELSE '= 0' END, confrelid::regclass, other) END,
-       coalesce(names, '{}') AS columns
+       coalesce(names, '{}') AS columns,
+       CASE WHEN connoinherit AND conparentid = 0 AND (SELECT relkind FROM pg_class WHERE oid = conrelid) = 'r' THEN 'ONLY' ELSE '' END AS only
 FROM pg_constraint k, LATERAL (
     SELECT string_agg('t.' || quote_ident(c.attname), ', ' ORDER BY place) AS own, array_agg(c.attname::text ORDER BY place) AS names,
            string_agg('p.' || quote_ident(p.attname), ', ' ORDER BY place) AS other
@@ -99,8 +100,10 @@ FROM pg_index i WHERE indexrelid = to_regclass(%(name)s);
 
 -- name: columns
 SELECT attname::text AS name, format_type(atttypid, atttypmod) AS type, attgenerated <> '' AS is_generated,
-       coalesce(pg_get_expr(adbin, adrelid), 'NULL') AS expression
-FROM pg_attribute LEFT JOIN pg_attrdef ON (adrelid, adnum) = (attrelid, attnum)
+       coalesce(pg_get_expr(adbin, adrelid), pg_get_expr(typdefaultbin, 0), 'NULL') AS expression,
+       ARRAY(SELECT pg_get_expr(conbin, conrelid) FROM pg_constraint WHERE conrelid = attrelid AND contype = 'c' AND attnum = ANY (conkey)
+             UNION ALL SELECT format('num_nulls(%I) = 0', attname) WHERE attnotnull) AS conditions
+FROM pg_attribute JOIN pg_type t ON t.oid = atttypid LEFT JOIN pg_attrdef ON (adrelid, adnum) = (attrelid, attnum)
 WHERE attrelid = %(table)s AND attnum > 0 AND NOT attisdropped ORDER BY attnum;
 
 -- name: with_heirs
@@ -108,6 +111,11 @@ WHERE attrelid = %(table)s AND attnum > 0 AND NOT attisdropped ORDER BY attnum;
 WITH RECURSIVE family (oid) AS (SELECT %(table)s::oid UNION SELECT inhrelid FROM pg_inherits JOIN family ON inhparent = oid)
 SELECT format('%s.%I', relnamespace::regnamespace, relname) AS name FROM family JOIN pg_class USING (oid)
 WHERE oid = %(table)s OR NOT relispartition;
+
+-- name: last_trigger
+-- The greatest name among the user's triggers that fire before a row of these tables is written, or else a tilde.
+SELECT greatest('~', max(tgname::text COLLATE "C")) FROM pg_trigger
+WHERE tgrelid = ANY (%(tables)s::oid[]) AND tgtype & 3 = 3 AND tgname !~ '~bgops_';
 
 -- name: take_unfilled
 WITH taken AS (DELETE FROM bgops.unfilled WHERE operation_id = %(id)s AND filler = %(filler)s RETURNING key)
@@ -123,7 +131,7 @@ SELECT tgname::text AS name, tgrelid::bigint AS table, tgrelid::regclass::text A
            AND (oid = t.oid OR tgparentid <> 0))) AS state
 FROM pg_trigger t
 WHERE tgrelid = ANY (%(tables)s::oid[]) AND NOT tgisinternal AND tgparentid = 0 AND tgname = coalesce(%(name)s, tgname)
-  AND NOT starts_with(tgname, '~bgops_') AND strpos(pg_get_triggerdef(t.oid), %(marker)s) = 0
+  AND tgname !~ '~bgops_' AND strpos(pg_get_triggerdef(t.oid), %(marker)s) = 0
 ORDER BY t.oid;
 
 -- name: add_leftover
@@ -139,6 +147,9 @@ FROM bgops.leftovers WHERE operation_id = %(id)s AND tag = coalesce(%(tag)s, tag
 -- name: forget_leftovers
 DELETE FROM bgops.leftovers WHERE operation_id = %(id)s AND tag = coalesce(%(tag)s, tag);
 DELETE FROM bgops.unfilled WHERE operation_id = %(id)s AND %(tag)s::text IS NULL;
+
+-- name: with_leftovers
+SELECT ARRAY(SELECT DISTINCT operation_id FROM bgops.leftovers);
 
 -- name: abandoned
 -- The operations that have ended, and that no slot is still working for.
@@ -162,24 +173,52 @@ FROM pg_index WHERE indrelid = to_regclass(%(copy)s)
   AND substring(pg_get_indexdef(indexrelid) FROM ' USING .*') = substring(pg_get_indexdef(%(index)s) FROM ' USING .*');
 
 -- name: dropped
--- What a statement is about to drop: the tables that it involves, and whether it acts on their writes.
+-- What a statement is about to drop: the tables that it involves, and whether it acts on their writes. A function does if
+-- another of its name would then be called instead.
 SELECT contype::text AS type, ARRAY[conrelid, confrelid]::bigint[] AS tables, true AS acts,
        ARRAY(SELECT attname::text FROM pg_attribute WHERE attrelid = conrelid AND attnum = ANY (conkey)) AS columns,
-       CASE WHEN contype <> 'f' THEN nullif(conindid, 0)::bigint END AS index
+       CASE WHEN contype <> 'f' THEN nullif(conindid, 0)::bigint END AS index,
+       concat(pg_get_constraintdef(oid), ' ', nullif(conindid, 0)::regclass) AS definition
 FROM pg_constraint WHERE %(kind)s = 'constraint' AND conrelid = %(table)s AND conname = %(name)s
 UNION ALL
-SELECT 'i', ARRAY[indrelid::bigint], indisunique, '{}', indexrelid::bigint FROM pg_index
-WHERE %(kind)s = 'index' AND indexrelid = to_regclass(%(full_name)s)
+SELECT 'i', ARRAY[indrelid::bigint], indisunique,
+       ARRAY(SELECT attname::text FROM pg_attribute WHERE attrelid = indrelid AND attnum = ANY (indkey)),
+       indexrelid::bigint, pg_get_indexdef(indexrelid)
+FROM pg_index WHERE %(kind)s = 'index' AND indexrelid = to_regclass(%(full_name)s)
 UNION ALL
-SELECT '', ARRAY(SELECT refobjid::bigint FROM pg_depend WHERE classid = 'pg_rewrite'::regclass AND objid = r.oid), false, '{}', NULL
+SELECT '', ARRAY(SELECT DISTINCT refobjid::bigint FROM pg_depend
+                 WHERE (classid, objid, refclassid) = ('pg_rewrite'::regclass, r.oid, 'pg_class'::regclass)),
+       false, '{}', NULL, pg_get_viewdef(ev_class)
 FROM pg_rewrite r WHERE %(kind)s = 'view' AND ev_class = to_regclass(%(full_name)s) AND rulename = '_RETURN'
 UNION ALL
-SELECT '', '{}', false, '{}', NULL FROM pg_proc WHERE %(kind)s = 'function' AND proname = %(name)s
+SELECT '', '{}', count(*) > 1, '{}', NULL, string_agg(concat(pg_get_function_arguments(oid), ' ', pg_get_function_result(oid)), ' ')
+FROM pg_proc WHERE %(kind)s = 'function' AND proname = %(name)s AND pronamespace = coalesce(
+    to_regnamespace(quote_ident(%(schema)s)), CASE WHEN pg_function_is_visible(oid) THEN pronamespace END) HAVING count(*) > 0
 UNION ALL
-SELECT '', ARRAY[%(table)s::bigint], true, '{}', NULL WHERE CASE %(kind)s
-    WHEN 'trigger' THEN EXISTS (SELECT FROM pg_trigger WHERE tgrelid = %(table)s AND tgname = %(name)s)
-    WHEN 'policy' THEN EXISTS (SELECT FROM pg_policy WHERE polrelid = %(table)s AND polname = %(name)s)
-    WHEN 'rule' THEN EXISTS (SELECT FROM pg_rewrite WHERE ev_class = %(table)s AND rulename = %(name)s) END;
+SELECT '', ARRAY[%(table)s::bigint], true, '{}', NULL, definition FROM (
+    SELECT 'trigger', tgrelid, tgname, pg_get_triggerdef(oid) FROM pg_trigger WHERE tgrelid = %(table)s
+    UNION ALL
+    SELECT 'policy', polrelid, polname, concat(pg_get_expr(polqual, polrelid), ' ', pg_get_expr(polwithcheck, polrelid))
+    FROM pg_policy WHERE polrelid = %(table)s
+    UNION ALL
+    SELECT 'rule', ev_class, rulename, pg_get_ruledef(oid) FROM pg_rewrite WHERE ev_class = %(table)s
+) AS found (kind, relation, name, definition) WHERE kind = %(kind)s AND name = %(name)s;
+
+-- name: written_with
+-- These tables, their parents and children, and those that deleting from them changes.
+WITH RECURSIVE reached (oid) AS (
+    SELECT unnest(%(tables)s::oid[])
+    UNION
+    SELECT next.oid FROM reached, LATERAL (
+        SELECT inhrelid FROM pg_inherits WHERE inhparent = reached.oid
+        UNION ALL SELECT inhparent FROM pg_inherits WHERE inhrelid = reached.oid
+        UNION ALL SELECT conrelid FROM pg_constraint WHERE %(deletes)s AND confrelid = reached.oid AND confdeltype IN ('c', 'n', 'd')
+    ) AS next (oid)
+)
+SELECT oid::bigint, relname::text AS name FROM reached JOIN pg_class USING (oid);
+
+-- name: type_default
+SELECT (SELECT pg_get_expr(typdefaultbin, 0) FROM pg_type WHERE oid = to_regtype(%(name)s));
 
 -- name: unfinished_file
 -- An operation that has yet to change the schema, so that a later file may need what it makes.

@@ -59,10 +59,11 @@ def install(target: Target, only_print: bool, since: str | None, grants: tuple[s
 def uninstall(target: Target, force: bool) -> None:
     """Drop the bgops schema from one database, with its history and its saved rows."""
     from bgops.schema.uninstall import drop_schema
+    from bgops.store import leftovers
 
     database = target.single()
     with connect(database, installed=False) as connection:
-        was_installed = drop_schema(connection, force=force)
+        was_installed = drop_schema(connection, force=force, clean_up=leftovers.remove_all)
     say(f"{database.name}: {'uninstalled' if was_installed else 'not installed'}")
 
 

@@ -106,6 +106,11 @@ def ask(session: Session, text: str, seconds: float) -> Row | None:
         return None
 
 
+def count_up_to(session: Session, table: str, enough: int, seconds: float) -> int | None:
+    found = ask(session, f"SELECT count(*) FROM (SELECT FROM {table} LIMIT {enough}) AS found", seconds)
+    return found["count"] if found else None
+
+
 def estimated_rows(session: Session, select: str) -> int:
     (plan,) = session.run(f"EXPLAIN (FORMAT JSON) {select}").rows[0].values()
     return int(plan[0]["Plan"]["Plan Rows"])

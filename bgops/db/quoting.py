@@ -66,9 +66,17 @@ def literal(value: object) -> str:
 
 def set_local(settings: Mapping[str, object]) -> str:
     """One statement that sets these until the transaction ends. None means the server's default."""
+    return _setting(settings, is_local=True)
+
+
+def set_session(settings: Mapping[str, object]) -> str:
+    return _setting(settings, is_local=False)
+
+
+def _setting(settings: Mapping[str, object], *, is_local: bool) -> str:
     texts = {name: None if value is None else str(value) for name, value in settings.items()}
     return "SELECT " + ", ".join(
-        f"set_config({literal(n)}, {literal(text)}, true)" for n, text in texts.items()
+        f"set_config({literal(name)}, {literal(text)}, {literal(is_local)})" for name, text in texts.items()
     )
 
 

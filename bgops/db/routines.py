@@ -130,8 +130,12 @@ class Text:
         """Whether it may update or delete rows."""
         return self.is_dynamic or bool(re.search(r"\bset\b|\bdelete\s+from\b", self.text, re.IGNORECASE))
 
+    @property
+    def written(self) -> set[str]:
+        return names_in(" ".join(_WRITTEN.findall(self.text)))
+
     def writes(self, tables: Iterable[str]) -> bool:
-        return not names_in(" ".join(_WRITTEN.findall(self.text))).isdisjoint(tables)
+        return not self.written.isdisjoint(tables)
 
     def verbs_on(self, tables: Collection[str]) -> list[str]:
         """How it writes these tables, as far as its text shows."""

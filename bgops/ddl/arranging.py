@@ -1,24 +1,23 @@
 """Turns a file's changes into the steps that run it."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from bgops.ddl import effects, gaps, late_writes, repairs
+from bgops.ddl import describing, effects, gaps, late_writes, losses, repairs
+from bgops.ddl.as_written import TransactionStep
 from bgops.ddl.changes import Change, is_write
+from bgops.ddl.effects import Lock
 from bgops.ddl.forms import Chooser
+from bgops.ddl.pending import PendingStatement
 from bgops.ddl.pieces import ALONE, BATCHES, Piece
 from bgops.ddl.silencing import SILENT
-from bgops.ddl.step import Item, PendingStatement, TransactionStep
-from bgops.ddl.survey import Survey
+from bgops.ddl.step import Item
+from bgops.ddl.survey import Known, Survey
 from bgops.statement import tree
 from bgops.steps.protocol import Step
-from bgops.units import format_duration
-
-# For a rough idea of how long the long steps take.
-_ROWS_A_SECOND = {BATCHES: 50_000, "index": 500_000, "validate": 2_000_000}
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Arranged:
     step: Step
     pieces: Sequence[Piece]  # the first is the one that it is named after
@@ -36,8 +35,11 @@ def arrange(
     done: Collection[str],
     *,
     as_steps: bool = False,
-) -> list[Arranged]:
-    """`done` has the ids of changes to leave out. With `as_steps`, one transaction has proved too slow for them."""
+) -> tuple[list[Arranged], list[str]]:
+    """Returns the steps, and warnings.
+
+    `done` has the ids of changes to leave out. With `as_steps`, one transaction has proved too slow for them.
+    """
     has_only_rows = all(effects.written(each) for each in changes)
     chooser = Chooser(survey, allowed, done, batches_all=as_steps or has_only_rows, online_all=as_steps)
     pieces = [
@@ -49,10 +51,13 @@ def arrange(
     ]
     late_writes.join_moves(pieces)
     gaps.close_all(pieces, allowed)
-    late_writes.keep_filled(pieces, allowed)
+    kept_until = late_writes.keep_filled(pieces)
+    if "late-writes" not in allowed:
+        losses.require_none(pieces, kept_until)
     repairs.add_repairs(survey.session, pieces)
-    runs = list(_runs([each for each in pieces if not each.is_done], as_steps=as_steps))
-    return [_step(run, can_split=not as_steps) for run in runs]
+    pieces = [each for each in pieces if not each.is_done]
+    warnings = [*describing.broken_early(pieces), *describing.not_kept(pieces, kept_until)]
+    return [_step(run, can_split=not as_steps) for run in _runs(pieces, as_steps=as_steps)], warnings
 
 
 def _runs(pieces: Sequence[Piece], *, as_steps: bool) -> Iterator[list[Piece]]:
@@ -75,7 +80,7 @@ def _joins(run: Sequence[Piece], piece: Piece, *, as_steps: bool) -> bool:
     if piece.is_bound and not run[-1].ends_transaction:
         return True
     # A statement that takes long must not wait behind a lock that an earlier one holds.
-    is_late = _reads_whole_table(piece) and not all(map(_is_harmless, run))
+    is_late = piece.reads_whole_table and not all(map(_is_harmless, run))
     return not (run[-1].ends_transaction or is_late or (as_steps and piece.table is not run[-1].table))
 
 
@@ -88,22 +93,18 @@ def _step(run: Sequence[Piece], *, can_split: bool) -> Arranged:
     if first.step:
         first.step.items = _items(run[1:], [])
         return Arranged(first.step, run, settings)
-    items = _items(
-        run,
-        [
-            each.table
-            for each in run
-            if effects.new_relation(each.change) and each.table and each.table.is_new
-        ],
-    )
+    new = [
+        each.table for each in run if effects.new_relation(each.change) and each.table and each.table.is_new
+    ]
+    items = _items(run, new)
+    own = [f"-- {each.action.describe(each.table.label)}" for each in run if each.action and each.table]
     step = TransactionStep(
-        text=";\n".join(each.sql for each in items if each.sql)
-        or "; ".join(dict.fromkeys(map(describe_own, run))),
+        text=";\n".join(each.sql for each in items if each.sql) or "\n".join(own),
         line=first.change.written.line,
         items=items,
         is_alone=first.kind == ALONE,
         can_split=can_split and not any(each.is_own or each.is_silent for each in run),
-        reads_whole_tables=any(map(_reads_whole_table, run)),
+        reads_whole_tables=any(each.reads_whole_table for each in run),
     )
     return Arranged(step, run, {})
 
@@ -112,105 +113,61 @@ def _settings(piece: Piece) -> dict[str, str]:
     return {**piece.change.settings, **(SILENT if piece.is_silent else {})}
 
 
-def _reads_whole_table(piece: Piece) -> bool:
-    node = piece.change.node
-    return (
-        not piece.is_own
-        and bool(node.tag == "CreateTableAsStmt" or node.intoClause)
-        and any(each.is_large for each in piece.tables)
-    )
-
-
-def _is_harmless(piece: Piece, new: Collection[object] = ()) -> bool:
+def _is_harmless(piece: Piece, new: Collection[Known] = ()) -> bool:
     """`new` has the tables that are made in the same transaction, which nothing else can be using."""
     if piece.is_own or effects.is_opaque(piece.change):
         return False
-    return effects.lock(piece.change, piece.kind) == "none" or bool(
+    return effects.lock(piece.change, piece.kind) is Lock.NONE or bool(
         piece.tables and all(each in new for each in piece.tables)
     )
 
 
-def _items(run: Sequence[Piece], new: Collection[object]) -> list[Item]:
+def _items(run: Sequence[Piece], new: Collection[Known]) -> list[Item]:
     items: list[Item] = []
     for before, piece in zip([None, *run], run, strict=False):
-        change = piece.change
-        sql, ids = ("", []) if piece.is_own else (change.text, list(piece.ids))
-        is_same = (
-            before and not before.is_own and before.change.written is change.written and before.change.command
-        )
-        if sql and is_same and change.command:
+        item = _item(piece, new)
+        if before and _are_one_statement(before, piece):
             # PostgreSQL then rewrites the table only once.
             earlier = items.pop()
-            sql, ids = f"{earlier.sql}, {change.clause}", [*earlier.changes, *ids]
-            locked = earlier.tables
-        else:
-            locked = []
-        writes_rows = not piece.is_own and bool(
-            is_write(change) or effects.written(change) or effects.is_opaque(change)
-        )
-        items.append(
-            Item(
-                change.written.line,
-                sql,
-                _settings(piece),
-                ids,
-                tables=[
-                    *locked,
-                    *([] if writes_rows and change.action != "TruncateStmt" else _locked(piece)),
-                ],
-                writes_rows=writes_rows,
-                is_harmless=_is_harmless(piece, new),
-                is_bound=piece.is_bound,
-                keeps=piece.keeps,
-                silences=piece.silences,
+            item = replace(
+                earlier,
+                sql=f"{earlier.sql}, {piece.change.clause}",
+                changes=[*earlier.changes, *item.changes],
+                tables=[*earlier.tables, *item.tables],
+                is_harmless=earlier.is_harmless and item.is_harmless,
             )
-        )
+        items.append(item)
     return items
 
 
+def _are_one_statement(*pieces: Piece) -> bool:
+    written = pieces[0].change.written
+    return all(not each.is_own and each.change.command and each.change.written is written for each in pieces)
+
+
+def _item(piece: Piece, new: Collection[Known]) -> Item:
+    change = piece.change
+    writes_rows = not piece.is_own and bool(
+        is_write(change) or effects.written(change) or effects.is_opaque(change)
+    )
+    return Item(
+        piece.line,
+        "" if piece.is_own else change.text,
+        _settings(piece),
+        piece.ids,
+        tables=[] if writes_rows and change.action != "TruncateStmt" else _locked(piece),
+        writes_rows=writes_rows,
+        is_harmless=_is_harmless(piece, new),
+        is_bound=piece.is_bound,
+        action=piece.action,
+    )
+
+
 def _locked(piece: Piece) -> list[str]:
-    if action := piece.keeps or piece.silences:
-        return [action.table]
-    if effects.lock(piece.change, piece.kind) == "none":
+    if piece.action:
+        return [piece.action.table]
+    if effects.lock(piece.change, piece.kind) is Lock.NONE:
         return []
-    dropped = [table for named, _, tables in piece.drops for table in tables if named.kind != "view"]
+    dropped = [table for each in piece.drops for table in each.tables if each.named.kind != "view"]
     named = [*map(tree.sql_name, piece.change.mentions), *([piece.table_name] if piece.table_name else [])]
     return [*named, *(each.real_name for each in dropped if each.real_name)]
-
-
-def describe_own(piece: Piece) -> str:
-    label = piece.table.label if piece.table else ""
-    if piece.keeps:
-        columns = sorted({name for fill in piece.keeps.fills for name in fill.values})
-        if columns:
-            return f"-- a trigger keeps {', '.join(columns)} of {label} filled"
-        return f"-- the trigger that has kept {label} filled is dropped"
-    is_on = piece.silences and piece.silences.is_on
-    return f"-- triggers on {label} {'stop firing' if is_on else 'fire again'} for bgops's own writes"
-
-
-def rows_of(piece: Piece) -> int:
-    return 0 if piece.kind not in _ROWS_A_SECOND else max((each.rows for each in piece.tables), default=0)
-
-
-def warnings(arranged: Sequence[Arranged]) -> Iterator[str]:
-    for place, each in enumerate(arranged):
-        later = [one.pieces[0] for one in arranged[place + 1 :] if one.pieces[0].kind in _ROWS_A_SECOND]
-        broken = [(piece, name) for piece in each.pieces for name in breaks(piece)]
-        if later and broken:
-            seconds = sum(rows_of(piece) / _ROWS_A_SECOND[piece.kind] for piece in later)
-            piece, name = broken[0]
-            yield (
-                f"code that uses {name} is broken from line {piece.change.written.line} on, and the rest of the file "
-                f"takes perhaps {format_duration(max(round(seconds), 1))}; move that line to the end, "
-                "or to a later file"
-            )
-            return
-
-
-def breaks(piece: Piece) -> list[str]:
-    """The names that old code can no longer use."""
-    if piece.is_own or piece.table is None or piece.table.is_new:
-        return []
-    found = [each for each in effects.broken(piece.change) if each.name not in piece.added]
-    return [".".join([*each.table[-1:], each.name]) for each in found if not piece.is_put_back]

@@ -1,4 +1,4 @@
-"""Reads a script as a list of changes: one for each statement, or for each subcommand of an ALTER TABLE."""
+"""Reads a script as a list of changes: one for each statement, subcommand of an ALTER TABLE, or dropped index."""
 
 import hashlib
 from collections.abc import Iterator, Mapping, Sequence
@@ -6,9 +6,9 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple
 
-from bgops.db import settings as known_settings
 from bgops.db.quoting import identifier
 from bgops.db.routines import names_in
+from bgops.ddl.settings import FileSettings
 from bgops.errors import InvalidStatement, Refused
 from bgops.statement import shape, tree
 from bgops.statement.source import Source, Span
@@ -112,6 +112,10 @@ class Change:
         """Of tables and the like. A function's body is not run."""
         return [] if self.node.tag == "CreateFunctionStmt" else tree.tables(self.node)
 
+    @property
+    def cascades(self) -> bool:
+        return bool((self.command or self.node).behavior == "DROP_CASCADE")
+
     def part(self, number: object, text: str) -> "Change":
         """One of several that stand for this one."""
         return replace(self, id=f"{self.id}/{number}", text=text)
@@ -166,34 +170,25 @@ def is_write(change: Change) -> bool:
 def read(statements: Sequence[Written]) -> list[Change]:
     """BEGIN, COMMIT and SET are no changes, but bear on those after them."""
     changes, digest = list[Change](), ""
-    settings, local, is_in_group = dict[str, str](), dict[str, str](), False
+    settings, is_in_group = FileSettings(), False
     for written in statements:
         try:
             whole = Change("", written, written.text)
             if whole.node.tag == "TransactionStmt":
                 _require_plain(whole.node)
-                local, is_in_group = {}, False
-                continue
-            if setting := _setting(whole):
-                name, value, is_local = setting
-                digest = _hash(digest, repr(setting))
-                local = {} if name == "all" else {each: text for each, text in local.items() if each != name}
-                chosen = local if is_local else settings
-                if name == "all":
-                    settings.clear()
-                elif value is None:
-                    chosen.pop(name, None)
-                elif known_settings.is_for_steps(name, value):
-                    chosen[name] = value
-                continue
-            _require_runnable(whole)
-            for change in _subcommands(whole):
-                digest = _hash(
-                    digest,
-                    change.node.canonical() if tree.abridged(change.text) == change.text else change.text,
-                )
-                changes.append(replace(change, id=digest, settings=settings | local, is_bound=is_in_group))
-                is_in_group |= change.node.tag == "LockStmt" or "session_replication_role" in local
+                settings.end_transaction()
+                is_in_group = False
+            elif settings.apply(whole.node):
+                digest = _hash(digest, repr(settings.current))
+            else:
+                _require_runnable(whole)
+                for change in _subcommands(whole):
+                    is_whole = tree.abridged(change.text) == change.text
+                    digest = _hash(digest, change.node.canonical() if is_whole else change.text)
+                    changes.append(
+                        replace(change, id=digest, settings=settings.current, is_bound=is_in_group)
+                    )
+                    is_in_group |= change.node.tag == "LockStmt" or settings.binds_statements
         except Refused as error:
             raise InvalidStatement(
                 f"{written.place}: {error}" if len(statements) > 1 else str(error)
@@ -215,45 +210,23 @@ def _require_plain(node: Node) -> None:
 
 def _require_runnable(change: Change) -> None:
     node = change.node
+    if node.tag == "ExplainStmt":
+        raise InvalidStatement(
+            "EXPLAIN cannot be queued; leave that word out, and use bgops plan or --dry-run"
+        )
     if node.tag == "CopyStmt" and not node.filename:
         raise InvalidStatement(
             "COPY from or to the client cannot be queued; load the rows first, or write an INSERT"
         )
 
 
-def _setting(change: Change) -> tuple[str, str | None, bool] | None:
-    """What a SET or a plain call of set_config sets: the name, any value, and whether it is local."""
-    node = change.node
-    if node.tag == "SelectStmt" and not node.fromClause and len(node.items("targetList")) == 1:
-        call = node.targetList[0].val
-        if call.words("funcname")[-1:] == ["set_config"] and all(each.tag == "A_Const" for each in call.args):
-            return (
-                _text(call.args[0]).lower(),
-                _text(call.args[1]),
-                bool(call.args[2].boolval and call.args[2].boolval.boolval),
-            )
-    if node.tag != "VariableSetStmt":
-        return None
-    name = "all" if node.kind == "VAR_RESET_ALL" else node.name.lower()
-    if node.kind != "VAR_SET_VALUE":
-        return name, None, bool(node.is_local)
-    texts = [_text(next(each.find("A_Const"))) for each in node.args]
-    is_list = name in ("search_path", "temp_tablespaces")
-    return (
-        name,
-        ", ".join(identifier(each) if is_list and each else each for each in texts),
-        bool(node.is_local),
-    )
-
-
-def _text(constant: Node) -> str:
-    if constant.sval or constant.fval:
-        return str((constant.sval.sval if constant.sval else constant.fval.fval) or "")
-    return str(constant.ival.ival or 0) if constant.ival else ""
-
-
 def _subcommands(whole: Change) -> list[Change]:
     node, source = whole.node, whole.source
+    if node.removeType == "OBJECT_INDEX" and len(node.objects) > 1 and not node.concurrent:
+        condition = "IF EXISTS " if node.missing_ok else ""
+        cascade = " CASCADE" if node.behavior == "DROP_CASCADE" else ""
+        names = [identifier(*each.words("items")) for each in node.objects]
+        return [replace(whole, text=f"DROP INDEX {condition}{name}{cascade}") for name in names]
     if node.tag != "AlterTableStmt" or node.objtype != "OBJECT_TABLE" or len(node.cmds) == 1:
         return [whole]
     commas = [place for place in source.level(whole.clause_at) if source.tokens[place].kind == _COMMA]

@@ -1,6 +1,7 @@
 """What a change does, as far as its text says."""
 
 from dataclasses import dataclass
+from enum import Enum
 
 from bgops.ddl.changes import Change, is_write
 from bgops.statement import tree
@@ -26,7 +27,17 @@ _KINDS = {
     "OBJECT_FOREIGN_TABLE": "table",
 }
 _ON_A_TABLE = ("trigger", "policy", "rule")
-_ROW_LOCKS, _NO_WRITERS = "rows, in batches", "none that blocks a writer"
+
+
+class Lock(Enum):
+    NONE = "none"
+    WEAK = "none that blocks a writer"
+    BATCHES = "rows, in batches"
+    ROWS = "rows"
+    WRITES = "blocks writes briefly"
+    ALL = "blocks reads and writes briefly"
+    THROUGHOUT = "blocks writes throughout"
+    UNKNOWN = "unknown"
 
 
 @dataclass(frozen=True)
@@ -140,6 +151,18 @@ def is_opaque(change: Change) -> bool:
     return change.node.tag in OPAQUE and not is_write(change) and not change.node.intoClause
 
 
+def uses_rows(change: Change) -> bool:
+    """Whether it may read or write rows for their own sake."""
+    return change.node.tag in (
+        *OPAQUE,
+        *WRITES,
+        "CreateTableAsStmt",
+        "TruncateStmt",
+        "RefreshMatViewStmt",
+        "CopyStmt",
+    )
+
+
 def written(change: Change) -> list[Node]:
     """The mentions of the tables whose rows it changes."""
     node = change.node
@@ -168,23 +191,23 @@ def runs_alone(change: Change) -> bool:
     )
 
 
-def lock(change: Change, kind: str) -> str:
-    """The strongest that it takes on a table which is there already, in words."""
+def lock(change: Change, kind: str) -> Lock:
+    """The strongest that it takes on a table which is there already."""
     made, action = change.definition, change.action
     if kind == "batches":
-        return _ROW_LOCKS
+        return Lock.BATCHES
     if kind == "alone" or (kind == "index" and action == "IndexStmt") or action == "AT_ValidateConstraint":
-        return _NO_WRITERS
+        return Lock.WEAK
     if action in (*LOCK_FREE, "CommentStmt", "GrantStmt", "AlterEnumStmt", "ConstraintsSetStmt"):
-        return "none"
+        return Lock.NONE
     if is_opaque(change):
-        return "unknown"
+        return Lock.UNKNOWN
     if written(change) and action != "TruncateStmt":
-        return "rows"
+        return Lock.ROWS
     has_reference = any(each.contype == "CONSTR_FOREIGN" for each in change.node.find("Constraint"))
     if new_relation(change) and not (has_reference or change.node.partbound or change.node.replace):
-        return "none"
+        return Lock.NONE
     blocks_only_writers = action in ("IndexStmt", "CreateTrigStmt", "CreateStmt") or (
         made and made.contype == "CONSTR_FOREIGN"
     )
-    return "blocks writes briefly" if blocks_only_writers else "blocks reads and writes briefly"
+    return Lock.WRITES if blocks_only_writers else Lock.ALL

@@ -2,21 +2,15 @@
 
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
-from typing import Any
 
 from bgops.db.quoting import identifier
 from bgops.ddl import effects
 from bgops.ddl.changes import Change, constraint_span, is_write
-from bgops.ddl.index import PRIMARY, IndexStep
-from bgops.ddl.online import OnlineStep
+from bgops.ddl.online_forms import CHECKED, KEYS, online_form
 from bgops.ddl.pieces import ALONE, BATCHES, QUICK, Piece
 from bgops.ddl.survey import Known, Survey
-from bgops.ddl.validate import ValidateStep
-from bgops.statement import tree
 from bgops.statement.tree import Node
 
-_KEYS = {"CONSTR_UNIQUE": "UNIQUE", "CONSTR_PRIMARY": PRIMARY}
-_CHECKED = (*_KEYS, "CONSTR_CHECK", "CONSTR_FOREIGN")
 # A temporary copy cannot show that these rewrite the table.
 _REWRITING = ("AT_SetTableSpace", "AT_SetLogged", "AT_SetUnLogged", "AT_SetAccessMethod")
 _WAYS_OUT = {
@@ -53,23 +47,38 @@ class Chooser:
         column, source = change.definition, change.source
         if change.action != "AT_AddColumn" or column is None:
             return [change]
-        inline = [each for each in column.items("constraints") if each.contype in _CHECKED]
+        inline = [each for each in column.items("constraints") if each.contype in CHECKED]
         is_skipped = f"{change.id}/0" not in self.done and self.survey.has_column(table, column.colname)
         if not inline or is_skipped:
             return [change]
-        inline.sort(key=lambda each: each.contype not in _KEYS)
+        inline.sort(key=lambda each: each.contype not in KEYS)
         parts = [source.edited([(constraint_span(source, each), "") for each in inline])]
         parts += [f"{change.prefix} ADD {_for_the_table(change, each, column.colname)}" for each in inline]
         return [change.part(number, text) for number, text in enumerate(parts)]
 
     def _piece(self, change: Change, *, is_in_group: bool) -> Piece:
+        piece = self._described(change)
+        piece.scans = self.survey.follow(change, is_done=piece.is_done)
+        if new := effects.new_relation(change):
+            piece.table = self.survey.of(new)
+        else:
+            self._choose_form(piece)
+        if effects.runs_alone(change) and piece.is_quick:
+            piece.kind = ALONE
+        if is_in_group and piece.kind not in (ALONE, QUICK):
+            self._keep_in_group(piece)
+        return piece
+
+    def _described(self, change: Change) -> Piece:
         survey, node, is_done = self.survey, change.node, change.id in self.done
         dropped = effects.dropped(change)
-        gone = [survey.find(each.relation) for each in dropped if each.relation]
-        named = [*map(survey.of, change.mentions), *gone]
+        named = [
+            *map(survey.of, change.mentions),
+            *(survey.find(each.relation) for each in dropped if each.relation),
+        ]
         writes = [each for each in map(survey.of, effects.written(change)) if each]
         table = survey.of(node.relation) if node.relation else next(iter(writes or filter(None, named)), None)
-        piece = Piece(
+        return Piece(
             change,
             table=table,
             table_name=table.sql_name if table else "",
@@ -80,37 +89,38 @@ class Chooser:
             is_bound=change.is_bound,
             is_checkable=survey.means_the_same(change) and all(named),
             added=dict(table.added) if table else {},
+            also_reads=survey.also_reads(change) if effects.uses_rows(change) else frozenset(),
+            also_writes=survey.also_writes(change),
+            drops=[] if is_done else list(filter(None, map(survey.describe, dropped))),
         )
-        for each in dropped if not is_done else ():
-            if found := survey.describe(each):
-                piece.drops = [
-                    *piece.drops,
-                    (each, found, list(filter(None, map(survey.by_oid, found["tables"])))),
-                ]
-        large = [each for each in piece.tables if each.is_large]
-        piece.scans = survey.follow(change, is_done=is_done)
-        if new := effects.new_relation(change):
-            piece.table = survey.of(new)
-        elif is_write(change) and (large or self.batches_all or change.has_placeholder):
-            piece.kind = BATCHES
-        elif table and (self._is_online(table) or node.concurrent) and (step := _online_form(change, table)):
+
+    def _choose_form(self, piece: Piece) -> None:
+        change, table = piece.change, piece.table
+        if is_write(change):
+            if self.batches_all or change.has_placeholder or any(each.is_large for each in piece.tables):
+                piece.kind = BATCHES
+        elif table is None:
+            return
+        elif table.kind == "p" and change.node.relation and not change.node.relation.inh:
+            piece.scans = False  # ONLY leaves out the partitions, which have all the rows.
+        elif (self._is_online(table) or change.node.concurrent) and (
+            step := online_form(change, table.sql_name)
+        ):
             piece.kind, piece.step = step.kind, step
-        elif table and table.is_large and _blocks(piece):
+        elif table.is_large and _blocks(piece):
             self._require_allowed(
                 piece, f"it would scan or rewrite {table.label}", _WAYS_OUT.get(change.action, "")
             )
             piece.scans = True
-        if effects.runs_alone(change) and piece.is_quick:
-            piece.kind = ALONE
-        if is_in_group and piece.kind not in (ALONE, QUICK):
-            if any(each.is_large for each in (writes or piece.tables)):
-                cause = (
-                    "it is in one transaction with a LOCK, a temporary table or a SET LOCAL, "
-                    f"and would work on all of {(writes or large)[0].label}"
-                )
-                self._require_allowed(piece, cause, "do without that, or ")
-            piece.kind, piece.step, piece.scans = QUICK, None, True
-        return piece
+
+    def _keep_in_group(self, piece: Piece) -> None:
+        if large := [each for each in (piece.writes or piece.tables) if each.is_large]:
+            cause = (
+                "it is in one transaction with a LOCK, a temporary table or a SET LOCAL, "
+                f"and would work on all of {large[0].label}"
+            )
+            self._require_allowed(piece, cause, "do without that, or ")
+        piece.kind, piece.step, piece.scans = QUICK, None, True
 
     def _require_allowed(self, piece: Piece, cause: str, way_out: str) -> None:
         if "blocking" not in self.allowed and not piece.is_done:
@@ -150,54 +160,3 @@ def _for_the_table(change: Change, constraint: Node, column: str) -> str:
         [at, *(place + 1 for place in range(at, stop) if source.tokens[place].kind in ("KEY", "DISTINCT"))]
     )
     return f"{source.text(start, at)} {own} {source.text(at, stop)}"
-
-
-def _online_form(change: Change, table: Known) -> OnlineStep | None:
-    node, command, made = change.node, change.command, change.definition
-    shared: dict[str, Any] = {"text": change.text, "line": change.written.line, "tables": [table.sql_name]}
-    if node.tag == "IndexStmt":
-        if table.kind == "p" and not node.relation.inh:
-            return None
-        return IndexStep(
-            **shared,
-            name=node.idxname,
-            definition=change.clause,
-            is_unique=bool(node.unique),
-            if_not_exists=bool(node.if_not_exists),
-        )
-    if command is None:
-        return None
-    if change.action == "AT_ValidateConstraint":
-        return ValidateStep(**shared, name=command.name)
-    if change.action == "AT_SetNotNull":
-        return ValidateStep(**shared, column=command.name, only=not node.relation.inh, statement=change.text)
-    if (
-        change.action != "AT_AddConstraint"
-        or made is None
-        or made.skip_validation
-        or made.indexname
-        or made.without_overlaps
-    ):
-        return None
-    start, stop = constraint_span(change.source, made)
-    clause = change.source.text(start + (2 if made.conname else 0), stop)
-    if made.contype in _KEYS:
-        return IndexStep(
-            **shared,
-            name=made.conname,
-            definition=clause,
-            is_unique=True,
-            constraint=_KEYS[made.contype],
-            tablespace=made.indexspace,
-        )
-    if made.contype == "CONSTR_NOTNULL":
-        return ValidateStep(
-            **shared, column=made.words("keys")[0], only=bool(made.is_no_inherit), statement=change.text
-        )
-    if made.contype not in _CHECKED:
-        return None
-    step = ValidateStep(
-        **shared, name=made.conname, clause=clause, referring=made.words("fk_attrs"), statement=change.text
-    )
-    step.tables = [table.sql_name, *map(tree.sql_name, made.items("pktable"))]
-    return step

@@ -5,13 +5,12 @@ the file's own writes is silenced for bgops alone.
 """
 
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 
-from bgops.db.session import Row
 from bgops.ddl import effects
-from bgops.ddl.effects import Named
-from bgops.ddl.pieces import Piece, are_together
+from bgops.ddl.pieces import QUICK, Piece, are_together
 from bgops.ddl.silencing import Silence
-from bgops.ddl.survey import Known
+from bgops.ddl.survey import Dropped, Known
 
 _ENABLING = ("AT_EnableTrig", "AT_EnableAlwaysTrig", "AT_EnableTrigUser", "AT_EnableTrigAll")
 # What switches something off, and what can switch it on again.
@@ -32,11 +31,19 @@ def close_all(pieces: list[Piece], allowed: Collection[str]) -> None:
         later = pieces[pieces.index(piece) + 1 :]
         if piece.change.action in _SWITCHES and (again := _switching_on(piece, later)):
             _close_switch(pieces, piece, again, allowed)
-        found = [(each, drop) for drop in piece.drops for each in later if _puts_back(each, *drop)]
-        if found:
-            again, (dropped, described, tables) = min(found, key=lambda each: later.index(each[0]))
-            piece.is_put_back = True
-            _close_drop(pieces, piece, again, dropped, tables if described["acts"] else (), tables, allowed)
+        makers = {
+            place: again for place, each in enumerate(piece.drops) if (again := _putting_back(each, later))
+        }
+        if makers:
+            first, last = min(makers.values(), key=later.index), max(makers.values(), key=later.index)
+            piece.put_back_by = first
+            _close_drop(pieces, piece, first, piece.drops[min(makers)], allowed)
+            if not are_together(_span(pieces, first, last)):
+                refuse_gap(piece, last, "some of what it drops", "unless each has a DROP of its own", allowed)
+
+
+def _putting_back(dropped: Dropped, later: Sequence[Piece]) -> Piece | None:
+    return next((each for each in later if _puts_back(each, dropped)), None)
 
 
 def _switching_on(off: Piece, later: Sequence[Piece]) -> Piece | None:
@@ -53,22 +60,22 @@ def _switching_on(off: Piece, later: Sequence[Piece]) -> Piece | None:
     return None
 
 
-def _puts_back(piece: Piece, dropped: Named, described: Row, tables: Sequence[Known]) -> bool:
-    made, constraint = effects.created(piece.change), piece.change.definition
+def _puts_back(piece: Piece, dropped: Dropped) -> bool:
+    made, constraint, named = effects.created(piece.change), piece.change.definition, dropped.named
     if made is None or piece.is_own or piece.change.action == "RenameStmt":
         return False
-    if made.table and piece.table not in tables:
+    if made.table and piece.table not in dropped.tables:
         return False
-    if {made.kind, dropped.kind} <= {"index", "constraint"} and made.name == dropped.name:
+    if {made.kind, named.kind} <= {"index", "constraint"} and made.name == named.name:
         return True
-    if constraint and _TYPES.get(constraint.contype) == described["type"]:
-        columns = {*constraint.words("fk_attrs"), *constraint.words("keys")} or piece.change.words & {
-            *described["columns"]
+    if constraint and _TYPES.get(constraint.contype) == dropped.type:
+        listed = {*constraint.words("fk_attrs"), *constraint.words("keys")}
+        return dropped.type == "p" or (listed or piece.change.words & {*dropped.columns}) == {
+            *dropped.columns
         }
-        return described["type"] == "p" or columns == set(described["columns"])
-    return made.kind == dropped.kind and (
-        made.name == dropped.name or (not made.name and dropped.name.endswith("_idx"))
-    )
+    if made.kind == named.kind == "index" and not made.name:
+        return {each.name for each in piece.change.node.indexParams} == {*dropped.columns}
+    return (made.kind, made.name) == (named.kind, named.name)
 
 
 def _span(pieces: list[Piece], first: Piece, last: Piece) -> list[Piece]:
@@ -80,10 +87,10 @@ def _bind(span: Sequence[Piece]) -> None:
         each.is_bound = True
 
 
-def _refuse(piece: Piece, again: Piece, what: str, why: str, allowed: Collection[str]) -> None:
+def refuse_gap(piece: Piece, again: Piece, what: str, why: str, allowed: Collection[str]) -> None:
     if "late-writes" not in allowed and not piece.is_done:
         raise piece.change.refusal(
-            f"the application would be without {what} until line {again.change.written.line}, {why}; put the two "
+            f"the application would be without {what} until line {again.line}, {why}; put the two "
             "statements next to each other, or give --allow late-writes if nothing else writes meanwhile"
         )
 
@@ -98,59 +105,90 @@ def _close_switch(pieces: list[Piece], off: Piece, on: Piece, allowed: Collectio
         pieces.insert(pieces.index(on), off)
         off.is_done, off.is_bound, on.is_bound = on.is_done, True, True
     else:
-        _refuse(off, on, "what it switches off", "as the statements in between take long", allowed)
+        refuse_gap(off, on, "what it switches off", "as the statements in between take long", allowed)
 
 
 def _silence(pieces: list[Piece], first: Piece, last: Piece, table: Known, trigger: str | None) -> None:
     for each in _span(pieces, first, last):
         each.is_silent = True
-    start = first.own(silences=Silence(first.table_name, trigger, is_on=True), table=table)
+    start = first.own(Silence(first.table_name, trigger, is_on=True), table)
     pieces.insert(pieces.index(first), start)
-    pieces.insert(
-        pieces.index(last), last.own(silences=Silence(last.table_name, trigger, is_on=False), table=table)
-    )
+    pieces.insert(pieces.index(last), last.own(Silence(last.table_name, trigger, is_on=False), table))
 
 
 def _close_drop(
-    pieces: list[Piece],
-    drop: Piece,
-    again: Piece,
-    dropped: Named,
-    acts_on: Sequence[Known],
-    tables: Sequence[Known],
-    allowed: Collection[str],
+    pieces: list[Piece], drop: Piece, again: Piece, dropped: Dropped, allowed: Collection[str]
 ) -> None:
-    span, what = _span(pieces, drop, again), f"the {dropped.kind} {dropped.name}"
+    span = _span(pieces, drop, again)
     if are_together(span):
         _bind(span)
         return
-    writer = next((each for each in span[1:-1] if any(map(each.may_write, acts_on))), None)
-    if writer and dropped.kind != "trigger":
-        _refuse(
-            drop,
-            again,
-            what,
-            f"and it cannot be kept while line {writer.change.written.line} writes",
-            allowed,
+    moved, is_trigger = _moving_with(span, dropped), dropped.named.kind == "trigger"
+    writer = next((each for each in span[1:-1] if _would_notice(each, drop, dropped)), None)
+    obstacle = writer if writer and not is_trigger else _obstacle(span, moved)
+    if obstacle:
+        refuse_gap(
+            drop, again, str(dropped), f"and it cannot be kept while line {obstacle.line} runs", allowed
         )
         return
-    moved, names = [drop], set(effects.changed_names(drop.change))
-    for each in span[1:]:
-        needed = names & each.change.words - ({dropped.name} if each is again else set())
-        is_in_the_way = (
-            effects.is_destructive(each.change) and not each.is_attached and set(each.tables) & set(tables)
-        )
-        if needed and not each.is_quick:
-            _refuse(drop, again, what, f"and line {each.change.written.line} needs it gone", allowed)
-            return
-        if each is not again and not each.is_own and (needed or is_in_the_way):
-            moved.append(each)
-            names |= effects.changed_names(each.change)
     if writer:
-        _silence(pieces, drop, again, tables[0], dropped.name)
+        _silence(pieces, drop, again, dropped.tables[0], dropped.named.name)
+    _restate(drop, again)
     for each in moved:
         pieces.remove(each)
         each.is_attached, each.is_bound = bool(again.step or again.is_attached), True
     at = pieces.index(again) + bool(again.step)
     pieces[at:at] = moved
     again.is_bound |= again.is_quick
+
+
+def _would_notice(piece: Piece, drop: Piece, dropped: Dropped) -> bool:
+    """Whether it could give other rows if the drop came after it."""
+    if not piece.uses_rows:
+        return False
+    if not dropped.tables:
+        return dropped.acts_on_writes or drop.change.cascades
+    return (dropped.acts_on_writes or drop.change.cascades) and any(map(piece.may_write, dropped.tables))
+
+
+def _moving_with(span: Sequence[Piece], dropped: Dropped) -> list[Piece]:
+    """The drop, and those after it that need it done. The last of the span is among them only if it cannot wait."""
+    drop, *between, again = span
+    moved, names = [drop], drop.changed_names
+    for each in between:
+        renames_its_table = not drop.change.command and dropped.named.relation and each.table is drop.table
+        if (
+            names & each.words
+            or any(map(each.needs_gone, moved))
+            or (renames_its_table and each.changed_names & drop.words)
+        ):
+            moved.append(each)
+            names |= each.changed_names
+    if again.step and (names - {dropped.named.name}) & again.words:
+        moved.append(again)
+    return moved
+
+
+def _obstacle(span: Sequence[Piece], moved: Sequence[Piece]) -> Piece | None:
+    """A piece that cannot be moved, or that would then meet other tables or rows than the file means it to."""
+    for each in moved[1:]:
+        if not each.is_quick or (each.is_attached and not span[-1].is_attached):
+            return each
+        for passed in span[span.index(each) + 1 : -1]:
+            is_affected = each.uses_rows or any(
+                table in passed.tables or passed.may_write(table) for table in each.tables
+            )
+            if passed not in moved and passed.uses_rows and is_affected:
+                return passed
+    return None
+
+
+def _restate(drop: Piece, again: Piece) -> None:
+    """Where it goes, it is in a transaction, and its table may have another name."""
+    change = drop.change
+    if change.node.concurrent:
+        place = next(n for n, token in enumerate(change.source.tokens) if token.kind == "CONCURRENTLY")
+        drop.change, drop.kind = replace(change, text=change.source.edited([((place, place + 1), "")])), QUICK
+    elif change.command and again.table is drop.table and again.table_name != drop.table_name:
+        drop.change = replace(change, text=f"ALTER TABLE {again.table_name} {change.clause}")
+        drop.table_name = again.table_name

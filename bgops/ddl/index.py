@@ -27,9 +27,8 @@ class IndexStep(OnlineStep):
     tablespace: str | None = None  # of a constraint's index
     if_not_exists: bool = False
 
-    _built: Row | None = field(
-        init=False, default=None
-    )  # what the server has said of its index, unless it is skipped
+    # What the server has said of its index, unless it is skipped.
+    _built: Row | None = field(init=False, default=None)
 
     def _on(self, table: str, name: str | None = None) -> str:
         if self.constraint:

@@ -49,7 +49,7 @@ class Fill:
         )
         items = ", ".join(filter(None, [f"{row} AS {self.alias}", self.sources]))
         outputs = ", ".join(f"({text}) AS v{n}" for n, text in enumerate(values))
-        return f"SELECT {outputs} FROM {items} WHERE {self.where} LIMIT 1"
+        return f"SELECT {outputs} FROM {items} WHERE {self.where}"
 
 
 @dataclass(frozen=True)
@@ -60,24 +60,31 @@ class KeepFilled:
     fills: Sequence[Fill]
     until_now: Sequence[Fill] = ()
 
+    def describe(self, label: str) -> str:
+        if columns := sorted({name for fill in self.fills for name in fill.values}):
+            return f"a trigger keeps {', '.join(columns)} of {label} filled"
+        return f"the trigger that has kept {label} filled is dropped"
+
     def apply(self, transaction: Transaction) -> None:
         operation, table = transaction.record.id, find_table(transaction, self.table)
         name = private_name(operation, "fill", table.sql_name)
         leftovers.remove(transaction, operation, name)
-        for row in transaction.rows("ddl.take_unfilled", id=operation, filler=name):
-            self._fill_again(transaction, table, row["key"])
         columns = {row["name"]: row for row in transaction.rows("ddl.columns", table=table.oid)}
+        for row in transaction.rows("ddl.take_unfilled", id=operation, filler=name):
+            self._fill_again(transaction, table, row["key"], columns)
         costly = {
             c for fill in self.fills if not _is_cheap(transaction, table, fill, columns) for c in fill.values
         }
         if fills := [fill for fill in self.fills if costly.isdisjoint(fill.values)]:
             _create(transaction, table, name, _body(transaction, table, name, fills, columns))
 
-    def _fill_again(self, session: Session, table: Table, key: Mapping[str, str]) -> None:
+    def _fill_again(
+        self, session: Session, table: Table, key: Mapping[str, str], columns: Mapping[str, Row]
+    ) -> None:
         """The table is locked by now, so no other such row can follow."""
         for fill in self.until_now:
             terms = [f"{fill.alias}.{identifier(name)} = {literal(value)}" for name, value in key.items()]
-            terms += [_same(f"{fill.alias}.{identifier(name)}", value) for name, value in fill.before.items()]
+            terms += [_holds(fill.alias, columns[name], value) for name, value in fill.before.items()]
             try:
                 session.run(fill.statement.fill(" AND ".join(terms)))
             except DatabaseError as error:
@@ -95,10 +102,14 @@ def _same(one: str, other: str) -> str:
     return f"({one})::text IS NOT DISTINCT FROM ({other})::text"
 
 
+def _holds(row: str, column: Row, value: str) -> str:
+    return _same(f"{row}.{identifier(column['name'])}", f"CAST({value} AS {column['type']})")
+
+
 def _is_cheap(session: Session, table: Table, fill: Fill, columns: Mapping[str, Row]) -> bool:
     if not fill.is_lookup:
         return True
-    query = fill.query(f"(SELECT * FROM {table.sql_name} LIMIT 1)", columns).removesuffix(" LIMIT 1")
+    query = fill.query(f"(SELECT * FROM {table.sql_name} LIMIT 1)", columns)
     (plans,) = session.run(f"EXPLAIN (FORMAT JSON) {query}").rows[0].values()
     return bool(plans[0]["Plan"]["Total Cost"] < _MOST_COST)
 
@@ -110,13 +121,17 @@ def _body(
     due = {column: f"bgops_due{n}" for n, column in enumerate(filled)}
     key = unique_key(indexes(session, table, only=True), lambda column: column.name not in filled)
     noted = ", ".join(f"{literal(each)}, NEW.{identifier(each)}::text" for each in (key.names if key else ()))
+    resetting = " ".join(_resetting(filled, due))
     return f"""#variable_conflict use_column
 DECLARE bgops_found record; {" ".join(f"{each} boolean;" for each in due.values())}
 BEGIN
     {" ".join(_deciding(fills, filled, due, columns))}
+    {resetting}
     {" ".join(_filling(fills, due, columns))}
+    {" ".join(_checking(due, columns))}
     RETURN NEW;
 EXCEPTION WHEN OTHERS OR assert_failure THEN
+    {resetting}
     BEGIN
         INSERT INTO bgops.unfilled VALUES ({session.record.id}, {literal(name)}, jsonb_build_object({noted}));
     EXCEPTION WHEN OTHERS THEN
@@ -145,16 +160,29 @@ def _deciding(
     inputs = [identifier(name) for name in _read(fills, columns) if not columns[name]["is_generated"]]
     new, old = (f"ROW({', '.join(f'{row}.{name}' for name in inputs)})" for row in ("NEW", "OLD"))
     for column, fill in filled.items():
-        own, type_name = identifier(column), columns[column]["type"]
-        is_default = _same(f"NEW.{own}", f"CAST({columns[column]['expression']} AS {type_name})")
-        is_unfilled = _same(f"NEW.{own}", f"CAST({fill.before[column]} AS {type_name})")
+        own, is_unfilled = identifier(column), _holds("NEW", columns[column], fill.before[column])
         is_stale = f"{_same(f'NEW.{own}', f'OLD.{own}')} AND (NOT {_same(new, old)} OR {is_unfilled})"
-        condition = (
-            "true" if fill.is_forced else f"CASE TG_OP WHEN 'INSERT' THEN {is_default} ELSE {is_stale} END"
+        # A new row has had its default already, which may differ each time that it is evaluated.
+        is_default = (
+            "false"
+            if fill.values[column] == "DEFAULT"
+            else _holds("NEW", columns[column], columns[column]["expression"])
         )
-        yield f"{due[column]} := {condition};"
+        condition = f"CASE TG_OP WHEN 'INSERT' THEN {is_default} ELSE {is_stale} END"
+        yield f"{due[column]} := {'true' if fill.is_forced else condition};"
+
+
+def _resetting(filled: Mapping[str, Fill], due: Mapping[str, str]) -> Iterator[str]:
     for column, fill in filled.items():
         yield f"IF {due[column]} THEN NEW.{identifier(column)} := {fill.before[column]}; END IF;"
+
+
+def _checking(due: Mapping[str, str], columns: Mapping[str, Row]) -> Iterator[str]:
+    """The server would reject the application's write for a value that breaks one of these."""
+    for column, is_due in due.items():
+        for condition in columns[column]["conditions"]:
+            is_broken = f"(SELECT NOT ({condition}) FROM (SELECT NEW.*) AS bgops_row)"
+            yield f"IF {is_due} AND {is_broken} THEN RAISE check_violation; END IF;"
 
 
 def _filling(fills: Sequence[Fill], due: Mapping[str, str], columns: Mapping[str, Row]) -> Iterator[str]:
@@ -171,16 +199,15 @@ def _filling(fills: Sequence[Fill], due: Mapping[str, str], columns: Mapping[str
             for n, name in enumerate(fill.values)
         )
         is_due = " OR ".join(due[name] for name in fill.values)
-        yield f"IF {is_due} THEN FOR bgops_found IN ({fill.query(row, columns)}) LOOP {assigning} END LOOP; END IF;"
+        query = f"{fill.query(row, columns)} LIMIT 1"
+        yield f"IF {is_due} THEN FOR bgops_found IN ({query}) LOOP {assigning} END LOOP; END IF;"
 
 
 def _create(transaction: Transaction, table: Table, name: str, body: str) -> None:
     """Triggers fire in the order of their names, so this one comes after the user's."""
-    function, trigger, operation = (
-        identifier(table.schema, name),
-        identifier(f"~{name}"),
-        transaction.record.id,
-    )
+    family = transaction.value("catalog.reach", table=table.oid, only=False)
+    trigger = identifier(f"{transaction.value('ddl.last_trigger', tables=family)}~{name}")
+    function, operation = identifier(table.schema, name), transaction.record.id
     leftovers.add(
         transaction, operation, name, name, table.oid, f"DROP FUNCTION IF EXISTS {function}() CASCADE"
     )

@@ -6,12 +6,12 @@ from itertools import pairwise
 
 from bgops.db.quoting import identifier
 from bgops.ddl import effects
-from bgops.ddl.changes import Change, is_write
+from bgops.ddl.changes import Change
 from bgops.ddl.keeping import Fill, KeepFilled
 from bgops.ddl.pieces import BATCHES, Piece, are_together
 from bgops.ddl.survey import Known
 from bgops.statement import moves, shape, spans, tree
-from bgops.statement.source import Clauses
+from bgops.statement.source import Clauses, Source
 from bgops.statement.tree import Node
 
 
@@ -37,27 +37,17 @@ class _Keeper:
     alive: dict[Known, list[_Kept]] = field(default_factory=dict)
     # The new columns that a trigger can no longer work out from the start.
     spoiled: set[tuple[Known, str]] = field(default_factory=set)
-    # For each fill that reads only its own row, the piece that it is kept true until.
     until: dict[Piece, Piece] = field(default_factory=dict)
 
     def before(self, piece: Piece, fill: Fill | None) -> Iterator[Piece]:
         for table, kept in list(self.alive.items()):
-            ended = {
-                name for each in kept if _disturbs(piece, fill, table, each) for name in each.fill.values
-            }
-            while (
-                more := {
-                    name for each in kept if ended & each.fill.values.keys() for name in each.fill.values
-                }
-                - ended
-            ):
-                ended |= more
-            self.spoiled |= {(table, name) for name in ended}
-            if ended:
-                self.until |= {each.piece: piece for each in kept if ended & each.fill.values.keys()}
-                yield self.replacing(
-                    piece, table, [each for each in kept if not ended & each.fill.values.keys()]
-                )
+            ending = _with_those_sharing_columns(
+                [each for each in kept if _disturbs(piece, fill, table, each)], kept
+            )
+            if ending:
+                self.spoiled |= {(table, name) for each in ending for name in each.fill.values}
+                self.until |= {each.piece: piece for each in ending}
+                yield self.replacing(piece, table, [each for each in kept if each not in ending])
         if fill and piece.table and not any((piece.table, name) in self.spoiled for name in fill.values):
             yield self.replacing(piece, piece.table, [*self.alive.get(piece.table, ()), _Kept(piece, fill)])
         elif piece.table and piece.change.node.tag == "UpdateStmt":
@@ -67,12 +57,19 @@ class _Keeper:
         until_now, self.alive[table] = self.alive.get(table, []), kept
         name = [*until_now, *kept][0].piece.table_name
         return piece.own(
-            keeps=KeepFilled(name, [e.fill for e in kept], [e.fill for e in until_now]), table=table
+            KeepFilled(name, [each.fill for each in kept], [each.fill for each in until_now]), table
         )
 
 
-def keep_filled(pieces: list[Piece], allowed: Collection[str]) -> None:
-    """Adds the triggers that keep new columns filled, and refuses a file that could still lose a late write."""
+def _with_those_sharing_columns(ending: list[_Kept], kept: Sequence[_Kept]) -> list[_Kept]:
+    """A trigger works a column out from all of its fills, or not at all."""
+    columns = {name for each in ending for name in each.fill.values}
+    found = [each for each in kept if columns & each.fill.values.keys()]
+    return found if len(found) == len(ending) else _with_those_sharing_columns(found, kept)
+
+
+def keep_filled(pieces: list[Piece]) -> dict[Piece, Piece]:
+    """Adds the triggers that keep new columns filled. Returns, for each such fill, the piece that it is kept until."""
     keeper, arranged = _Keeper(), list[Piece]()
     for place, piece in enumerate(pieces):
         if piece.is_own:
@@ -93,11 +90,12 @@ def keep_filled(pieces: list[Piece], allowed: Collection[str]) -> None:
             arranged.append(keeper.replacing(piece, piece.table, kept))
     for table, kept in list(keeper.alive.items()):
         if kept:
-            arranged.append(keeper.replacing(pieces[-1], table, []))
-            arranged[-1].is_attached, arranged[-1].is_done = False, False
+            last = keeper.replacing(pieces[-1], table, [])
+            last.is_attached, last.is_done = False, False
+            keeper.until |= {each.piece: last for each in kept}
+            arranged.append(last)
     pieces[:] = arranged
-    if "late-writes" not in allowed:
-        _require_no_loss(pieces, keeper.until)
+    return keeper.until
 
 
 def _as_fill(piece: Piece) -> Fill | None:
@@ -114,7 +112,8 @@ def _as_fill(piece: Piece) -> Fill | None:
     if (
         not columns <= piece.added.keys()
         or root.withClause
-        or any(each.indirection or each.val.tag == "MultiAssignRef" for each in root.targetList)
+        or any(each.indirection for each in root.targetList)
+        or root.relation.relname in piece.also_reads
         or sum(each.relname == root.relation.relname for each in tree.tables(root)) > 1
         or any(_reads_what_it_sets(each, root, columns) for each in references)
     ):
@@ -122,33 +121,51 @@ def _as_fill(piece: Piece) -> Fill | None:
     clauses = Clauses.of(source, root)
     return Fill(
         alias=identifier(tree.visible_name(root.relation)),
-        values={
-            each.name: "DEFAULT"
-            if each.val.tag == "SetToDefault"
-            else source.text(*spans.of_assigned_value(source, root, each))
-            for each in root.targetList
-        },
+        values={each.name: _assigned_value(source, root, each) for each in root.targetList},
         sources=source.text(clauses.sources + 1, clauses.where),
         where=shape.unmarked(source.text(clauses.where + 1, clauses.returning)),
-        words=sorted({each.words("fields")[-1] for each in references} | _joined_names(root)),
+        words=sorted({each.words("fields")[-1] for each in references} | joined_names(root)),
         before={name: piece.added[name] for name in columns},
         statement=shape.template(source.text(0, clauses.returning)),
         is_lookup=len(tree.tables(root)) > 1,
     )
 
 
-def _joined_names(root: Node) -> set[str]:
+def _assigned_value(source: Source, root: Node, target: Node) -> str:
+    if target.val.tag == "SetToDefault":
+        return "DEFAULT"
+    if target.val.tag != "MultiAssignRef":
+        return source.text(*spans.of_assigned_value(source, root, target))
+    # In `(a, b) = (1, 2)`, the row begins after the list's bracket and the equals sign.
+    start = max(source.level(source.place(target))) + 3
+    start += source.tokens[start].kind == "ROW"
+    row = source.text(start, source.closing(start) + 1)
+    query = row if target.val.source.tag == "SubLink" else f"(VALUES {row})"
+    names = ", ".join(f"v{number + 1}" for number in range(target.val.ncolumns))
+    return f"(SELECT v{target.val.colno} FROM {query} AS bgops_values ({names}))"
+
+
+def joined_names(root: Node) -> set[str]:
     return {name for join in root.find("JoinExpr") for name in join.words("usingClause")}
 
 
 def _reads_what_it_sets(reference: Node, root: Node, columns: Collection[str]) -> bool:
     fields, own = reference.words("fields"), tree.visible_name(root.relation)
-    is_null_test = reference.parent is not None and reference.parent.nulltesttype == "IS_NULL"
+    parent = reference.parent or reference
+    # A batch may meet a row that the trigger has filled. In these places, reading the column then does no harm.
+    is_harmless = (
+        parent.nulltesttype == "IS_NULL"
+        or (parent.tag == "CoalesceExpr" and parent.args[0] is reference and parent.parent in root.targetList)
+        or (
+            not tree.sources(root)
+            and any(each in root.items("whereClause") for each in [reference, *reference.ancestors()])
+        )
+    )
     # In a subquery, a bare name is most likely of that query's own table.
     is_inner = len(fields) == 1 and any(
         each.tag == "SelectStmt" and each.fromClause for each in reference.ancestors()
     )
-    is_set = tree.column_of(reference, root.relation) in columns and not is_null_test and not is_inner
+    is_set = tree.column_of(reference, root.relation) in columns and not is_harmless and not is_inner
     return is_set or fields in ([own], [own, "*"])
 
 
@@ -170,60 +187,3 @@ def _disturbs(piece: Piece, own: Fill | None, table: Known, kept: _Kept) -> bool
     }
     is_on_its_table = piece.table in kept.piece.tables and (change.command or change.node.subname)
     return bool(names & kept.piece.change.words or (is_on_its_table and effects.changed_names(change) & used))
-
-
-def _copied_words(piece: Piece) -> set[str] | None:
-    """The names that a statement takes values from, if it writes any that it has read."""
-    node = piece.change.node
-    if piece.is_own or not (is_write(piece.change) or node.tag == "CreateTableAsStmt" or node.intoClause):
-        return None
-    if any(node.find("DeleteStmt")) and node.tag != "UpdateStmt":
-        return None
-    return {word for each in node.find("ColumnRef") for word in each.words("fields")[-1:]} | _joined_names(
-        node
-    )
-
-
-def _require_no_loss(pieces: Sequence[Piece], kept_until: dict[Piece, Piece]) -> None:
-    for start, copy in enumerate(pieces):
-        if (words := _copied_words(copy)) is None:
-            continue
-        is_update = copy.change.node.tag == "UpdateStmt"
-        sources = [each for each in copy.tables if not each.is_new and (is_update or each is not copy.table)]
-        since = copy
-        if copy in kept_until and len(copy.tables) == 1:
-            since = kept_until[copy]
-        for piece in pieces[start + 1 :]:
-            is_safe = pieces.index(piece) < pieces.index(since) or are_together(
-                pieces[pieces.index(since) : pieces.index(piece) + 1]
-            )
-            if (
-                not piece.is_own
-                and not piece.is_done
-                and not is_safe
-                and (lost := _destroyed(piece, copy, sources, words))
-            ):
-                raise piece.change.refusal(
-                    f"it destroys {lost}, which line {copy.change.written.line} copies, so what the application writes "
-                    "in between would be lost; do this in a later file, once nothing writes there any more, or give "
-                    "--allow late-writes if nothing does now"
-                )
-
-
-def _destroyed(piece: Piece, copy: Piece, sources: Sequence[Known], words: Collection[str]) -> str | None:
-    others = [each for each in sources if each is not copy.table]
-    for dropped in effects.dropped(piece.change):
-        if dropped.kind == "table" and (
-            table := next((each for each in others if each in piece.tables), None)
-        ):
-            return table.label
-        is_read = dropped.name in words or "*" in words
-        if dropped.kind == "column" and piece.table and piece.table in sources and is_read:
-            # Neither a column that the file has added itself, nor one that the copy only changes, is a source.
-            is_target = piece.table is copy.table and tree.assigned(copy.change.node) == {dropped.name}
-            if dropped.name not in piece.added and not is_target:
-                return f"{piece.table.label}.{dropped.name}"
-    deletes = piece.change.node.tag == "TruncateStmt" or any(piece.change.node.find("DeleteStmt"))
-    if deletes and copy.change.node.tag != "UpdateStmt" and copy.table not in piece.tables:
-        return next((f"rows of {each.label}" for each in others if each in piece.writes), None)
-    return None

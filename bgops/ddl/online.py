@@ -9,8 +9,9 @@ from bgops.db.quoting import identifier, literal
 from bgops.db.session import Row, Session
 from bgops.db.template import Template
 from bgops.db.values import as_texts
+from bgops.ddl.alone import run_alone
 from bgops.ddl.step import SchemaStep
-from bgops.ddl.transaction import private_name, run_alone
+from bgops.ddl.transaction import private_name
 from bgops.errors import DatabaseError
 from bgops.steps.stops import Failed
 from bgops.store import leftovers
@@ -36,11 +37,6 @@ class OnlineStep(SchemaStep):
     def is_long(self) -> bool:
         return False
 
-    @property
-    def tag_of_twins(self) -> str:
-        """Of what it builds."""
-        return self.tag
-
     def leaves(self, session: Session, table: Table) -> list[Table]:
         return [find_table(session, row["name"]) for row in session.rows("ddl.leaves", table=table.oid)]
 
@@ -59,7 +55,7 @@ class OnlineStep(SchemaStep):
                 return
             dropping = f"DROP INDEX IF EXISTS {index}"
             with self.short([table.sql_name] if found else []) as transaction:
-                leftovers.add(transaction, self.record.id, self.tag_of_twins, name, table.oid, dropping)
+                leftovers.add(transaction, self.record.id, self.tag, name, table.oid, dropping)
                 transaction.start_clock()
                 transaction.run(dropping)
             unique = "UNIQUE " if is_unique else ""
@@ -71,28 +67,28 @@ class OnlineStep(SchemaStep):
 
         self._with_repairs(build, lambda session: _duplicates(session, table, index))
 
-    def add_constraint(
-        self, table: Table, clause: str, others: Sequence[str] = (), *, validates: bool = True
-    ) -> None:
-        """`others` are the tables that it refers to."""
+    def add_constraint(self, table: Table, clause: str, shown: str, others: Sequence[str] = ()) -> None:
+        """`shown` is how a message names it, and `others` are the tables that it refers to."""
         name = self.name_for(table, clause)
         with self.reading() as session:
             is_there = session.row("ddl.constraint_state", table=table.oid, name=name)
         if not is_there:
             with self.short([table.sql_name, *others]) as transaction:
                 removal = "ALTER TABLE ", f" DROP CONSTRAINT IF EXISTS {name}"
-                leftovers.add(transaction, self.record.id, self.tag_of_twins, name, table.oid, *removal)
+                leftovers.add(transaction, self.record.id, self.tag, name, table.oid, *removal)
                 transaction.start_clock()
                 transaction.run(f"ALTER TABLE {table.sql_name} ADD CONSTRAINT {name} {clause} NOT VALID")
-        if validates and not (is_there and is_there["is_valid"]):
-            self.validate(table, name, "NOT NULL" if clause.endswith(_IS_NOT_NULL) else clause)
+        if not (is_there and is_there["is_valid"]):
+            self.validate(table, name, shown)
 
     def prove_not_null(self, table: Table, column: str, *, only: bool = False) -> None:
         """With a valid check, SET NOT NULL reads no row."""
         with self.reading() as session:
             is_known = session.value("ddl.is_not_null", table=table.oid, column=column)
         if not is_known:
-            self.add_constraint(table, f"{not_null(column)} NO INHERIT" if only else not_null(column))
+            # For a composite value, IS NOT NULL would ask more than NOT NULL does.
+            check = f"CHECK ({identifier(column)} IS DISTINCT FROM NULL)"
+            self.add_constraint(table, f"{check} NO INHERIT" if only else check, "NOT NULL")
 
     def validate(self, table: Table, name: str, shown: str) -> None:
         def validate() -> None:
@@ -143,14 +139,6 @@ class OnlineStep(SchemaStep):
         return bool(changed)
 
 
-_IS_NOT_NULL = " IS DISTINCT FROM NULL)"
-
-
-def not_null(column: str) -> str:
-    """For a composite value, IS NOT NULL would ask more than NOT NULL does."""
-    return f"CHECK ({identifier(column)}{_IS_NOT_NULL}"
-
-
 def _shown(names: Sequence[str], values: Sequence[str]) -> str:
     """SQL for text such as (id) = (7)."""
     opening = literal(f"({', '.join(names)}) = (")
@@ -162,7 +150,7 @@ def _offender(cause: Sequence[str]) -> str:
 
 
 def _breaking(session: Session, table: Table, name: str, shown: str) -> str:
-    condition, columns = session.one("ddl.violation", table=table.oid, name=name).values()
+    condition, columns, only = session.one("ddl.violation", table=table.oid, name=name).values()
     key = unique_key(indexes(session, table, only=True))
     names = key.names if key else ["ctid"]
     row, values = (_shown(each, [f"t.{identifier(one)}" for one in each]) for each in (names, columns))
@@ -173,7 +161,7 @@ def _breaking(session: Session, table: Table, name: str, shown: str) -> str:
         values,
         literal(f", which breaks {shown}"),
     ]
-    return f"SELECT {_offender(cause)} FROM {table.sql_name} t WHERE {condition}"
+    return f"SELECT {_offender(cause)} FROM {only} {table.sql_name} t WHERE {condition}"
 
 
 def _duplicates(session: Session, table: Table, index: str) -> str:

@@ -1,16 +1,13 @@
 """A change together with how it is to run. A file is arranged as a list of these, and then cut into steps."""
 
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from dataclasses import dataclass, field
 
-from bgops.db.session import Row
 from bgops.ddl import effects
 from bgops.ddl.changes import Change
-from bgops.ddl.effects import Named
-from bgops.ddl.keeping import KeepFilled
 from bgops.ddl.online import OnlineStep
-from bgops.ddl.silencing import Silence
-from bgops.ddl.survey import Known
+from bgops.ddl.step import Action
+from bgops.ddl.survey import Dropped, Known
 
 QUICK, ALONE, BATCHES = "transaction", "alone", "batches"
 
@@ -29,20 +26,40 @@ class Piece:
     is_bound: bool = False  # whether it must share its transaction with the piece before it
     is_attached: bool = False  # whether it runs in the last transaction of the long step before it
     is_silent: bool = False  # whether triggers that are silenced stay so for it
-    is_put_back: bool = False  # whether a later piece makes again what this one drops
+    put_back_by: "Piece | None" = None  # the later one that makes again what this one drops
     scans: bool = False  # whether it reads the whole table under its lock
     is_checkable: bool = False  # whether it means the same before the file starts
     added: dict[str, str] = field(default_factory=dict)  # `Known.added` of its table, by that line
-    drops: Sequence[
-        tuple[Named, Row, Sequence[Known]]
-    ] = ()  # each with what the catalog says, and its tables
-    # With one of these it is bgops's own work, and `change` is only what has called for it.
-    keeps: KeepFilled | None = None
-    silences: Silence | None = None
+    also_reads: Set[str] = frozenset()  # the names in the functions and views that it uses
+    also_writes: Set[str] = frozenset()  # the names of the tables that it may write indirectly
+    drops: Sequence[Dropped] = ()
+    action: Action | None = None  # bgops's own work, for which `change` has only called
 
     @property
     def is_own(self) -> bool:
-        return bool(self.keeps or self.silences)
+        return self.action is not None
+
+    @property
+    def uses_rows(self) -> bool:
+        return not self.is_own and effects.uses_rows(self.change)
+
+    @property
+    def words(self) -> Set[str]:
+        return frozenset() if self.is_own else self.change.words | self.also_reads
+
+    @property
+    def changed_names(self) -> set[str]:
+        return set() if self.is_own else effects.changed_names(self.change)
+
+    @property
+    def line(self) -> int:
+        return self.change.written.line
+
+    @property
+    def reads_whole_table(self) -> bool:
+        node = self.change.node
+        is_copy = not self.is_own and bool(node.tag == "CreateTableAsStmt" or node.intoClause)
+        return is_copy and any(each.is_large for each in self.tables)
 
     @property
     def is_quick(self) -> bool:
@@ -54,13 +71,21 @@ class Piece:
         return not self.is_own and self.change.action == "AlterEnumStmt"
 
     def may_write(self, table: Known) -> bool:
-        return not self.is_own and (
-            table in self.writes or (effects.is_opaque(self.change) and table.name in self.change.words)
+        return table in self.writes or table.name in self.also_writes
+
+    def needs_gone(self, earlier: "Piece") -> bool:
+        """Whether it drops or alters something that what the earlier piece drops depends on."""
+        command = self.change.command
+        if self.is_own or effects.renamed(self.change):
+            return False
+        if command and self.change.action == "AT_DropNotNull":
+            return any(each.type == "p" and command.name in each.columns for each in earlier.drops)
+        names = self.changed_names if effects.is_destructive(self.change) else set()
+        return any(
+            names & each.needs and (command is None or self.table in each.tables) for each in earlier.drops
         )
 
-    def own(
-        self, *, keeps: KeepFilled | None = None, silences: Silence | None = None, table: Known
-    ) -> "Piece":
+    def own(self, action: Action, table: Known) -> "Piece":
         """Work of bgops's that goes next to this piece."""
         return Piece(
             self.change,
@@ -69,8 +94,7 @@ class Piece:
             is_done=self.is_done,
             is_bound=self.is_quick,
             is_attached=self.is_attached,
-            keeps=keeps,
-            silences=silences,
+            action=action,
         )
 
 

@@ -9,19 +9,20 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 
-from bgops.db.errors import ErrorKind, classify, is_lock_conflict, is_permanent, with_hint
+from bgops.db.errors import REFUSED, ErrorKind, classify, is_lock_conflict, is_permanent, with_hint
 from bgops.db.quoting import milliseconds, set_local
 from bgops.db.session import Result, Session
 from bgops.ddl import effects
 from bgops.ddl.arranging import Arranged
 from bgops.ddl.changes import is_write
+from bgops.ddl.effects import Lock
 from bgops.ddl.pieces import ALONE, BATCHES, Piece
 from bgops.ddl.transaction import switching
 from bgops.errors import DatabaseError, Denied, InvalidStatement
 from bgops.statement import tree
 
-# What a statement meets if an index or a constraint is missing.
-_WITHOUT_LONG_STEPS = ("42704", "42830", "42P10", "42809", "55000", "42P01")
+# What a statement meets if an index or a constraint is missing. PostgreSQL 18 has no code for a missing NOT NULL.
+_WITHOUT_LONG_STEPS = ("42704", "42830", "42P10", "42P16", "42809", "55000", "42P01", "XX000")
 _UNCOMMITTED_VALUE = "55P04"
 _NOT_RUN = (
     "RefreshMatViewStmt",
@@ -97,7 +98,7 @@ def rehearse(
                 if text := switching(usual, settings, piece.change.settings):
                     timed.run(text)
                 settings = dict(piece.change.settings)
-                if effects.lock(piece.change, piece.kind) != "none" and piece.kind != BATCHES:
+                if effects.lock(piece.change, piece.kind) is not Lock.NONE and piece.kind != BATCHES:
                     timed.start_clock()
                 _try(timed, piece, passed)
                 if piece.kind == BATCHES and not (passed.anything or passed.long_steps):
@@ -118,9 +119,8 @@ def rehearse(
                         f"the file was not checked from line {line} on, as that needs what could not be rehearsed"
                     ]
                 refusal = Denied if classify(error) is ErrorKind.DENIED else InvalidStatement
-                raise refusal(
-                    f"{piece.change.written.place}: the server rejects the statement: {with_hint(error)}"
-                ) from None
+                opening = "" if error.sqlstate == REFUSED else "the server rejects the statement: "
+                raise refusal(f"{piece.change.written.place}: {opening}{with_hint(error)}") from None
     return []
 
 

@@ -11,20 +11,27 @@ from bgops.statement import shape, tree
 
 
 def add_repairs(session: Session, pieces: Sequence[Piece]) -> None:
-    """Gives each constraint the last statement that wrote its table, if that is safe to repeat."""
     for place, piece in enumerate(pieces):
-        if piece.step and piece.table:
-            last = next((each for each in reversed(pieces[:place]) if each.may_write(piece.table)), None)
-            if (
-                last
-                and last.table_name == piece.table_name
-                and not last.is_silent
-                and _is_safe_to_repeat(session, last.change)
-            ):
-                found = shape.read(last.change.text)
-                piece.step.repair = Repair(
-                    shape.template(found.runnable()[0]), identifier(tree.visible_name(found.root.relation))
-                )
+        last = _last_writer(piece, pieces[:place]) if piece.step else None
+        if piece.step and last and not last.is_silent and _is_safe_to_repeat(session, last.change):
+            found = shape.read(last.change.text)
+            qualifier = identifier(tree.visible_name(found.root.relation))
+            piece.step.repair = Repair(shape.template(found.runnable()[0]), qualifier)
+
+
+def _last_writer(constraint: Piece, earlier: Sequence[Piece]) -> Piece | None:
+    """It passes over an UPDATE of columns that have nothing to do with the constraint or its repair."""
+    passed = set[str]()
+    for each in reversed(earlier):
+        if constraint.table is None or not each.may_write(constraint.table):
+            continue
+        if each.table_name != constraint.table_name:
+            return None
+        assigned = tree.assigned(each.change.node) if each.change.node.tag == "UpdateStmt" else set()
+        if not assigned or assigned & constraint.words:
+            return None if passed & each.words else each
+        passed |= assigned
+    return None
 
 
 def _is_safe_to_repeat(session: Session, change: Change) -> bool:

@@ -21,6 +21,9 @@ class Silence:
     trigger: str | None  # None for all of the user's
     is_on: bool
 
+    def describe(self, label: str) -> str:
+        return f"triggers on {label} {'stop firing' if self.is_on else 'fire again'} for bgops's own writes"
+
     def apply(self, transaction: Transaction) -> None:
         operation, table = transaction.record.id, find_table(transaction, self.table)
         tag = f"silence {table.sql_name} {self.trigger or ''}"

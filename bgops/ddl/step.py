@@ -7,16 +7,17 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
+from typing import TypeAlias
 
 from bgops.batches import transaction as batch
-from bgops.db.catalog import ask
+from bgops.db.catalog import count_up_to
 from bgops.db.errors import REFUSED, ErrorKind, classify, is_lock_conflict, with_hint
 from bgops.db.quoting import set_local
 from bgops.db.session import Connection, Session
 from bgops.db.settings import for_reading
 from bgops.ddl.keeping import KeepFilled
 from bgops.ddl.silencing import Silence
-from bgops.ddl.transaction import Transaction, run_alone
+from bgops.ddl.transaction import Transaction
 from bgops.dry_run.bench import Bench
 from bgops.dry_run.findings import Findings
 from bgops.errors import DatabaseError, Refused
@@ -31,8 +32,8 @@ from bgops.waits import Hold, WaitKind
 _LONGEST_BACKOFF = 10.0
 # A busy server can make any transaction miss its deadline once.
 _MOST_MISSES = 2
-# A statement has turned out to commit, or to need a transaction of its own.
-_NOT_IN_A_TRANSACTION = ("25001", "2D000")
+
+Action: TypeAlias = KeepFilled | Silence
 
 
 @dataclass(frozen=True)
@@ -47,8 +48,7 @@ class Item:
     writes_rows: bool = False
     is_harmless: bool = False  # whether it locks nothing that the application uses
     is_bound: bool = False  # whether it must share its transaction with the one before
-    keeps: KeepFilled | None = None
-    silences: Silence | None = None
+    action: Action | None = None
 
 
 @dataclass(kw_only=True)
@@ -61,9 +61,8 @@ class SchemaStep(Step):
     _worker: Worker = field(init=False, repr=False)
     _at: int = field(init=False, default=0)  # the line that an error is about
     _locking: Sequence[str] = field(init=False, default=())
-    _earlier: Sequence[str] = field(
-        init=False, default=()
-    )  # the transactions that were open before it tried to lock
+    # The transactions that were open before it tried to lock.
+    _earlier: Sequence[str] = field(init=False, default=())
 
     def work(self) -> None:
         """Does the long part. It goes by the catalog, so that it can be repeated after any interruption."""
@@ -84,9 +83,13 @@ class SchemaStep(Step):
         return f"step {self.record.step}"
 
     @property
+    def may_block(self) -> bool:
+        return "blocking" in self.record.request.get("allow", ())
+
+    @property
     def is_long(self) -> bool:
         """Whether its last transaction has no time limit."""
-        return "blocking" in self.record.request.get("allow", ())
+        return self.may_block
 
     def prepare(self, worker: Worker) -> None:
         self._worker, schema = worker, self.record.schema
@@ -137,11 +140,15 @@ class SchemaStep(Step):
                 # A table cannot be altered while it has checks pending.
                 transaction.run(f"{RUN_DEFERRED}; SET CONSTRAINTS ALL DEFERRED")
             has_written = item.writes_rows
-            if action := item.keeps or item.silences:
-                action.apply(transaction)
-            result = transaction.run(item.sql) if item.sql else None
-            if result and item.writes_rows and not result.rows:
-                transaction.rows_changed += max(result.count, 0)
+            self.run_item(transaction, item)
+
+    def run_item(self, transaction: Transaction, item: Item) -> None:
+        if item.action:
+            item.action.apply(transaction)
+            return
+        result = transaction.run(item.sql)
+        if item.writes_rows and not result.rows:
+            transaction.rows_changed += max(result.count, 0)
 
     @contextmanager
     def short(
@@ -161,7 +168,7 @@ class SchemaStep(Step):
             if is_long:
                 connection.rows("staging.lift_limits")
                 stack.enter_context(connection.interruptible())
-            is_unlimited = is_long and "blocking" in record.request.get("allow", ())
+            is_unlimited = is_long and self.may_block
             transaction = Transaction(connection, record, math.inf if is_unlimited else allowance.deadline)
             yield transaction
             connection.run(set_local(settings))
@@ -216,7 +223,7 @@ class SchemaStep(Step):
         way_out = f"Fix that and run: bgops retry {record.id}. Or correct the file and repeat the command"
         if kind is ErrorKind.DEADLINE:
             misses = record.progress.get("misses", 0) + 1
-            self._note(misses=misses % _MOST_MISSES)
+            self._note(misses=misses if misses < _MOST_MISSES else 0)
             if misses < _MOST_MISSES:
                 raise Stop(Hold(WaitKind.DEADLINE, f"line {self._at} takes too long"))
             message = (
@@ -273,94 +280,4 @@ class SchemaStep(Step):
 def rows_in(connection: Connection, step: Step, tables: Sequence[str], enough: int) -> int:
     """A table that an earlier step has yet to make has none."""
     with connection.transaction(for_reading(step.record.settings), read_only=True):
-        found = [
-            ask(connection, f"SELECT count(*) FROM (SELECT FROM {t} LIMIT {enough}) AS found", 10.0)
-            for t in tables
-        ]
-    return sum(row["count"] for row in found if row)
-
-
-@dataclass(kw_only=True)
-class TransactionStep(SchemaStep):
-    kind = "transaction"
-
-    can_split: bool = False
-    is_alone: bool = False  # whether its one statement must run outside any transaction
-    reads_whole_tables: bool = False  # before it takes any lock that matters, as CREATE TABLE AS does
-    ends_file: bool = False  # whether to remove all that the operation has added for itself
-
-    @property
-    def is_long(self) -> bool:
-        return self.reads_whole_tables or super().is_long
-
-    def work(self) -> None:
-        if not self._runs_alone:
-            return
-        (item,), was_begun = self.items, self.record.progress.get("is_begun")
-        self._note(is_begun=True)
-        try:
-            run_alone(
-                self._worker,
-                replace(self.record, settings={**self.record.settings, **item.settings}),
-                item.sql,
-            )
-        except Failed as failed:
-            # What it drops is gone if an earlier attempt got to its end.
-            if not (was_begun and failed.error.sqlstate == "42704"):
-                self._note(is_begun=classify(failed.error) is ErrorKind.TRANSIENT)
-                raise
-
-    @property
-    def _runs_alone(self) -> bool:
-        return self.is_alone or bool(self.record.progress.get("is_alone"))
-
-    def run_items(self, transaction: Transaction) -> None:
-        if not self._runs_alone:
-            super().run_items(transaction)
-
-    def finish(self, transaction: Transaction) -> None:
-        if self.ends_file:
-            leftovers.remove(transaction, self.record.id, None)
-
-    def gives_up(self, error: DatabaseError) -> bool:
-        return self.can_split and (
-            classify(error) is ErrorKind.DEADLINE or error.sqlstate in _NOT_IN_A_TRANSACTION
-        )
-
-    def _handle(self, error: DatabaseError) -> None:
-        if error.sqlstate not in _NOT_IN_A_TRANSACTION or len(self.items) > 1 or self._runs_alone:
-            super()._handle(error)
-        elif "blocking" in self.record.request.get("allow", ()):
-            self._note(is_alone=True)
-        else:
-            cause = "it commits by itself, so no deadline can limit it; to run it regardless, give --allow blocking"
-            super()._handle(DatabaseError(cause, REFUSED))
-
-
-@dataclass(kw_only=True)
-class PendingStatement(Step):
-    """Stands for a statement that runs in batches, until the earlier steps have made what it needs."""
-
-    kind = "pending"
-
-    table: str
-
-    def prepare(self, worker: Worker) -> None:
-        raise AssertionError("it is compiled before it starts")
-
-    def do_next(self, worker: Worker) -> bool:
-        raise AssertionError("it is compiled before it starts")
-
-    def rows_left(self, connection: Connection, enough: int) -> int:
-        return rows_in(connection, self, [self.table], enough)
-
-    def ending(self, session: Session) -> Ending | None:
-        return Ending() if self.record.bounded else None
-
-    def counts(self, where: str | None) -> list[Count]:
-        return []
-
-    def try_out(self, bench: Bench) -> Findings:
-        return Findings(
-            unknown=["what a statement would do cannot be told before the schema changes above it"]
-        )
+        return sum(count_up_to(connection, table, enough, 10.0) or 0 for table in tables)

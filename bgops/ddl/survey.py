@@ -7,10 +7,11 @@ scanned, and later statements are checked against it. The caller rolls everythin
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from bgops.db.catalog import ask
+from bgops.db.catalog import Table, count_up_to
 from bgops.db.errors import is_permanent, with_hint
 from bgops.db.quoting import identifier
-from bgops.db.session import Row, Session
+from bgops.db.routines import Text, names_in, triggers
+from bgops.db.session import Session
 from bgops.ddl import effects
 from bgops.ddl.changes import Change, constraint_span, is_write, name_span
 from bgops.ddl.effects import Named
@@ -53,13 +54,32 @@ class Known:
     copy: str | None = None
     is_unknown: bool = False  # whether its columns cannot be told
     is_altered: bool = False
-    added: dict[str, str] = field(
-        default_factory=dict
-    )  # each column that the file adds, with what old rows get in it
+    # Each column that the file adds, with what old rows get in it.
+    added: dict[str, str] = field(default_factory=dict)
+    view_words: frozenset[str] = frozenset()  # the names in its query, if the file makes it as a view
 
     @property
     def sql_name(self) -> str:
         return identifier(self.schema, self.name)
+
+    def as_table(self) -> Table:
+        return Table(self.oid, self.schema, self.name, self.label, self.kind, temporary=False, columns=())
+
+
+@dataclass(frozen=True)
+class Dropped:
+    """Something that is there before the file starts, and that the file drops."""
+
+    named: Named
+    type: str  # a constraint's letter in the catalog
+    tables: Sequence[Known]
+    columns: Sequence[str]  # of a constraint or an index
+    needs: frozenset[str]  # the names in its definition
+    acts_on_writes: bool
+    index: int | None  # that goes with it
+
+    def __str__(self) -> str:
+        return f"the {self.named.kind} {self.named.name}"
 
 
 class Survey:
@@ -90,8 +110,9 @@ class Survey:
         return self.find(effects.parts_of(mention))
 
     def by_oid(self, oid: int) -> Known | None:
-        name = self.session.value("catalog.topmost", tables=[oid])
-        return self._by_oid.get(oid) or (self._look_up(name) if name else None)
+        if oid and oid not in self._by_oid:
+            self._look_up(self.session.value("catalog.topmost", tables=[oid]))
+        return self._by_oid.get(oid)
 
     def _look_up(self, name: str) -> Known | None:
         if (row := self.session.row("catalog.table", name=name)) is None:
@@ -101,9 +122,10 @@ class Survey:
             family = self.session.value("catalog.reach", table=known.oid, only=False)
             known.rows = self.session.value("catalog.family_extent", tables=family)
             # The statistics of a table may be missing or old.
-            counting = f"SELECT count(*) FROM (SELECT FROM {name} LIMIT {self._most_rows + 1}) AS found"
-            counted = ask(self.session, counting, 1.0) if known.kind in "rpm" else None
-            known.is_large = (counted["count"] if counted else known.rows) > self._most_rows
+            counted = (
+                count_up_to(self.session, name, self._most_rows + 1, 1.0) if known.kind in "rpm" else None
+            )
+            known.is_large = (known.rows if counted is None else counted) > self._most_rows
             self._by_oid[known.oid] = known
         return self._by_oid[row["oid"]]
 
@@ -145,17 +167,44 @@ class Survey:
             self.is_blind |= node.tag not in _UNNOTICED
         return False
 
-    def describe(self, dropped: Named) -> Row | None:
-        """What the catalog says of something that is to be dropped, if it is there before the file starts."""
-        table = self.find(dropped.table) if dropped.table else None
-        full_name = identifier(*filter(None, (dropped.schema, dropped.name)))
-        return self.session.row(
+    def describe(self, named: Named) -> Dropped | None:
+        table = self.find(named.table) if named.table else None
+        full_name = identifier(*filter(None, (named.schema, named.name)))
+        row = self.session.row(
             "ddl.dropped",
-            kind=dropped.kind,
-            name=dropped.name,
+            kind=named.kind,
+            name=named.name,
+            schema=named.schema,
             full_name=full_name,
             table=table.oid if table else 0,
         )
+        if row is None:
+            return None
+        tables, needs = list(filter(None, map(self.by_oid, row["tables"]))), names_in(row["definition"] or "")
+        return Dropped(
+            named, row["type"], tables, row["columns"], frozenset(needs), row["acts"], row["index"]
+        )
+
+    def also_reads(self, change: Change) -> set[str]:
+        """The names in the functions and views that it uses."""
+        node, targets = change.node, effects.written(change)
+        used = [f"{identifier(call.words('funcname')[-1])}()" for call in node.find("FuncCall")]
+        views = [table for each in change.mentions if each not in targets and (table := self.of(each))]
+        views = [each for each in views if each.kind == "v"]
+        used += [identifier(name) for each in views for name in (each.name, *each.view_words)]
+        return Text.of(self.session, " ".join(used)).names
+
+    def also_writes(self, change: Change) -> set[str]:
+        """The names of the tables that it may write through partitions, foreign keys, triggers and functions."""
+        if effects.is_opaque(change):
+            return Text.of(self.session, change.text, with_triggers=True).names
+        written = [table.oid for each in effects.written(change) if (table := self.of(each))]
+        if not written:
+            return set()
+        deletes = change.node.tag == "TruncateStmt" or any(change.node.find("DeleteStmt", "MergeStmt"))
+        reached = self.session.rows("ddl.written_with", tables=written, deletes=deletes)
+        fired = triggers(self.session, [row["oid"] for row in reached])
+        return {row["name"] for row in reached} | Text.of_triggers(self.session, fired).written
 
     def has_column(self, table: Known, column: str) -> bool:
         found = self.session.row("catalog.table", name=table.copy or table.real_name)
@@ -208,6 +257,7 @@ class Survey:
         table = self._tables[schema, mention.relname] = Known(
             schema, mention.relname, mention.relname, is_new=True, is_altered=True
         )
+        table.view_words = change.words if change.node.view else frozenset()
         table.kind, copy = "v" if change.node.view else "r", self._new_copy()
         is_plain = change.node.tag == "CreateStmt" and not change.node.inhRelations
         table.is_unknown = not is_plain or bool(self._try(self._on_copy(change, mention, copy)))
@@ -223,7 +273,13 @@ class Survey:
     def _alter(self, change: Change, table: Known, *, is_done: bool) -> bool:
         column = change.definition if change.action == "AT_AddColumn" else None
         if column and (is_done or not self.has_column(table, column.colname)):
-            table.added[column.colname] = default_of(change) or "NULL"
+            type_name = identifier(*column.typeName.words("names"))
+            of_domain = (
+                None
+                if column.typeName.arrayBounds
+                else self.session.value("ddl.type_default", name=type_name)
+            )
+            table.added[column.colname] = default_of(change) or of_domain or "NULL"
         if is_done or (copy := self._copy_of(table)) is None:
             return False
         for each in effects.dropped(change):
@@ -255,10 +311,9 @@ class Survey:
     def _drop(self, dropped: Named) -> None:
         if dropped.kind in ("table", "view") and (table := self.find(dropped.relation)):
             self._tables[table.schema, table.name] = None
-        elif dropped.kind in ("index", "constraint") and (found := self.describe(dropped)) and found["index"]:
-            owner = self.by_oid(found["tables"][0])
-            copy = owner and self._copy_of(owner)
-            if twin := self.session.row("ddl.twin_on_copy", copy=copy, index=found["index"]):
+        elif dropped.kind in ("index", "constraint") and (found := self.describe(dropped)) and found.index:
+            copy = self._copy_of(found.tables[0])
+            if twin := self.session.row("ddl.twin_on_copy", copy=copy, index=found.index):
                 self._try(
                     f"ALTER TABLE {copy} DROP CONSTRAINT {twin['constraint']}"
                     if twin["constraint"]

@@ -22,7 +22,6 @@ class ValidateStep(OnlineStep):
     referring: Sequence[str] = ()  # a foreign key's own columns
     column: str | None = None  # that is to be NOT NULL
     only: bool = False
-    statement: str = ""  # as the user wrote it
 
     def _holders(self, session: Session, table: Table) -> list[Table]:
         """A partitioned table takes no foreign key that is NOT VALID. It adopts those of its partitions."""
@@ -33,7 +32,7 @@ class ValidateStep(OnlineStep):
         if self.column:
             session.run(f"EXPLAIN SELECT {identifier(self.column)} FROM {table.sql_name}")
         elif self.clause and not (self.referring and table.kind == "p"):
-            session.run(f"{self.statement} NOT VALID")
+            session.run(f"{self.text} NOT VALID")
 
     def work(self) -> None:
         with self.reading() as session:
@@ -43,13 +42,13 @@ class ValidateStep(OnlineStep):
             self.prove_not_null(table, self.column, only=self.only)
         elif self.clause:
             for holder in holders:
-                self.add_constraint(holder, self.clause, self.tables[1:])
+                self.add_constraint(holder, self.clause, self.clause, self.tables[1:])
         elif self.name:
             self.validate(table, self.name, self.name)
 
     def finish(self, transaction: Transaction) -> None:
         if self.column:
-            transaction.run(self.statement)
+            transaction.run(self.text)
         if not self.clause:
             return
         table = find_table(transaction, self.tables[0])

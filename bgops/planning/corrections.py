@@ -2,7 +2,7 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass
 from typing import Any
 
@@ -30,19 +30,13 @@ def find(session: Session, parts: Sequence[Part], options: Options) -> Correctio
     wanted = {(part.schema, each) for part in parts for each in part.changes}
     for earlier in steps.unfinished_scripts(session, sorted({each for _, each in wanted})):
         old, record = _with_ids(earlier["steps"]), operations.load(session, earlier["id"])
-        # The step that failed stays only if it has a cursor to go on from.
-        most = record.step - (not old[record.step - 1]["has_changed"])
-        kept = 0
-        while kept < most and all(
-            (old[kept]["schema"], each.partition("/")[0]) in wanted for each in old[kept]["changes"]
-        ):
-            kept += 1
+        kept = _steps_that_stay(old, record, wanted)
         if not any(each["has_changed"] for each in old[: min(kept, record.step - 1)]):
             continue
         done = defaultdict[str | None, set[str]](set)
         for each in old[:kept]:
             done[each["schema"]].update(each["changes"])
-        is_only_its_start = all(each in done[schema] for schema, each in wanted)
+        is_only_its_start = all(each in map(_whole, done[schema]) for schema, each in wanted)
         if options.again and (record.status is Status.CANCELLED or is_only_its_start):
             continue
         _require_continuable(record, old, kept, options)
@@ -50,6 +44,22 @@ def find(session: Session, parts: Sequence[Part], options: Options) -> Correctio
         if operations.load(session, record.id).status is Status.FAILED:
             return Correction(record, kept, done, bool(leftovers.tables(session, record.id, None)))
     return None
+
+
+def _whole(change: str) -> str:
+    """The id of the change that this may be a part of."""
+    return change.partition("/")[0]
+
+
+def _steps_that_stay(
+    old: Sequence[Mapping[str, Any]], record: Record, wanted: Set[tuple[str | None, str]]
+) -> int:
+    # The step that failed stays only if it has a cursor to go on from.
+    most = record.step if old[record.step - 1]["has_changed"] else record.step - 1
+    for place, step in enumerate(old[:most]):
+        if any((step["schema"], _whole(each)) not in wanted for each in step["changes"]):
+            return place
+    return most
 
 
 def _with_ids(old: list[dict[str, Any]]) -> list[dict[str, Any]]:

@@ -6,21 +6,20 @@ from typing import Any
 
 from bgops.analysis.compiled import Compiled
 from bgops.config import Database
-from bgops.db.catalog import Table
 from bgops.db.quoting import set_local
 from bgops.db.session import Session
-from bgops.ddl import arranging, effects, rehearsal
+from bgops.ddl import arranging, describing, effects, rehearsal
 from bgops.ddl.arranging import Arranged
+from bgops.ddl.as_written import TransactionStep
 from bgops.ddl.changes import Change, is_write
 from bgops.ddl.pieces import BATCHES, Piece
-from bgops.ddl.step import TransactionStep
 from bgops.ddl.survey import Survey
 from bgops.errors import InvalidOption, InvalidStatement
-from bgops.options import Options
+from bgops.options import Options, Pacing
 from bgops.pacing import pacer
 from bgops.planning import plan as planning
 from bgops.planning import schemas
-from bgops.planning.parts import File, Part
+from bgops.planning.parts import NO_TABLE, File, Part
 from bgops.planning.plan import Line, Plan
 from bgops.planning.requests import Statement
 
@@ -43,28 +42,31 @@ class Planner:
     shows_rows: bool = False
     own: int = 0  # the operation that it is continuing, if any
 
+    @property
+    def _pacing(self) -> Pacing:
+        return pacer.effective({}, self.database.defaults, self.options.pacing)
+
     def plans(self, part: Part, done: Collection[str] = (), *, as_steps: bool = False) -> list[Plan]:
         """For one schema. `done` has the ids of the changes to leave out."""
         assert isinstance(part.request, File)
         session, options, changes = self.session, self.options, part.request.changes
         usual = {**self.shared, **part.settings(self.shared)}
-        pacing = pacer.effective({}, self.database.defaults, options.pacing)
+        pacing = self._pacing
         is_blind = not as_steps and _follows_a_file(session, self.own)
         with part.entered(session, self.shared):
             survey = Survey(session, usual, pacing.batch_size or _SMALL, is_blind=is_blind)
-            arranged = arranging.arrange(survey, changes, options.allow, done, as_steps=as_steps)
+            arranged, warnings = arranging.arrange(survey, changes, options.allow, done, as_steps=as_steps)
             _require_possible(changes, arranged, options, part.schema)
-        compiled: dict[int, Plan] = {}
+        compiled: dict[Arranged, Plan] = {}
 
         def compile_batches(through: Session, each: Arranged) -> None:
-            if id(each) not in compiled:
-                compiled[id(each)] = self._batches(through, part, each)
+            if each not in compiled:
+                compiled[each] = self._batches(through, part, each)
 
         for each in arranged:
             if each.pieces[0].kind == BATCHES and each.pieces[0].is_checkable and not as_steps:
                 compile_batches(session, each)
         checked_now = set(compiled)
-        warnings = list(arranging.warnings(arranged))
         if self.may_lock:
             timeouts = (
                 pacing.lock_timeout,
@@ -75,10 +77,7 @@ class Planner:
                 warnings += rehearsal.rehearse(
                     session, arranged, usual, timeouts, compile_batches, is_blind=is_blind
                 )
-        found = [
-            self._plan(part, each, compiled.get(id(each)), is_now=id(each) in checked_now)
-            for each in arranged
-        ]
+        found = [self._plan(part, each, compiled.get(each), is_now=each in checked_now) for each in arranged]
         return [replace(each, warnings=[*warnings, *each.warnings]) for each in found[:1]] + found[1:]
 
     def _batches(self, session: Session, part: Part, each: Arranged) -> Plan:
@@ -109,12 +108,8 @@ class Planner:
             return replace(compiled, stored=each.step, **known)
         each.step.method = method
         named = next((piece.table for piece in each.pieces if piece.table), None)
-        table = (
-            Table(named.oid, named.schema, named.name, named.label, named.kind, False, ())
-            if named
-            else NO_TABLE
-        )
-        rows = arranging.rows_of(first) if first.kind == BATCHES else 0
+        table = named.as_table() if named else NO_TABLE
+        rows = describing.rows_of(first) if first.kind == BATCHES else 0
         described = Compiled(
             step=each.step,
             table=table,
@@ -124,14 +119,10 @@ class Planner:
             rows=rows,
             warnings=(),
         )
-        pacing = pacer.effective({}, self.database.defaults, self.options.pacing)
         warnings = compiled.warnings if compiled else []
         return Plan(
-            table, described, own.settings(self.shared), part.schema, pacing, [], warnings, own, **known
+            table, described, own.settings(self.shared), part.schema, self._pacing, [], warnings, own, **known
         )
-
-
-NO_TABLE = Table(0, "", "", "", "r", temporary=False, columns=())
 
 
 def closing(part: Part, shared: Mapping[str, str], options: Options, line: int) -> Plan:
@@ -154,8 +145,8 @@ def _line(piece: Piece, method: str | None) -> Line:
     how = _HOW.get(piece.kind) or " by ".join(filter(None, ["batches", method]))
     lock = effects.lock(change, piece.kind)
     if piece.is_quick and piece.scans and any(each.is_large for each in piece.tables):
-        lock = lock.replace("briefly", "throughout")
-    return Line(change.written.line, how, lock, arranging.breaks(piece), change.text)
+        lock = effects.Lock.THROUGHOUT
+    return Line(change.written.line, how, lock.value, describing.breaks(piece), change.text)
 
 
 def _require_possible(
@@ -181,7 +172,7 @@ def _require_possible(
     for piece in (piece for each in arranged for piece in each.pieces):
         table, node = piece.table, piece.change.node
         if table and table.kind in "rp" and not piece.is_own:
-            schemas.require_within(Table(0, table.schema, table.name, table.label, "r", False, ()), schema)
+            schemas.require_within(table.as_table(), schema)
         if (
             piece.kind == BATCHES
             and node.tag == "DeleteStmt"

@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING
 from bgops.cascade.step import CascadeStep
 from bgops.db.quoting import identifier
 from bgops.db.session import Session
+from bgops.ddl.as_written import TransactionStep
 from bgops.ddl.index import IndexStep
-from bgops.ddl.step import PendingStatement, TransactionStep
+from bgops.ddl.pending import PendingStatement
 from bgops.ddl.validate import ValidateStep
 from bgops.handlers.step import HandlerStep
 from bgops.options import Options

@@ -19,6 +19,8 @@ from bgops.statement import scripts
 from bgops.store import steps
 from bgops.text import some
 
+NO_TABLE = Table(0, "", "", "", "r", temporary=False, columns=())
+
 
 @dataclass(frozen=True)
 class File:
@@ -33,9 +35,7 @@ class File:
         def compile_it(_: bool) -> Compiled:
             raise AssertionError("bgops.planning.files plans it")
 
-        return Subject(
-            Table(0, home, "", "", "r", temporary=False, columns=()), self.changes[-1].id, compile_it
-        )
+        return Subject(replace(NO_TABLE, schema=home), self.changes[-1].id, compile_it)
 
 
 @dataclass(frozen=True)

@@ -194,14 +194,12 @@ def _as_move(copy: Plan, delete: Plan) -> str | None:
 
 
 def _require_no_late_writes(plans: Sequence[Plan], options: Options) -> None:
-    """The last step must not delete what an earlier one has copied, unless it goes by the copy."""
+    """The last step must not delete what an earlier one has copied."""
     *earlier, last = plans
     if "late-writes" in options.allow or not last.compiled.deletes:
         return
     for copy in (plan.compiled for plan in earlier if plan.schema == last.schema):
-        if set(copy.copies_from) & set(last.compiled.writes) and set(copy.writes).isdisjoint(
-            last.compiled.reads_tables
-        ):
+        if set(copy.copies_from) & set(last.compiled.writes):
             raise InvalidStatement(
                 f"{last.part.place} deletes from a table that an earlier one copies, so a row that the application "
                 "writes in between would be lost; move the rows in one statement, as in WITH moved AS (DELETE ... "

@@ -39,7 +39,8 @@ def make_all(
             session, left, shared, options, database, whole if left == parts else None, shows_rows=shows_rows
         )
     if correction and (correction.has_leftovers or not plans):
-        plans.append(files.closing(parts[-1], shared, options, plans[-1].line or 1 if plans else 1))
+        last_line = max((each.line or 1 for each in plans), default=1)
+        plans.append(files.closing(parts[-1], shared, options, last_line))
     return plans
 
 

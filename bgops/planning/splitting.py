@@ -5,8 +5,8 @@ from dataclasses import replace
 from bgops.config import Database
 from bgops.db.session import Session
 from bgops.ddl import changes
+from bgops.ddl.as_written import TransactionStep
 from bgops.ddl.changes import Written
-from bgops.ddl.step import TransactionStep
 from bgops.options import Options
 from bgops.planning import files
 from bgops.planning.parts import File, Part

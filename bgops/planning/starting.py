@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from bgops.db.catalog import is_schema_dropped
 from bgops.db.session import LOCAL_BOOKKEEPING, Connection, Session
-from bgops.ddl.step import PendingStatement
+from bgops.ddl.pending import PendingStatement
 from bgops.errors import Conflict, DatabaseError, Denied, Refused
 from bgops.options import Options
 from bgops.planning import kinds

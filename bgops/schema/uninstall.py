@@ -1,5 +1,7 @@
 """Drops the bgops schema, and nothing outside it."""
 
+from collections.abc import Callable
+
 from bgops.db.session import Connection
 from bgops.errors import Conflict, Refused
 from bgops.schema.version import installed_revision
@@ -8,8 +10,8 @@ from bgops.schema.version import installed_revision
 _SETTINGS = {"search_path": "pg_catalog", "lock_timeout": "8s", "statement_timeout": 0}
 
 
-def drop_schema(connection: Connection, *, force: bool) -> bool:
-    """Returns False if bgops was not installed."""
+def drop_schema(connection: Connection, *, force: bool, clean_up: Callable[[Connection], None]) -> bool:
+    """Returns False if bgops was not installed. `clean_up` is called just before the drop."""
     with connection.transaction(_SETTINGS):
         connection.rows("schema.lock_install")
         if installed_revision(connection) is None:
@@ -27,5 +29,6 @@ def drop_schema(connection: Connection, *, force: bool) -> bool:
             raise Conflict(
                 f"{dependent} depends on the bgops schema and would be lost; drop or change it first"
             )
+        clean_up(connection)
         connection.rows("schema.drop")
     return True

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from bgops.db.errors import ErrorKind, classify
+from bgops.db.errors import ErrorKind, classify, is_lock_conflict
 from bgops.db.quoting import set_local
 from bgops.db.session import LOCAL_BOOKKEEPING, Connection, Session
 from bgops.errors import DatabaseError
@@ -28,6 +28,12 @@ def remove(session: Session, operation: int, tag: str | None) -> None:
     session.rows("ddl.forget_leftovers", id=operation, tag=tag)
 
 
+def remove_all(session: Session) -> None:
+    if session.value("catalog.exists", name="bgops.leftovers"):
+        for operation in session.value("ddl.with_leftovers"):
+            remove(session, operation, None)
+
+
 def lock_gently(session: Session, names: Sequence[str]) -> None:
     """Takes a lock that blocks no writer, so it may wait for long enough that autovacuum gives way.
 
@@ -49,7 +55,7 @@ def sweep(connection: Connection) -> bool:
                 connection.run(set_local(_REMOVING))
                 remove(connection, operation, None)
         except DatabaseError as error:
-            if classify(error) is ErrorKind.TRANSIENT and error.sqlstate != "40P01":
+            if classify(error) is ErrorKind.TRANSIENT and not is_lock_conflict(error):
                 raise
             is_clean = False
     return is_clean

@@ -12,6 +12,7 @@ INSERT INTO events SELECT n, n % 10, 1 + n % 50 FROM generate_series(1, 100) n""
 LINKED = (
     "ALTER TABLE invoices ADD CONSTRAINT payer FOREIGN KEY (customer) REFERENCES customers ON DELETE CASCADE"
 )
+MOVED = trigger("moved", "BEFORE UPDATE ON events", "NEW.customer := 0; RETURN NEW")
 STAMP = trigger("stamp", "BEFORE UPDATE ON invoices", "NEW.state := 'edited'; RETURN NEW")
 
 # Each has the file, what is there before it, and the kinds of its steps.
@@ -100,6 +101,56 @@ RUN = {
         STAMP,
         [T, B, T],
     ),
+    "a trigger and its function, dropped around a backfill": (
+        "DROP TRIGGER stamp ON invoices; DROP FUNCTION stamp; UPDATE invoices SET amount = 1;" + STAMP,
+        STAMP,
+        [T, B, T],
+    ),
+    "a trigger that is dropped for good, while an index is made again": (
+        "DROP INDEX i; DROP TRIGGER stamp ON invoices; UPDATE invoices SET amount = 1; CREATE INDEX i ON invoices (id)",
+        f"{STAMP} CREATE INDEX i ON invoices (state)",
+        [T, B, INDEX],
+    ),
+    "a trigger that is dropped from a partition's parent": (
+        f"DROP TRIGGER moved ON events; DROP FUNCTION moved; UPDATE early SET id = 0; {MOVED}",
+        f"{EVENTS}; {MOVED}",
+        [T, B, T],
+    ),
+    "two indexes that are made again, one concurrently": (
+        (
+            "DROP INDEX i, j; CREATE INDEX i ON invoices (id); CREATE INDEX j ON invoices (id); "
+            "DROP INDEX CONCURRENTLY k; CREATE INDEX CONCURRENTLY k ON invoices (id)"
+        ),
+        "".join(f"CREATE INDEX {name} ON invoices (state);" for name in "ijk"),
+        [INDEX, INDEX, INDEX],
+    ),
+    "a key that is made again on a renamed column of a renamed table": (
+        (
+            "ALTER TABLE invoices DROP CONSTRAINT payer; ALTER TABLE invoices RENAME customer TO client; "
+            "ALTER TABLE invoices RENAME TO bills; "
+            "ALTER TABLE bills ADD CONSTRAINT payer FOREIGN KEY (client) REFERENCES customers"
+        ),
+        LINKED,
+        [T, V],
+    ),
+    "another primary key": (
+        (
+            "ALTER TABLE invoices DROP CONSTRAINT invoices_pkey; ALTER TABLE invoices ALTER id DROP NOT NULL; "
+            "ALTER TABLE invoices ADD PRIMARY KEY (amount)"
+        ),
+        "",
+        [INDEX],
+    ),
+    "a key on ONLY a partitioned table": (
+        (
+            "ALTER TABLE events ALTER id SET NOT NULL, ALTER day SET NOT NULL; "
+            "ALTER TABLE ONLY events ADD PRIMARY KEY (id, day); ALTER TABLE ONLY early ADD PRIMARY KEY (id, day); "
+            "ALTER TABLE ONLY late ADD PRIMARY KEY (id, day); ALTER INDEX events_pkey ATTACH PARTITION early_pkey; "
+            "ALTER INDEX events_pkey ATTACH PARTITION late_pkey"
+        ),
+        EVENTS,
+        [V, V, T, INDEX, INDEX, T],
+    ),
     "a copy and its delete": (
         (
             "CREATE TABLE old (LIKE invoices); INSERT INTO old SELECT * FROM invoices WHERE state = 'paid'; "
@@ -150,6 +201,11 @@ REFUSED = {
         LINKED,
         "--allow late-writes",
     ),
+    "a trigger that goes with its function": (
+        f"DROP FUNCTION stamp CASCADE; UPDATE invoices SET amount = 1; {STAMP}",
+        STAMP,
+        "--allow late-writes",
+    ),
     "a rollback": ("BEGIN; ALTER TABLE tiers ADD rank int; ROLLBACK", "", "ROLLBACK"),
     "a command of psql's": ("ALTER TABLE tiers ADD rank int;\n\\echo done", "", "psql"),
     "only a SELECT": ("SELECT setval('customers_id_seq', 7)", "", "only selects"),
@@ -171,6 +227,34 @@ def test_it_is_refused_with_nothing_changed(db, text, setup, words):
 )
 def test_the_way_out_of_a_refusal_works(db, name, guard):
     assert files.run_file(db, REFUSED[name][0], "--allow", guard)
+
+
+COPY = "CREATE TABLE copy (LIKE invoices); INSERT INTO copy SELECT * FROM invoices;"
+UNKEPT = "ALTER TABLE invoices ADD n numeric DEFAULT 0; UPDATE invoices SET n = n + amount;"
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        f"{COPY} DELETE FROM invoices WHERE id IN (SELECT id FROM copy)",
+        f"{COPY} ALTER TABLE invoices RENAME TO old; ALTER TABLE copy RENAME TO invoices",
+        f"{UNKEPT} ALTER TABLE invoices RENAME amount TO old; ALTER TABLE invoices DROP old",
+        f"{UNKEPT} DO 'BEGIN ALTER TABLE invoices DROP COLUMN amount; END'",
+        "ALTER TABLE invoices ADD status text; UPDATE invoices SET status = state; UPDATE invoices SET state = NULL",
+        (
+            "ALTER TABLE invoices ADD doc jsonb; UPDATE invoices SET doc = to_jsonb(invoices); "
+            "ALTER TABLE invoices DROP state"
+        ),
+        f"{files.CENTS} UPDATE invoices SET state = cents; ALTER TABLE invoices DROP amount",
+        (
+            "CREATE FUNCTION owed(int) RETURNS numeric LANGUAGE sql AS 'SELECT amount FROM invoices WHERE id = $1'; "
+            "ALTER TABLE invoices ADD n numeric; UPDATE invoices SET n = owed(id); ALTER TABLE invoices DROP amount"
+        ),
+    ],
+    ids=["by the copy", "swap", "rename", "DO", "overwrite", "whole row", "chain", "function"],
+)
+def test_every_way_to_destroy_what_was_copied_is_refused(db, text):
+    assert "--allow late-writes" in files.refused(db, text)
 
 
 def test_a_file_cannot_keep_an_undo(db):

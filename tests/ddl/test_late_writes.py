@@ -4,6 +4,7 @@ import pytest
 
 from tests.support import files
 from tests.support.counters import ok
+from tests.support.triggers import trigger
 
 OLD_CODE = """UPDATE invoices SET amount = 7 WHERE id IN (1, 80); UPDATE invoices SET state = 'open' WHERE id = 2;
 UPDATE invoices SET state = 'paid', customer = 9 WHERE id = 3; DELETE FROM invoices WHERE id = 4;
@@ -18,6 +19,15 @@ FILES = {
     "UPDATE invoices i SET email = c.email FROM customers c WHERE c.id = i.customer",
     "by two statements": "ALTER TABLE invoices ADD due int; UPDATE invoices SET due = amount WHERE state = 'open'; "
     "UPDATE invoices SET due = 0 WHERE due IS NULL; ALTER TABLE invoices ALTER due SET NOT NULL",
+    "several at once": "ALTER TABLE invoices ADD a int, ADD b text; UPDATE invoices SET (a, b) = (amount, state)",
+    "that its filter reads": (
+        "ALTER TABLE invoices ADD paid boolean DEFAULT false; "
+        "UPDATE invoices SET paid = true WHERE state = 'paid' AND NOT paid"
+    ),
+    "of a domain with a default": (
+        "CREATE DOMAIN five AS int DEFAULT 5; ALTER TABLE invoices ADD n five; "
+        "UPDATE invoices SET n = amount WHERE state = 'open'"
+    ),
     "whose source is dropped": f"{files.CENTS} ALTER TABLE invoices DROP amount",
 }
 
@@ -46,14 +56,15 @@ def test_a_value_that_new_code_has_written_stays(db):
     assert db.rows("SELECT cents FROM invoices WHERE id IN (1, 200)") == [(3,), (3,)]
 
 
-def test_a_write_that_cannot_be_filled_succeeds_and_keeps_the_source_from_being_dropped(db):
+@pytest.mark.parametrize(
+    ("column", "amount"), [("numeric(9, 2) DEFAULT 0", "0"), ("numeric NOT NULL DEFAULT 0", "NULL")]
+)
+def test_a_write_that_cannot_be_filled_succeeds_and_keeps_the_source_from_being_dropped(db, column, amount):
     reference = files.prepare(db)
-    text = (
-        "ALTER TABLE invoices ADD share numeric; UPDATE invoices SET share = 1 / amount; "
-        "ALTER TABLE invoices DROP amount"
-    )
+    text = f"""ALTER TABLE invoices ADD share {column}; UPDATE invoices SET share = 1 / amount;
+        ALTER TABLE invoices DROP amount"""
     files.stop_in_batches(db, text)
-    db.execute("UPDATE invoices SET amount = 0 WHERE id = 5")
+    db.execute(f"UPDATE invoices SET amount = {amount} WHERE id = 5")
     failed = finish(db)
     assert (failed.returncode, "(id) = (5)" in failed.stderr) == (1, True)
     mend = "UPDATE invoices SET amount = 4 WHERE id = 5;"
@@ -62,9 +73,21 @@ def test_a_write_that_cannot_be_filled_succeeds_and_keeps_the_source_from_being_
     files.require_same(db, reference, mend + text)
 
 
+def test_the_trigger_fires_after_all_of_the_users(db):
+    reference = files.prepare(
+        db, trigger("über", "BEFORE UPDATE OF state ON invoices", "NEW.amount := 9; RETURN NEW")
+    )
+    files.stop_in_batches(db, files.CENTS)
+    db.execute(OLD_CODE)
+    assert finish(db).returncode == 0
+    files.require_same(db, reference, OLD_CODE + files.CENTS)
+
+
 def test_late_rows_are_repaired_before_a_constraint(db):
     reference = files.prepare(db, "UPDATE invoices SET state = NULL")
-    text = "UPDATE invoices SET state = 'open' WHERE state IS NULL; ALTER TABLE invoices ALTER state SET NOT NULL"
+    text = """UPDATE invoices SET state = 'open' WHERE state IS NULL; UPDATE invoices SET customer = 1
+        WHERE customer IS NULL;
+        ALTER TABLE invoices ALTER state SET NOT NULL, ALTER customer SET NOT NULL"""
     files.stop_in_batches(db, text)
     late = "INSERT INTO invoices (amount) VALUES (1); UPDATE invoices SET state = NULL WHERE id = 1;"
     db.execute(late)
@@ -98,3 +121,10 @@ def test_a_cancel_removes_the_trigger_and_keeps_the_finished_statements(db):
     files.stop_in_batches(db, files.CENTS)
     ok(db, "cancel", 1)
     files.require_same(db, reference, files.CENTS.splitlines()[0], with_rows=False)
+
+
+def test_a_forced_uninstall_removes_the_trigger(db):
+    files.prepare(db)
+    files.stop_in_batches(db, files.CENTS)
+    ok(db, "uninstall", "--force")
+    assert db.value("SELECT count(*) FROM pg_trigger WHERE NOT tgisinternal") == 0

@@ -28,9 +28,11 @@ def test_a_copy_and_its_delete_run_as_one_move(db):
     assert (counts(db), counts(db, "archive")) == ({0: 2}, {1: 29})
 
 
-def test_another_delete_of_what_was_copied_is_refused_unless_it_goes_by_the_copy(db):
-    assert "--allow late-writes" in refusal(db, "run", f"{COPY}; DELETE FROM t WHERE n < 1")
-    ok(db, "run", f"{COPY}; DELETE FROM t WHERE id IN (SELECT id FROM archive)")
+@pytest.mark.parametrize("condition", ["n < 1", "id IN (SELECT id FROM archive)"])
+def test_another_delete_of_what_was_copied_is_refused(db, condition):
+    script = f"{COPY}; DELETE FROM t WHERE {condition}"
+    assert "--allow late-writes" in refusal(db, "run", script)
+    ok(db, "run", script, "--allow", "late-writes")
     assert (counts(db), counts(db, "archive")) == ({}, {1: 30})
 
 

@@ -103,10 +103,7 @@ def untouched(shared):
         ("UPDATE a SET n = (1", "syntax error"),
         ("UPDATE a SET n = 1)", "syntax error"),
         ("UPDATE a SET n = $1", "parameter"),
-        ("ALTER TABLE a ADD c int", "DDL"),
-        ("CREATE RULE r AS ON INSERT TO a DO (DELETE FROM b; DELETE FROM child)", "DDL"),
-        ("BEGIN", "leave out BEGIN"),
-        ("SET work_mem = '1GB'", "--set"),
+        ("ROLLBACK", "each step commits"),
     ],
 )
 def test_one_bad_statement_is_named_and_nothing_is_queued(untouched, bad, says):
@@ -243,7 +240,7 @@ def test_python_queues_a_script_in_the_callers_transaction(db):
     script = bumps(db, "a", "b")
     with psycopg.connect(db.url) as connection:
         with pytest.raises(bgops.InvalidStatement, match="line 1"):
-            bgops.enqueue(connection, f"{script}; COMMIT")
+            bgops.enqueue(connection, f"{script}; ROLLBACK")
         assert len(bgops.enqueue(connection, script).steps) == 2
         assert statuses(db) == []
     ok(db, "schedule")

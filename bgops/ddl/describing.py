@@ -1,0 +1,48 @@
+"""What the user is told about a file before it runs."""
+
+from collections.abc import Collection, Iterator, Sequence
+
+from bgops.ddl import effects
+from bgops.ddl.pieces import BATCHES, Piece
+from bgops.statement import tree
+from bgops.units import format_duration
+
+# For a rough idea of how long the long steps take.
+_ROWS_A_SECOND = {BATCHES: 50_000, "index": 500_000, "validate": 2_000_000}
+
+
+def rows_of(piece: Piece) -> int:
+    return max((each.rows for each in piece.tables), default=0) if piece.kind in _ROWS_A_SECOND else 0
+
+
+def breaks(piece: Piece) -> list[str]:
+    """The names that old code can no longer use."""
+    if piece.is_own or piece.table is None or piece.table.is_new or piece.put_back_by:
+        return []
+    found = [each for each in effects.broken(piece.change) if each.name not in piece.added]
+    return [".".join([*each.table[-1:], each.name]) for each in found]
+
+
+def broken_early(pieces: Sequence[Piece]) -> Iterator[str]:
+    for place, piece in enumerate(pieces):
+        later = [each for each in pieces[place + 1 :] if each.kind in _ROWS_A_SECOND]
+        if later and (names := breaks(piece)):
+            seconds = sum(rows_of(each) / _ROWS_A_SECOND[each.kind] for each in later)
+            yield (
+                f"code that uses {names[0]} is broken from line {piece.line} on, and the rest of the file takes "
+                f"perhaps {format_duration(max(round(seconds), 1))}; move that line to the end, or to a later file"
+            )
+            return
+
+
+def not_kept(pieces: Sequence[Piece], kept: Collection[Piece]) -> Iterator[str]:
+    for piece in pieces:
+        node = piece.change.node
+        if piece.kind != BATCHES or node.tag != "UpdateStmt" or piece in kept or not piece.table:
+            continue
+        if not piece.table.is_new and (new := sorted(tree.assigned(node) & piece.added.keys())):
+            yield (
+                f"no trigger can repeat line {piece.line}, so {', '.join(new)} may be wrong in rows that "
+                "the application "
+                "writes meanwhile; set new columns in one statement of their own, from old columns only"
+            )
