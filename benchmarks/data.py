@@ -15,7 +15,7 @@ _SESSIONS = (
     "SELECT count(*) FROM pg_stat_activity WHERE datname = current_database() AND application_name ~ '^bgops'"
 )
 
-KEYS = {"bigint": "g", "uuid": "md5(g::text)::uuid"}
+KEYS = {"integer": "g", "bigint": "g", "uuid": "md5(g::text)::uuid"}
 
 
 @dataclass(frozen=True)

@@ -28,6 +28,7 @@ GUARDS = (
     "outside-effects",
     "late-writes",
     "blocking",
+    "move-column",
 )
 
 # The headings under which `--help` lists the options.

@@ -1487,11 +1487,7 @@ CREATE VIEW bgops.operations AS
             ELSE NULL::text
         END AS method,
     w.snapshot_at,
-    ( SELECT COALESCE(jsonb_agg(jsonb_build_object('statement', steps.statement, 'table', NULLIF(steps.table_name, ''::text), 'line', steps.line, 'method', steps.method, 'kind',
-                CASE
-                    WHEN (steps.kind = ANY (ARRAY['transaction'::text, 'index'::text, 'validate'::text])) THEN steps.kind
-                    ELSE 'batches'::text
-                END, 'status',
+    ( SELECT COALESCE(jsonb_agg(jsonb_build_object('statement', steps.statement, 'table', NULLIF(steps.table_name, ''::text), 'line', steps.line, 'method', steps.method, 'kind', COALESCE("substring"(steps.kind, '^(transaction|index|validate)'::text), 'batches'::text), 'status',
                 CASE
                     WHEN (steps.number < w.step) THEN 'finished'::text
                     WHEN ((steps.number = w.step) OR (w.status = 6)) THEN s.name
@@ -1597,12 +1593,12 @@ CREATE VIEW bgops.operations AS
                     WHEN (w.status = 2) THEN ARRAY[w.waiting_kind, concat_ws(' '::text, w.waiting_for, runner.lack)]
                     WHEN (busy.slots > 0) THEN
                     CASE
-                        WHEN (step.kind = 'index'::text) THEN ARRAY['index'::text, concat('It is building an index', ( SELECT concat(': ', pg_stat_progress_create_index.phase, ((', '::text || COALESCE(((100 * pg_stat_progress_create_index.blocks_done) / NULLIF(pg_stat_progress_create_index.blocks_total, 0)), ((100 * pg_stat_progress_create_index.tuples_done) / NULLIF(pg_stat_progress_create_index.tuples_total, 0)))) || '%'::text), ((' (process '::text || NULLIF(pg_stat_progress_create_index.current_locker_pid, 0)) || ')'::text)) AS concat
+                        WHEN (step.kind ~ '^index'::text) THEN ARRAY['index'::text, concat('It is building an index', ( SELECT concat(': ', pg_stat_progress_create_index.phase, ((', '::text || COALESCE(((100 * pg_stat_progress_create_index.blocks_done) / NULLIF(pg_stat_progress_create_index.blocks_total, 0)), ((100 * pg_stat_progress_create_index.tuples_done) / NULLIF(pg_stat_progress_create_index.tuples_total, 0)))) || '%'::text), ((' (process '::text || NULLIF(pg_stat_progress_create_index.current_locker_pid, 0)) || ')'::text)) AS concat
                            FROM (pg_stat_progress_create_index
                              JOIN pg_class c ON ((c.oid = pg_stat_progress_create_index.index_relid)))
                           WHERE ((pg_stat_progress_create_index.datname = current_database()) AND starts_with((c.relname)::text, (('bgops_'::text || w.id) || '_'::text)))
                          LIMIT 1), '.')]
-                        WHEN (step.kind = 'validate'::text) THEN ARRAY['validate'::text, 'It is validating a constraint, which reads the whole table.'::text]
+                        WHEN (step.kind ~ '^validate'::text) THEN ARRAY['validate'::text, 'It is validating a constraint, which reads the whole table.'::text]
                         WHEN ((step.method <> 'range'::text) AND (NOT w.bounded)) THEN ARRAY['staging'::text, 'It is staging its rows, which takes about as long as selecting them.'::text]
                         WHEN (w.vacuum_slot_id IN ( SELECT slots.id
                            FROM bgops.slots)) THEN ARRAY['vacuum'::text, 'It is waiting for its vacuum to finish (--vacuum-every).'::text]

@@ -21,6 +21,11 @@ FROM pg_class WHERE relkind IN ('r', 'p') AND has_table_privilege(oid, 'UPDATE, 
     SELECT coalesce((SELECT indrelid FROM pg_index WHERE indexrelid = to_regclass(name)), to_regclass(name))
     FROM unnest(%(names)s::text[]) AS name));
 
+-- name: may_lock
+-- Those of the names that are tables which this role may lock, in the order given.
+SELECT oid::regclass::text AS name FROM unnest(%(names)s::text[]) WITH ORDINALITY AS given (name, place) JOIN pg_class ON oid = to_regclass(name)
+WHERE relkind IN ('r', 'p') AND has_table_privilege(oid, 'UPDATE, DELETE, TRUNCATE') GROUP BY oid ORDER BY min(place);
+
 -- name: blocker
 -- The oldest other transaction that has a lock on one of these tables. A role sees little of another role's session.
 SELECT pid, relation::regclass::text AS table, backend_type = 'autovacuum worker' AS is_vacuum, nullif(application_name, '') AS application
@@ -62,6 +67,7 @@ FROM pg_attribute WHERE attrelid = %(table)s AND attname = %(column)s;
 SELECT coalesce((SELECT conname FROM pg_constraint WHERE conrelid = copy AND contype IN ('c', 'f') LIMIT 1), i.relname)::text AS name,
        substring(substr(pg_get_indexdef(indexrelid), length('CREATE INDEX ' || quote_ident(i.relname) || ' ON ' || quote_ident(t.relname))) FROM ' USING .*') AS definition,
        ARRAY(SELECT attname::text FROM pg_attribute WHERE attrelid = copy AND attnum = ANY (indkey[0:indnkeyatts - 1])) AS columns,
+       (SELECT pg_get_constraintdef(oid) FROM pg_constraint WHERE conrelid = copy AND contype = 'c') AS check,
        (SELECT concat(CASE WHEN condeferrable THEN ' DEFERRABLE' END, CASE WHEN condeferred THEN ' INITIALLY DEFERRED' END)
         FROM pg_constraint WHERE conrelid = copy AND contype IN ('p', 'u')) AS timing
 FROM to_regclass(%(copy)s) AS copy JOIN pg_class t ON t.oid = copy
@@ -142,10 +148,10 @@ VALUES (%(id)s, %(tag)s, %(name)s, %(table)s::oid, %(removal)s) ON CONFLICT DO N
 -- The latest first. One whose table is gone has gone with it, unless its removal does not name the table.
 SELECT relation::text AS table,
        CASE WHEN strpos(removal, '%1$s') = 0 OR EXISTS (SELECT FROM pg_class WHERE oid = relation) THEN format(removal, relation) END AS removal
-FROM bgops.leftovers WHERE operation_id = %(id)s AND tag = coalesce(%(tag)s, tag) ORDER BY added_at DESC;
+FROM bgops.leftovers WHERE operation_id = %(id)s AND starts_with(tag || ' ', coalesce(%(tag)s || ' ', '')) ORDER BY added_at DESC;
 
 -- name: forget_leftovers
-DELETE FROM bgops.leftovers WHERE operation_id = %(id)s AND tag = coalesce(%(tag)s, tag);
+DELETE FROM bgops.leftovers WHERE operation_id = %(id)s AND starts_with(tag || ' ', coalesce(%(tag)s || ' ', ''));
 DELETE FROM bgops.unfilled WHERE operation_id = %(id)s AND %(tag)s::text IS NULL;
 
 -- name: with_leftovers

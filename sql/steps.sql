@@ -144,7 +144,7 @@ FROM present GROUP BY kind, name HAVING count(*) < cardinality(%(schemas)s::name
 -- of an earlier release has no hashes.
 SELECT w.id, ARRAY(
     SELECT jsonb_build_object('schema', schema_name, 'statement', statement, 'changes', changes, 'method', method, 'has_changed', CASE
-        WHEN kind IN ('transaction', 'index', 'validate') THEN progress ? 'is_done' AND changes <> '{}'
+        WHEN kind ~ '^(transaction|index|validate)' THEN progress ? 'is_done' AND changes <> '{}'
         WHEN number <> w.step THEN coalesce(s.rows_changed > 0 OR s.written IS NOT NULL, false)
         ELSE EXISTS (SELECT FROM bgops.background_operation_jobs job WHERE (partition, operation_id) = (w.partition, w.id)
                      AND last_key <> '{}' AND (job.rows_changed > 0 OR job.written IS NOT NULL)) END)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from bgops.check import server, work
+from bgops.check import keys, server, work
 from bgops.check.findings import Finding, Report
 from bgops.config import Config, Database
 from bgops.db.session import Connection
@@ -56,6 +56,7 @@ def _check(report: Report, connection: Connection, database: Database, imported:
     is_installed = server.check_schema(report, connection)
     server.check_replica(report, database)
     server.check_health(report, connection, database)
+    keys.check_keys(report, connection)
     work.check_recurring(report, connection, database, imported)
     work.check_services(report, connection, imported)
     if is_installed:

@@ -103,7 +103,7 @@ def _as_json(look: _Look) -> dict[str, Any]:
         {
             "statement": each.step.text,
             "line": each.line,
-            "kind": each.step.kind if each.step.kind in ("transaction", "index", "validate") else "batches",
+            "kind": each.step.shown_kind,
             "table": each.table.label or None,
             "method": each.step.method,
             "estimated_rows": each.rows,

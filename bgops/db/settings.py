@@ -10,6 +10,8 @@ from bgops.errors import DatabaseError, InvalidOption
 # These keep a query on its index. With stale statistics the planner may prefer to scan and sort the table.
 INDEX_ORDER = {"enable_seqscan": "off", "enable_bitmapscan": "off", "enable_sort": "off", "jit": "off"}
 
+# A step has this while it fills columns that are only bgops's own.
+FILLING_SPARES = {"bgops.filling_spares": "on"}
 _RECORDED = (
     "timezone",
     "datestyle",

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from bgops.ddl import describing, effects, gaps, late_writes, losses, repairs
+from bgops.ddl import describing, effects, gaps, late_writes, losses, repairs, swapping
 from bgops.ddl.as_written import TransactionStep
 from bgops.ddl.changes import Change, is_write
 from bgops.ddl.effects import Lock
@@ -11,6 +11,7 @@ from bgops.ddl.forms import Chooser
 from bgops.ddl.pending import PendingStatement
 from bgops.ddl.pieces import ALONE, BATCHES, Piece
 from bgops.ddl.silencing import SILENT
+from bgops.ddl.spares import Spares
 from bgops.ddl.step import Item
 from bgops.ddl.survey import Known, Survey
 from bgops.statement import tree
@@ -50,13 +51,21 @@ def arrange(
         )
     ]
     late_writes.join_moves(pieces)
+    swapping.take_in_twins(pieces)
     gaps.close_all(pieces, allowed)
     kept_until = late_writes.keep_filled(pieces)
     if "late-writes" not in allowed:
         losses.require_none(pieces, kept_until)
     repairs.add_repairs(survey.session, pieces)
     pieces = [each for each in pieces if not each.is_done]
-    warnings = [*describing.broken_early(pieces), *describing.not_kept(pieces, kept_until)]
+    if any(each.needs_swap for each in pieces):
+        swapping.add_swaps(pieces)
+        gaps.require_closed(pieces, allowed)
+    warnings = [
+        *describing.broken_early(pieces),
+        *describing.not_kept(pieces, kept_until),
+        *describing.left_narrow(survey.session, pieces),
+    ]
     return [_step(run, can_split=not as_steps) for run in _runs(pieces, as_steps=as_steps)], warnings
 
 
@@ -77,6 +86,8 @@ def _joins(run: Sequence[Piece], piece: Piece, *, as_steps: bool) -> bool:
         return piece.is_attached
     if not (run[0].is_quick and piece.is_quick):
         return False
+    if isinstance(piece.action, Spares):
+        return not piece.action.is_first
     if piece.is_bound and not run[-1].ends_transaction:
         return True
     # A statement that takes long must not wait behind a lock that an earlier one holds.
@@ -142,7 +153,10 @@ def _items(run: Sequence[Piece], new: Collection[Known]) -> list[Item]:
 
 def _are_one_statement(*pieces: Piece) -> bool:
     written = pieces[0].change.written
-    return all(not each.is_own and each.change.command and each.change.written is written for each in pieces)
+    return all(
+        not each.is_own and not each.needs_swap and each.change.command and each.change.written is written
+        for each in pieces
+    )
 
 
 def _item(piece: Piece, new: Collection[Known]) -> Item:
@@ -160,6 +174,8 @@ def _item(piece: Piece, new: Collection[Known]) -> Item:
         is_harmless=_is_harmless(piece, new),
         is_bound=piece.is_bound,
         action=piece.action,
+        spare=piece.conversion.spare if piece.conversion else None,
+        is_twin=piece.is_twin,
     )
 
 

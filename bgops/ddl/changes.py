@@ -261,3 +261,12 @@ def _with_temporary_tables(changes: list[Change]) -> list[Change]:
         for place in range(start + 1, max(users, default=start) + 1):
             changes[place] = replace(changes[place], is_bound=True)
     return changes
+
+
+def default_of(change: Change) -> str | None:
+    """Of the column that it adds."""
+    for each in change.definition.items("constraints") if change.definition else ():
+        if each.contype == "CONSTR_DEFAULT":
+            start, stop = constraint_span(change.source, each)
+            return change.source.text(start + (3 if each.conname else 1), stop)
+    return None

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterator, Sequence
 
+from bgops.db.session import Session
 from bgops.ddl import effects
 from bgops.ddl.pieces import BATCHES, Piece
 from bgops.statement import tree
@@ -38,7 +39,13 @@ def broken_early(pieces: Sequence[Piece]) -> Iterator[str]:
 def not_kept(pieces: Sequence[Piece], kept: Collection[Piece]) -> Iterator[str]:
     for piece in pieces:
         node = piece.change.node
-        if piece.kind != BATCHES or node.tag != "UpdateStmt" or piece in kept or not piece.table:
+        if (
+            piece.kind != BATCHES
+            or piece.is_own
+            or node.tag != "UpdateStmt"
+            or piece in kept
+            or not piece.table
+        ):
             continue
         if not piece.table.is_new and (new := sorted(tree.assigned(node) & piece.added.keys())):
             yield (
@@ -46,3 +53,33 @@ def not_kept(pieces: Sequence[Piece], kept: Collection[Piece]) -> Iterator[str]:
                 "the application "
                 "writes meanwhile; set new columns in one statement of their own, from old columns only"
             )
+
+
+def left_narrow(session: Session, pieces: Sequence[Piece]) -> Iterator[str]:
+    """A widened key still runs out if its sequence does, or a column that refers to it."""
+    altered = {
+        (each.change.node.sequence.relname, None) for each in pieces if each.change.action == "AlterSeqStmt"
+    }
+    widened = []
+    for piece in pieces:
+        command, made = piece.change.command, piece.change.definition
+        if (
+            piece.table
+            and command
+            and made
+            and piece.change.action == "AT_AlterColumnType"
+            and not piece.is_own
+        ):
+            altered.add((piece.table.name, command.name))
+            if made.typeName.words("names")[-1] == "int8":
+                widened.append((piece.table, command.name))
+    told = set[str]()
+    for table, column in widened:
+        found = session.rows("columns.narrow", table=table.oid, column=column)
+        if lines := [
+            row["line"]
+            for row in found
+            if (row["relation"], row["column"]) not in altered and row["line"] not in told
+        ]:
+            told.update(lines)
+            yield f"{table.label}.{column} will still run out, unless you add these lines: {' '.join(lines)}"

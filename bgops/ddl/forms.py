@@ -4,10 +4,11 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
 from bgops.db.quoting import identifier
-from bgops.ddl import effects
+from bgops.ddl import converting, effects
 from bgops.ddl.changes import Change, constraint_span, is_write
 from bgops.ddl.online_forms import CHECKED, KEYS, online_form
 from bgops.ddl.pieces import ALONE, BATCHES, QUICK, Piece
+from bgops.ddl.silencing import Silence
 from bgops.ddl.survey import Known, Survey
 from bgops.statement.tree import Node
 
@@ -35,7 +36,8 @@ class Chooser:
         may_split = table and self._is_online(table) and not is_in_group and change.id not in self.done
         if (may_split or f"{change.id}/0" in self.done) and table:
             for part in self._parts(change, table):
-                yield self._piece(part, is_in_group=False)
+                piece = self._piece(part, is_in_group=False)
+                yield from _silently(piece, table) if part is not change and is_write(part) else [piece]
         else:
             yield self._piece(change, is_in_group=is_in_group)
 
@@ -43,16 +45,19 @@ class Chooser:
         return table.kind in "rpm" and (table.is_large or (self.online_all and not table.is_new))
 
     def _parts(self, change: Change, table: Known) -> list[Change]:
-        """The constraints inside an ADD COLUMN become changes of their own."""
+        """The constraints inside an ADD COLUMN become changes of their own, and so does a volatile default."""
         column, source = change.definition, change.source
         if change.action != "AT_AddColumn" or column is None:
             return [change]
         inline = [each for each in column.items("constraints") if each.contype in CHECKED]
         is_skipped = f"{change.id}/0" not in self.done and self.survey.has_column(table, column.colname)
-        if not inline or is_skipped:
+        if is_skipped:
+            return [change]
+        edits, filling = converting.filled_in_batches(self.survey, change, table, column) or ([], [])
+        if not inline and not filling:
             return [change]
         inline.sort(key=lambda each: each.contype not in KEYS)
-        parts = [source.edited([(constraint_span(source, each), "") for each in inline])]
+        parts = [source.edited([*edits, *((constraint_span(source, each), "") for each in inline)]), *filling]
         parts += [f"{change.prefix} ADD {_for_the_table(change, each, column.colname)}" for each in inline]
         return [change.part(number, text) for number, text in enumerate(parts)]
 
@@ -65,7 +70,7 @@ class Chooser:
             self._choose_form(piece)
         if effects.runs_alone(change) and piece.is_quick:
             piece.kind = ALONE
-        if is_in_group and piece.kind not in (ALONE, QUICK):
+        if is_in_group and (piece.conversion or piece.kind not in (ALONE, QUICK)):
             self._keep_in_group(piece)
         return piece
 
@@ -107,11 +112,35 @@ class Chooser:
             step := online_form(change, table.sql_name)
         ):
             piece.kind, piece.step = step.kind, step
+        elif change.command and change.action == "AT_AlterColumnType":
+            if piece.scans and (
+                self._is_online(table)
+                or converting.is_referred_to_widely(self.survey, table, change.command.name)
+            ):
+                self._convert(piece, table)
         elif table.is_large and _blocks(piece):
             self._require_allowed(
                 piece, f"it would scan or rewrite {table.label}", _WAYS_OUT.get(change.action, "")
             )
             piece.scans = True
+
+    def _convert(self, piece: Piece, table: Known) -> None:
+        conversion = converting.conversion_of(piece.change, table)
+        if obstacle := converting.obstacle(self.survey, table, conversion):
+            if "blocking" not in self.allowed:
+                raise piece.change.refusal(
+                    f"{obstacle}. --allow blocking runs it as it is, with writers kept out"
+                )
+        elif "move-column" in self.allowed:
+            # Its keys and indexes must then be built on the spare, however few rows it has.
+            piece.conversion, piece.scans, table.is_large = conversion, False, True
+        elif "blocking" not in self.allowed:
+            raise piece.change.refusal(
+                f"to change its type online, {conversion.column} must move to the end of {table.label}, "
+                "which changes the "
+                "meaning of an INSERT or COPY with no list of columns, and of NEW.* in a trigger; a subscriber to the "
+                f"table needs a column {conversion.spare} first. To accept that, give --allow move-column"
+            )
 
     def _keep_in_group(self, piece: Piece) -> None:
         if large := [each for each in (piece.writes or piece.tables) if each.is_large]:
@@ -120,13 +149,22 @@ class Chooser:
                 f"and would work on all of {large[0].label}"
             )
             self._require_allowed(piece, cause, "do without that, or ")
-        piece.kind, piece.step, piece.scans = QUICK, None, True
+        piece.kind, piece.step, piece.conversion, piece.scans = QUICK, None, None, True
 
     def _require_allowed(self, piece: Piece, cause: str, way_out: str) -> None:
         if "blocking" not in self.allowed and not piece.is_done:
             raise piece.change.refusal(
                 f"{cause} while it keeps writers out; {way_out}give --allow blocking to run it as it is"
             )
+
+
+def _silently(fill: Piece, table: Known) -> list[Piece]:
+    """A rewrite fires no trigger."""
+    on, off = (
+        fill.own(Silence(fill.table_name, None, is_on, tag="default"), table) for is_on in (True, False)
+    )
+    fill.is_silent = True
+    return [on, fill, off]
 
 
 def _blocks(piece: Piece) -> bool:

@@ -42,8 +42,16 @@ def close_all(pieces: list[Piece], allowed: Collection[str]) -> None:
                 refuse_gap(piece, last, "some of what it drops", "unless each has a DROP of its own", allowed)
 
 
+def require_closed(pieces: list[Piece], allowed: Collection[str]) -> None:
+    """For when the pieces have been moved again."""
+    for piece in pieces:
+        again = piece.put_back_by
+        if again and again in pieces[pieces.index(piece) :] and not are_together(_span(pieces, piece, again)):
+            refuse_gap(piece, again, str(piece.drops[0]), "as a change of type lies in between", allowed)
+
+
 def _putting_back(dropped: Dropped, later: Sequence[Piece]) -> Piece | None:
-    return next((each for each in later if _puts_back(each, dropped)), None)
+    return next((each for each in later if puts_back(each, dropped)), None)
 
 
 def _switching_on(off: Piece, later: Sequence[Piece]) -> Piece | None:
@@ -60,7 +68,7 @@ def _switching_on(off: Piece, later: Sequence[Piece]) -> Piece | None:
     return None
 
 
-def _puts_back(piece: Piece, dropped: Dropped) -> bool:
+def puts_back(piece: Piece, dropped: Dropped) -> bool:
     made, constraint, named = effects.created(piece.change), piece.change.definition, dropped.named
     if made is None or piece.is_own or piece.change.action == "RenameStmt":
         return False
@@ -172,7 +180,11 @@ def _moving_with(span: Sequence[Piece], dropped: Dropped) -> list[Piece]:
 def _obstacle(span: Sequence[Piece], moved: Sequence[Piece]) -> Piece | None:
     """A piece that cannot be moved, or that would then meet other tables or rows than the file means it to."""
     for each in moved[1:]:
-        if not each.is_quick or (each.is_attached and not span[-1].is_attached):
+        if (
+            not each.is_quick
+            or (each.needs_swap and not span[-1].is_quick)
+            or (each.is_attached and not span[-1].is_attached)
+        ):
             return each
         for passed in span[span.index(each) + 1 : -1]:
             is_affected = each.uses_rows or any(

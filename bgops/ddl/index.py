@@ -1,5 +1,6 @@
 """The step for CREATE INDEX, and for a unique or primary key."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from bgops.db.catalog import Table, find_table
@@ -24,7 +25,8 @@ class IndexStep(OnlineStep):
     definition: str  # what follows the table in CREATE INDEX, or else the constraint without its name
     is_unique: bool = False
     constraint: str | None = None  # UNIQUE or PRIMARY KEY
-    tablespace: str | None = None  # of a constraint's index
+    key: Sequence[str] = ()  # a constraint's columns
+    tablespace: str | None = None
     if_not_exists: bool = False
 
     # What the server has said of its index, unless it is skipped.
@@ -48,40 +50,41 @@ class IndexStep(OnlineStep):
 
     def rehearse(self, session: Session) -> None:
         table = find_table(session, self.tables[0])
-        if self._is_wanted(session, table, is_replacing=False):
-            naming.on_a_copy(session, table, self._on)
+        if self._is_wanted(session, table, is_replacing=self.spares is not None):
+            self.on_a_copy(session, table, self._on)
 
     def work(self) -> None:
         with self.reading() as session:
             table = find_table(session, self.tables[0])
-            if not self._is_wanted(session, table, is_replacing=bool(self.items)):
+            if not self._is_wanted(session, table, is_replacing=bool(self.items) or self.spares is not None):
                 return
-            self._built, leaves = naming.on_a_copy(session, table, self._on), self.leaves(session, table)
+            self._built, leaves = self.on_a_copy(session, table, self._on), self.leaves(session, table)
         for leaf in leaves:
-            self.build_index(leaf, self._index(self._built), is_unique=self.is_unique)
+            self.build_index(leaf, self._index(self._built), self.tablespace, is_unique=self.is_unique)
         if self.constraint == PRIMARY:
             for column in self._built["columns"]:
                 self.prove_not_null(table, column)
 
     def _index(self, built: Row) -> str:
         """The user's own text is kept, because the server does not always read its own back the same."""
-        if not self.constraint:
-            return self.definition
-        return str(built["definition"]) + (
-            f" TABLESPACE {identifier(self.tablespace)}" if self.tablespace else ""
-        )
+        is_own = not self.constraint and self.spares is None
+        return self.definition if is_own else str(built["definition"])
 
     def finish(self, transaction: Transaction) -> None:
         if (built := self._built) is None:
             return
         table, adopted = find_table(transaction, self.tables[0]), []
-        if self.constraint == PRIMARY:
+        if not self._is_wanted(transaction, table, is_replacing=False):
+            return
+        if self.constraint == PRIMARY and table.kind == "p":
             for column in built["columns"]:
                 transaction.run(f"ALTER TABLE {table.sql_name} ALTER {identifier(column)} SET NOT NULL")
         for leaf in self.leaves(transaction, table):
             private = self.name_for(leaf, self._index(built))
             # A partition that was made meanwhile gets its index from the plain statement.
-            if not transaction.row("ddl.index_state", name=identifier(leaf.schema, private)):
+            if leaf != table and not transaction.row(
+                "ddl.index_state", name=identifier(leaf.schema, private)
+            ):
                 continue
             name = (leaf == table and self.name) or naming.chosen_name(
                 transaction.connection, leaf, self._on, is_index=True, is_constraint=bool(self.constraint)

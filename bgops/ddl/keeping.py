@@ -12,6 +12,7 @@ from bgops.db.errors import REFUSED, ErrorKind, classify
 from bgops.db.quoting import identifier, literal, set_local
 from bgops.db.routines import names_in
 from bgops.db.session import Row, Session
+from bgops.db.settings import FILLING_SPARES
 from bgops.db.template import Template
 from bgops.ddl.transaction import Transaction, private_name
 from bgops.errors import DatabaseError
@@ -41,7 +42,6 @@ class Fill:
     before: Mapping[str, str]  # by column, what an old row has in it until it is filled
     statement: Template
     is_lookup: bool = False  # whether it reads other tables
-    is_forced: bool = False  # whether the application never writes the column itself
 
     def query(self, row: str, columns: Mapping[str, Row]) -> str:
         values = (
@@ -59,29 +59,38 @@ class KeepFilled:
     table: str
     fills: Sequence[Fill]
     until_now: Sequence[Fill] = ()
+    spares_tag: str = ""  # of its leftovers, if its columns are spares, which it sets on every write
 
     def describe(self, label: str) -> str:
         if columns := sorted({name for fill in self.fills for name in fill.values}):
             return f"a trigger keeps {', '.join(columns)} of {label} filled"
         return f"the trigger that has kept {label} filled is dropped"
 
+    def name(self, transaction: Transaction, table: Table) -> str:
+        return private_name(transaction.record.id, "fill", table.sql_name, self.spares_tag)
+
     def apply(self, transaction: Transaction) -> None:
-        operation, table = transaction.record.id, find_table(transaction, self.table)
-        name = private_name(operation, "fill", table.sql_name)
-        leftovers.remove(transaction, operation, name)
-        columns = {row["name"]: row for row in transaction.rows("ddl.columns", table=table.oid)}
-        for row in transaction.rows("ddl.take_unfilled", id=operation, filler=name):
-            self._fill_again(transaction, table, row["key"], columns)
+        table = find_table(transaction, self.table)
+        name, columns = self.name(transaction, table), _columns(transaction, table)
+        leftovers.remove(transaction, transaction.record.id, f"{self.spares_tag} {name}")
+        self.catch_up(transaction, table)
         costly = {
             c for fill in self.fills if not _is_cheap(transaction, table, fill, columns) for c in fill.values
         }
         if fills := [fill for fill in self.fills if costly.isdisjoint(fill.values)]:
-            _create(transaction, table, name, _body(transaction, table, name, fills, columns))
+            body = _body(transaction, table, name, fills, columns, is_forced=bool(self.spares_tag))
+            _create(transaction, table, name, body, self.spares_tag)
+
+    def catch_up(self, transaction: Transaction, table: Table) -> None:
+        """Fills the rows on which the trigger has failed. The table is locked by now, so no other can follow."""
+        for row in transaction.rows(
+            "ddl.take_unfilled", id=transaction.record.id, filler=self.name(transaction, table)
+        ):
+            self._fill_again(transaction, table, row["key"], _columns(transaction, table))
 
     def _fill_again(
         self, session: Session, table: Table, key: Mapping[str, str], columns: Mapping[str, Row]
     ) -> None:
-        """The table is locked by now, so no other such row can follow."""
         for fill in self.until_now:
             terms = [f"{fill.alias}.{identifier(name)} = {literal(value)}" for name, value in key.items()]
             terms += [_holds(fill.alias, columns[name], value) for name, value in fill.before.items()]
@@ -95,6 +104,10 @@ class KeepFilled:
                     f"the application has written {row} of {table.label}, which cannot be filled: {error}",
                     REFUSED,
                 ) from None
+
+
+def _columns(session: Session, table: Table) -> dict[str, Row]:
+    return {row["name"]: row for row in session.rows("ddl.columns", table=table.oid)}
 
 
 def _same(one: str, other: str) -> str:
@@ -115,17 +128,26 @@ def _is_cheap(session: Session, table: Table, fill: Fill, columns: Mapping[str, 
 
 
 def _body(
-    session: Transaction, table: Table, name: str, fills: Sequence[Fill], columns: Mapping[str, Row]
+    session: Transaction,
+    table: Table,
+    name: str,
+    fills: Sequence[Fill],
+    columns: Mapping[str, Row],
+    *,
+    is_forced: bool,
 ) -> str:
     filled = {column: fill for fill in reversed(fills) for column in fill.values}
     due = {column: f"bgops_due{n}" for n, column in enumerate(filled)}
     key = unique_key(indexes(session, table, only=True), lambda column: column.name not in filled)
     noted = ", ".join(f"{literal(each)}, NEW.{identifier(each)}::text" for each in (key.names if key else ()))
+    deciding = (
+        (f"{each} := true;" for each in due.values()) if is_forced else _deciding(fills, filled, due, columns)
+    )
     resetting = " ".join(_resetting(filled, due))
     return f"""#variable_conflict use_column
 DECLARE bgops_found record; {" ".join(f"{each} boolean;" for each in due.values())}
 BEGIN
-    {" ".join(_deciding(fills, filled, due, columns))}
+    {" ".join(deciding)}
     {resetting}
     {" ".join(_filling(fills, due, columns))}
     {" ".join(_checking(due, columns))}
@@ -168,8 +190,7 @@ def _deciding(
             if fill.values[column] == "DEFAULT"
             else _holds("NEW", columns[column], columns[column]["expression"])
         )
-        condition = f"CASE TG_OP WHEN 'INSERT' THEN {is_default} ELSE {is_stale} END"
-        yield f"{due[column]} := {'true' if fill.is_forced else condition};"
+        yield f"{due[column]} := CASE TG_OP WHEN 'INSERT' THEN {is_default} ELSE {is_stale} END;"
 
 
 def _resetting(filled: Mapping[str, Fill], due: Mapping[str, str]) -> Iterator[str]:
@@ -203,13 +224,21 @@ def _filling(fills: Sequence[Fill], due: Mapping[str, str], columns: Mapping[str
         yield f"IF {is_due} THEN FOR bgops_found IN ({query}) LOOP {assigning} END LOOP; END IF;"
 
 
-def _create(transaction: Transaction, table: Table, name: str, body: str) -> None:
-    """Triggers fire in the order of their names, so this one comes after the user's."""
+def _create(transaction: Transaction, table: Table, name: str, body: str, spares_tag: str) -> None:
+    """Triggers fire in the order of their names. This one comes after the user's, and one for spares comes last."""
     family = transaction.value("catalog.reach", table=table.oid, only=False)
-    trigger = identifier(f"{transaction.value('ddl.last_trigger', tables=family)}~{name}")
+    trigger = identifier(
+        f"{transaction.value('ddl.last_trigger', tables=family)}{'~~' if spares_tag else '~'}{name}"
+    )
     function, operation = identifier(table.schema, name), transaction.record.id
+    setting, value = next(iter(FILLING_SPARES.items())) if spares_tag else ("bgops.operation", operation)
     leftovers.add(
-        transaction, operation, name, name, table.oid, f"DROP FUNCTION IF EXISTS {function}() CASCADE"
+        transaction,
+        operation,
+        f"{spares_tag} {name}",
+        name,
+        table.oid,
+        f"DROP FUNCTION IF EXISTS {function}() CASCADE",
     )
     path = transaction.run("SHOW search_path").rows[0]["search_path"]
     transaction.run(
@@ -221,7 +250,7 @@ def _create(transaction: Transaction, table: Table, name: str, body: str) -> Non
     for row in transaction.rows("ddl.with_heirs", table=table.oid):
         transaction.run(
             f"CREATE TRIGGER {trigger} BEFORE INSERT OR UPDATE ON {row['name']} FOR EACH ROW "
-            f"WHEN (current_setting('bgops.operation', true) IS DISTINCT FROM '{operation}') "
+            f"WHEN (current_setting('{setting}', true) IS DISTINCT FROM '{value}') "
             f"EXECUTE FUNCTION {function}(); "
             f"ALTER TABLE {row['name']} ENABLE ALWAYS TRIGGER {trigger}"
         )

@@ -1,7 +1,7 @@
 """Builds an index or validates a constraint, under a private name, while the application goes on writing."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 from bgops.db.catalog import Table, find_table, indexes, unique_key
 from bgops.db.errors import REFUSED, ErrorKind, classify, is_permanent
@@ -9,6 +9,7 @@ from bgops.db.quoting import identifier, literal
 from bgops.db.session import Row, Session
 from bgops.db.template import Template
 from bgops.db.values import as_texts
+from bgops.ddl import naming
 from bgops.ddl.alone import run_alone
 from bgops.ddl.step import SchemaStep
 from bgops.ddl.transaction import private_name
@@ -33,6 +34,45 @@ class Repair:
 class OnlineStep(SchemaStep):
     repair: Repair | None = None
 
+    # If it is a twin: by table and column, the spare that stands in for that.
+    spares: Mapping[tuple[str, str], str] | None = field(init=False, default=None)
+    _tag: str | None = field(init=False, default=None)
+
+    @property
+    def tag(self) -> str:
+        return self._tag or super().tag
+
+    def work_for(self, owner: "OnlineStep") -> None:
+        """Does its long part within another step."""
+        self.record, self._worker, self._attempt, self._tag = (
+            owner.record,
+            owner._worker,
+            owner._attempt,
+            owner.tag,
+        )
+        self.work()
+
+    def in_place_of(self, table: Table, column: str) -> str:
+        return (self.spares or {}).get((table.sql_name, column), column)
+
+    def on_a_copy(self, session: Session, table: Table, statement: Callable[[str], str]) -> Row:
+        """The server puts the spares into the definition, as they have the columns' names for a moment."""
+        pairs = [
+            (identifier(column), identifier(spare))
+            for column in table.columns
+            if (spare := self.in_place_of(table, column)) != column
+        ]
+
+        def with_spares(copy: str) -> str:
+            before = [
+                f"ALTER TABLE {copy} DROP {old} CASCADE; ALTER TABLE {copy} RENAME {new} TO {old}"
+                for old, new in pairs
+            ]
+            after = [f"ALTER TABLE {copy} RENAME {old} TO {new}" for old, new in pairs]
+            return "; ".join([*before, statement(copy), *after])
+
+        return naming.on_a_copy(session, table, with_spares)
+
     @property
     def is_long(self) -> bool:
         return False
@@ -41,9 +81,9 @@ class OnlineStep(SchemaStep):
         return [find_table(session, row["name"]) for row in session.rows("ddl.leaves", table=table.oid)]
 
     def name_for(self, table: Table, definition: str) -> str:
-        return private_name(self.record.id, table.sql_name, definition)
+        return private_name(self.record.id, table.sql_name, definition, self.text)
 
-    def build_index(self, table: Table, definition: str, *, is_unique: bool) -> None:
+    def build_index(self, table: Table, definition: str, tablespace: str | None, *, is_unique: bool) -> None:
         """`definition` is what follows the table in CREATE INDEX."""
         name = self.name_for(table, definition)
         index = identifier(table.schema, name)
@@ -59,9 +99,10 @@ class OnlineStep(SchemaStep):
                 transaction.start_clock()
                 transaction.run(dropping)
             unique = "UNIQUE " if is_unique else ""
+            settings = {**self.record.settings, **({"default_tablespace": tablespace} if tablespace else {})}
             run_alone(
                 self._worker,
-                self.record,
+                replace(self.record, settings=settings),
                 f"CREATE {unique}INDEX CONCURRENTLY {name} ON {table.sql_name} {definition}",
             )
 
@@ -145,15 +186,19 @@ def _shown(names: Sequence[str], values: Sequence[str]) -> str:
     return f"{opening} || array_to_string({as_texts(values)}, ', ', 'NULL') || ')'"
 
 
+def row_name(session: Session, table: Table) -> str:
+    key = unique_key(indexes(session, table, only=True))
+    names = key.names if key else ["ctid"]
+    return _shown(names, [identifier(each) for each in names])
+
+
 def _offender(cause: Sequence[str]) -> str:
     return f"ctid::text, concat(tableoid, ctid) AS place, {' || '.join(cause)} AS cause"
 
 
 def _breaking(session: Session, table: Table, name: str, shown: str) -> str:
     condition, columns, only = session.one("ddl.violation", table=table.oid, name=name).values()
-    key = unique_key(indexes(session, table, only=True))
-    names = key.names if key else ["ctid"]
-    row, values = (_shown(each, [f"t.{identifier(one)}" for one in each]) for each in (names, columns))
+    row, values = row_name(session, table), _shown(columns, [identifier(each) for each in columns])
     cause = [
         "'the row '",
         row,

@@ -2,15 +2,20 @@
 
 from typing import Any
 
-from bgops.ddl.changes import Change, constraint_span
+from bgops.ddl.changes import Change, Written, constraint_span, name_span
 from bgops.ddl.index import PRIMARY, IndexStep
 from bgops.ddl.online import OnlineStep
-from bgops.ddl.validate import ValidateStep
+from bgops.ddl.validate import Reference, ValidateStep
 from bgops.statement import tree
 from bgops.statement.tree import Node
 
 KEYS = {"CONSTR_UNIQUE": "UNIQUE", "CONSTR_PRIMARY": PRIMARY}
 CHECKED = (*KEYS, "CONSTR_CHECK", "CONSTR_FOREIGN")
+
+
+def of_statement(text: str, line: int) -> OnlineStep | None:
+    change = Change("", Written(line, "", text), text)
+    return online_form(change, tree.sql_name(change.node.relation)) if change.node.relation else None
 
 
 def online_form(change: Change, table: str) -> OnlineStep | None:
@@ -22,6 +27,7 @@ def online_form(change: Change, table: str) -> OnlineStep | None:
             name=node.idxname,
             definition=change.clause,
             is_unique=bool(node.unique),
+            tablespace=node.tableSpace,
             if_not_exists=bool(node.if_not_exists),
         )
     if command and change.action == "AT_ValidateConstraint":
@@ -45,6 +51,7 @@ def _for_constraint(change: Change, made: Node, shared: dict[str, Any]) -> Onlin
             definition=clause,
             is_unique=True,
             constraint=KEYS[made.contype],
+            key=made.words("keys"),
             tablespace=made.indexspace,
         )
     if made.contype == "CONSTR_NOTNULL":
@@ -58,5 +65,9 @@ def _for_constraint(change: Change, made: Node, shared: dict[str, Any]) -> Onlin
         referring=made.words("fk_attrs"),
         only=bool(made.is_no_inherit),
     )
-    step.tables = [*step.tables, *map(tree.sql_name, made.items("pktable"))]
+    if made.pktable:
+        step.tables, source = [*step.tables, tree.sql_name(made.pktable)], change.source
+        after = name_span(source, made.pktable)[1]
+        actions = source.text(source.closing(after) + 1 if made.pk_attrs else after, stop)
+        step.reference = Reference(made.words("pk_attrs"), actions, made.words("fk_del_set_cols"))
     return step

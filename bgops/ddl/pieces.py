@@ -6,10 +6,13 @@ from dataclasses import dataclass, field
 from bgops.ddl import effects
 from bgops.ddl.changes import Change
 from bgops.ddl.online import OnlineStep
+from bgops.ddl.spares import Conversion
 from bgops.ddl.step import Action
 from bgops.ddl.survey import Dropped, Known
 
 QUICK, ALONE, BATCHES = "transaction", "alone", "batches"
+# It ends the id of each step that only prepares a swap.
+SPARE = "/spare"
 
 
 @dataclass(eq=False)
@@ -34,10 +37,19 @@ class Piece:
     also_writes: Set[str] = frozenset()  # the names of the tables that it may write indirectly
     drops: Sequence[Dropped] = ()
     action: Action | None = None  # bgops's own work, for which `change` has only called
+    is_added: bool = False  # whether it is a whole step of bgops's own
+    conversion: Conversion | None = None
+    is_twin: bool = (
+        False  # whether its index or constraint is built on spare columns, and comes with their swap
+    )
+
+    @property
+    def needs_swap(self) -> bool:
+        return self.conversion is not None or self.is_twin
 
     @property
     def is_own(self) -> bool:
-        return self.action is not None
+        return self.action is not None or self.is_added
 
     @property
     def uses_rows(self) -> bool:

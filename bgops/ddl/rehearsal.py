@@ -16,7 +16,9 @@ from bgops.ddl import effects
 from bgops.ddl.arranging import Arranged
 from bgops.ddl.changes import is_write
 from bgops.ddl.effects import Lock
+from bgops.ddl.exchange import exchange
 from bgops.ddl.pieces import ALONE, BATCHES, Piece
+from bgops.ddl.spares import Spares
 from bgops.ddl.transaction import switching
 from bgops.errors import DatabaseError, Denied, InvalidStatement
 from bgops.statement import tree
@@ -128,13 +130,19 @@ def _in_order(arranged: Sequence[Arranged]) -> Iterator[tuple[Arranged, Piece]]:
     """What is attached to a long step runs before that step takes effect."""
     for each in arranged:
         pieces = [*each.pieces[1:], each.pieces[0]] if each.pieces[0].step else each.pieces
-        yield from ((each, piece) for piece in pieces if not piece.is_own)
+        yield from ((each, piece) for piece in pieces)
 
 
 def _try(session: Session, piece: Piece, passed: _PassedOver) -> None:
     change, node = piece.change, piece.change.node
-    if piece.step:
-        piece.step.rehearse(session)
+    if piece.action:
+        if isinstance(piece.action, Spares):
+            piece.action.rehearse(session)
+    elif piece.conversion:
+        exchange(session, piece.conversion, None)
+    elif piece.step or piece.is_twin:
+        if piece.step:
+            piece.step.rehearse(session)
         passed.long_steps = True
         passed.names |= effects.changed_names(change)
     elif change.has_placeholder or node.tag in _NOT_RUN:

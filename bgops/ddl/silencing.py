@@ -20,13 +20,14 @@ class Silence:
     table: str
     trigger: str | None  # None for all of the user's
     is_on: bool
+    tag: str = "silence"  # the first word of its leftovers' tag
 
     def describe(self, label: str) -> str:
         return f"triggers on {label} {'stop firing' if self.is_on else 'fire again'} for bgops's own writes"
 
     def apply(self, transaction: Transaction) -> None:
         operation, table = transaction.record.id, find_table(transaction, self.table)
-        tag = f"silence {table.sql_name} {self.trigger or ''}"
+        tag = f"{self.tag} {table.sql_name}:{self.trigger or ''};"
         if not self.is_on:
             leftovers.remove(transaction, operation, tag)
             return

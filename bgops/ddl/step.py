@@ -17,6 +17,7 @@ from bgops.db.session import Connection, Session
 from bgops.db.settings import for_reading
 from bgops.ddl.keeping import KeepFilled
 from bgops.ddl.silencing import Silence
+from bgops.ddl.spares import Spares
 from bgops.ddl.transaction import Transaction
 from bgops.dry_run.bench import Bench
 from bgops.dry_run.findings import Findings
@@ -33,7 +34,7 @@ _LONGEST_BACKOFF = 10.0
 # A busy server can make any transaction miss its deadline once.
 _MOST_MISSES = 2
 
-Action: TypeAlias = KeepFilled | Silence
+Action: TypeAlias = KeepFilled | Silence | Spares
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,16 @@ class Item:
     is_harmless: bool = False  # whether it locks nothing that the application uses
     is_bound: bool = False  # whether it must share its transaction with the one before
     action: Action | None = None
+    spare: str | None = None  # the column that it swaps in, if it changes a type
+    is_twin: bool = False  # whether its index or constraint is built beforehand
+
+
+@dataclass
+class Attempt:
+    """What a step last tried to lock."""
+
+    tables: Sequence[str] = ()
+    earlier: Sequence[str] = ()  # the transactions that were open before that
 
 
 @dataclass(kw_only=True)
@@ -60,9 +71,11 @@ class SchemaStep(Step):
 
     _worker: Worker = field(init=False, repr=False)
     _at: int = field(init=False, default=0)  # the line that an error is about
-    _locking: Sequence[str] = field(init=False, default=())
-    # The transactions that were open before it tried to lock.
-    _earlier: Sequence[str] = field(init=False, default=())
+    _attempt: Attempt = field(init=False, default_factory=Attempt)
+
+    @property
+    def shown_kind(self) -> str:
+        return self.kind.partition(" ")[0]
 
     def work(self) -> None:
         """Does the long part. It goes by the catalog, so that it can be repeated after any interruption."""
@@ -79,8 +92,16 @@ class SchemaStep(Step):
 
     @property
     def tag(self) -> str:
-        """Of the leftovers that go when the step ends, however it does."""
+        """Of the leftovers that go if the step fails."""
         return f"step {self.record.step}"
+
+    @property
+    def tag_at_end(self) -> str:
+        """Of those that go when it succeeds."""
+        return self.tag
+
+    def locked_tables(self) -> list[str]:
+        return [*self.tables, *(table for item in self.items for table in item.tables)]
 
     @property
     def may_block(self) -> bool:
@@ -118,14 +139,13 @@ class SchemaStep(Step):
 
     def _do_all(self) -> None:
         self.work()
-        tables = [*self.tables, *(table for item in self.items for table in item.tables)]
-        with self.short(tables, is_long=self.is_long, is_done=True) as transaction:
+        with self.short(self.locked_tables(), is_long=self.is_long, is_done=True) as transaction:
             self.run_items(transaction)
             self._at = self.line
             transaction.switch_to({})
             transaction.start_clock()
             self.finish(transaction)
-            leftovers.remove(transaction, self.record.id, self.tag)
+            leftovers.remove(transaction, self.record.id, self.tag_at_end)
             transaction.run(f"{RUN_DEFERRED}; DISCARD TEMP")
             transaction.rows("ddl.count_rows", rows=transaction.rows_changed, **self.record.where)
 
@@ -156,13 +176,13 @@ class SchemaStep(Step):
     ) -> Iterator[Transaction]:
         """It waits for no lock that would keep the application waiting behind it for long."""
         worker, connection, record = self._worker, self._worker.connection, self.record
-        allowance, self._locking = worker.wait_for_allowance(), tables
+        allowance, self._attempt.tables = worker.wait_for_allowance(), tables
         settings = batch.settings(record, worker.slot, allowance.lock_timeout)
         with ExitStack() as stack:
             if is_long:
                 stack.enter_context(worker.long_statement(WaitKind.INTERRUPTED))
             stack.enter_context(connection.transaction(settings))
-            self._earlier = connection.value("ddl.transactions")
+            self._attempt.earlier = connection.value("ddl.transactions")
             leftovers.lock_gently(connection, tables)
             connection.run(set_local(settings))
             if is_long:
@@ -245,7 +265,9 @@ class SchemaStep(Step):
         tries = self.record.progress.get("tries", 0)
         self._note(tries=tries + 1)
         with self.reading() as session:
-            found = session.row("ddl.blocker", names=list(self._locking), earlier=self._earlier)
+            found = session.row(
+                "ddl.blocker", names=list(self._attempt.tables), earlier=self._attempt.earlier
+            )
         who = f"another transaction has locked what line {self._at} needs"
         if found and found["is_vacuum"]:
             who = f"process {found['pid']} is vacuuming {found['table']} to prevent wraparound, and never gives way"

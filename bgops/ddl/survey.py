@@ -13,7 +13,7 @@ from bgops.db.quoting import identifier
 from bgops.db.routines import Text, names_in, triggers
 from bgops.db.session import Session
 from bgops.ddl import effects
-from bgops.ddl.changes import Change, constraint_span, is_write, name_span
+from bgops.ddl.changes import Change, constraint_span, default_of, is_write, name_span
 from bgops.ddl.effects import Named
 from bgops.ddl.transaction import switching
 from bgops.errors import DatabaseError
@@ -91,11 +91,22 @@ class Survey:
         self._settings: Mapping[str, str] = {}
         self._path: Sequence[str] = session.value("ddl.search_path")
         self._copies = 0
+        self._has_cascaded = False
         self._changed: set[str] = set()  # the names of all that the file has made, altered or dropped so far
 
     def means_the_same(self, change: Change) -> bool:
         """Whether nothing above it in the file bears on what it names."""
         return not self.is_blind and self._changed.isdisjoint(change.words)
+
+    def may_have_dropped(self, names: Sequence[str]) -> bool:
+        return self.is_blind or self._has_cascaded or not self._changed.isdisjoint(names)
+
+    def would_scan(self, table: Known, subcommand: str) -> bool:
+        copy = self._copy_of(table)
+        with self.session.rolled_back():
+            before = copy and self.session.value("ddl.scans", name=copy)
+            is_valid = copy and not self._try(f"ALTER TABLE {copy} {subcommand}")
+            return bool(is_valid and self.session.value("ddl.scans", name=copy) > before)
 
     def find(self, parts: Sequence[str]) -> Known | None:
         for schema in parts[-2:-1] or self._path:
@@ -140,6 +151,7 @@ class Survey:
         node = change.node
         table = self.of(node.relation) if node.relation else None
         if not is_done and not effects.written(change):
+            self._has_cascaded |= change.cascades
             self._changed |= effects.changed_names(change) | {each.relname for each in change.mentions}
             self._changed |= {name for each in effects.dropped(change) for name in each.table[-1:]}
         if new := effects.new_relation(change):
@@ -228,7 +240,7 @@ class Survey:
         if table.copy is None and not table.is_unknown:
             name = self._new_copy()
             table.is_unknown = table.kind not in "rp" or bool(
-                self._try(f"CREATE TABLE {name} (LIKE {table.real_name} INCLUDING ALL)")
+                self._try(f"CREATE TABLE {name} (LIKE {table.real_name} INCLUDING ALL EXCLUDING IDENTITY)")
             )
             table.copy = None if table.is_unknown else name
             # What is done to one table of a family is done to others too.
@@ -280,8 +292,10 @@ class Survey:
                 else self.session.value("ddl.type_default", name=type_name)
             )
             table.added[column.colname] = default_of(change) or of_domain or "NULL"
+        # Where it cannot be told, a change of type is taken to rewrite the table.
+        changes_type = change.action == "AT_AlterColumnType"
         if is_done or (copy := self._copy_of(table)) is None:
-            return False
+            return changes_type and not is_done
         for each in effects.dropped(change):
             self._drop(each)
         before = self.session.value("ddl.scans", name=copy)
@@ -294,7 +308,7 @@ class Survey:
         ):
             self._judge(change, error, [table])
             table.is_unknown = True
-        return not error and bool(self.session.value("ddl.scans", name=copy) > before)
+        return changes_type if error else bool(self.session.value("ddl.scans", name=copy) > before)
 
     def _rename(self, change: Change, table: Known) -> None:
         node = change.node
@@ -335,17 +349,11 @@ class Survey:
 
     def _judge(self, change: Change, error: DatabaseError, tables: Sequence[Known]) -> None:
         """A copy lacks much, but it has the right columns."""
-        if error.sqlstate in _UNDEFINED and not self.is_blind and not any(each.is_unknown for each in tables):
+        is_certain = error.sqlstate in _UNDEFINED or (
+            change.action == "AT_AlterColumnType" and not self._has_cascaded
+        )
+        if is_certain and not self.is_blind and not any(each.is_unknown for each in tables):
             message = with_hint(error)
             for table in tables:
                 message = message.replace(f'"{str(table.copy).removeprefix("pg_temp.")}"', f'"{table.name}"')
             raise change.refusal(f"the server rejects the statement: {message}")
-
-
-def default_of(change: Change) -> str | None:
-    """Of the column that it adds."""
-    for each in change.definition.items("constraints") if change.definition else ():
-        if each.contype == "CONSTR_DEFAULT":
-            start, stop = constraint_span(change.source, each)
-            return change.source.text(start + (3 if each.conname else 1), stop)
-    return None

@@ -9,6 +9,7 @@ from typing import Any
 from bgops.db.session import Session
 from bgops.ddl import changes
 from bgops.ddl.changes import Written
+from bgops.ddl.pieces import SPARE
 from bgops.errors import Conflict
 from bgops.options import Options
 from bgops.planning.parts import Part
@@ -33,6 +34,8 @@ def find(session: Session, parts: Sequence[Part], options: Options) -> Correctio
         kept = _steps_that_stay(old, record, wanted)
         if not any(each["has_changed"] for each in old[: min(kept, record.step - 1)]):
             continue
+        while kept and _prepares_a_swap(old[kept - 1]):
+            kept -= 1
         done = defaultdict[str | None, set[str]](set)
         for each in old[:kept]:
             done[each["schema"]].update(each["changes"])
@@ -49,6 +52,11 @@ def find(session: Session, parts: Sequence[Part], options: Options) -> Correctio
 def _whole(change: str) -> str:
     """The id of the change that this may be a part of."""
     return change.partition("/")[0]
+
+
+def _prepares_a_swap(step: Mapping[str, Any]) -> bool:
+    """Such a step changes only spare columns, and is done again."""
+    return any(each.endswith(SPARE) for each in step["changes"])
 
 
 def _steps_that_stay(
@@ -82,7 +90,11 @@ def _require_continuable(
             f"{opening}, which was cancelled; leave them out, or give --again to do them once more"
         )
     way_out = f"run bgops cancel {record.id}, and queue only what is left"
-    if changed := [number for number, each in enumerate(old, 1) if number > kept and each["has_changed"]]:
+    if changed := [
+        number
+        for number, each in enumerate(old, 1)
+        if number > kept and each["has_changed"] and not _prepares_a_swap(each)
+    ]:
         what = "rows" if old[changed[0] - 1]["method"] else "the database"
         raise Conflict(
             f"{opening}, and its step {changed[0]}, which differs now, has changed {what}; {way_out}"

@@ -70,7 +70,7 @@ class Planner:
         if self.may_lock:
             timeouts = (
                 pacing.lock_timeout,
-                min(pacing.deadline(session.value("health.deadlock_timeout")), 1.0),
+                min(pacing.deadline(session.value("health.deadlock_timeout")), 1.0) / 2,
             )
             with session.rolled_back():
                 session.run(set_local(usual))
@@ -144,6 +144,8 @@ def _line(piece: Piece, method: str | None) -> Line:
     change = piece.change
     how = _HOW.get(piece.kind) or " by ".join(filter(None, ["batches", method]))
     lock = effects.lock(change, piece.kind)
+    if piece.needs_swap:
+        how = "filled in batches, then swapped" if piece.conversion else "built online, with the swap"
     if piece.is_quick and piece.scans and any(each.is_large for each in piece.tables):
         lock = effects.Lock.THROUGHOUT
     return Line(change.written.line, how, lock.value, describing.breaks(piece), change.text)

@@ -10,6 +10,7 @@ from bgops.db.session import Session
 from bgops.ddl.as_written import TransactionStep
 from bgops.ddl.index import IndexStep
 from bgops.ddl.pending import PendingStatement
+from bgops.ddl.twins import IndexTwins, SwapStep, ValidateTwins
 from bgops.ddl.validate import ValidateStep
 from bgops.handlers.step import HandlerStep
 from bgops.options import Options
@@ -38,6 +39,9 @@ KINDS: dict[type[Step], str | None] = {
     TransactionStep: None,
     IndexStep: None,
     ValidateStep: None,
+    IndexTwins: None,
+    ValidateTwins: None,
+    SwapStep: None,
 }
 
 

@@ -19,7 +19,7 @@ from bgops.store.operations import Record
 def insert(
     session: Session, plans: Sequence[Plan], shared: Mapping[str, str], options: Options, database: Database
 ) -> int:
-    first = plans[0]
+    first, is_file = plans[0], any(plan.lines for plan in plans)
     operation, is_due = operations.insert(
         session,
         name=options.name,
@@ -27,7 +27,7 @@ def insert(
         relation=first.table.oid,
         family=first.compiled.family,
         # Files keep their order among themselves, as one may need what another makes.
-        writes=_written(plans) + ([find_table(session, "bgops.steps").oid] if first.lines else []),
+        writes=_written(plans) + ([find_table(session, "bgops.steps").oid] if is_file else []),
         reads=_read(plans),
         handler=first.step.requires,
         settings=shared,
@@ -39,7 +39,7 @@ def insert(
         ordered=not options.unordered,
         after_ids=[predecessor(session, reference, database) for reference in options.after],
     )
-    starts_now = is_due and not first.lines
+    starts_now = is_due and not is_file
     _store_steps(session, operation, plans, range(len(plans)), compiled=0 if starts_now else None)
     if options.keep_undo:
         session.rows("operations.keep_undo", id=operation, seconds=options.keep_undo)

@@ -107,6 +107,10 @@ class Step(ABC):
     try_undo: TryUndo = field(init=False, repr=False, compare=False)  # once it is queued
     signature: Signature = field(init=False, repr=False)  # once a slot has it
 
+    @property
+    def shown_kind(self) -> str:
+        return "batches"
+
     # Its life. A transaction that writes the user's rows must send `signature.check` before it commits.
 
     def begin(self, session: Session, rows: int) -> None:  # noqa: B027

@@ -21,7 +21,7 @@ def tables(session: Session, operation: int, tag: str | None) -> list[str]:
 
 
 def remove(session: Session, operation: int, tag: str | None) -> None:
-    """With no tag, all of the operation's."""
+    """Those whose tag begins with these words. With no tag, all of the operation's."""
     for row in session.rows("ddl.leftovers", id=operation, tag=tag):
         if row["removal"]:
             session.run(row["removal"])

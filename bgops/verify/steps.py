@@ -11,7 +11,7 @@ from bgops.db.catalog import find_table
 from bgops.db.errors import as_refusal
 from bgops.db.keys import FromItem
 from bgops.db.session import Connection, Session
-from bgops.db.settings import for_reading
+from bgops.db.settings import FILLING_SPARES, for_reading
 from bgops.errors import DatabaseError, InvalidStatement, NotFinished
 from bgops.log import Log
 from bgops.planning import kinds, starting
@@ -95,8 +95,9 @@ def _counts(
         with connection.transaction(for_reading(step.record.settings), read_only=True):
             if starting.is_dropped(connection, step):
                 continue
-            counts = step.counts(where)
-            _require_same_schemas(connection, step, where)
+            counts = [] if FILLING_SPARES.items() <= step.record.settings.items() else step.counts(where)
+            if counts:
+                _require_same_schemas(connection, step, where)
         if counts:
             found.append((step.record, counts))
         elif whole.status is not Status.FINISHED:
@@ -105,6 +106,8 @@ def _counts(
             )
     if where is None:
         return [(record, count) for record, counts in found for count in counts], []
+    if not found:
+        raise InvalidStatement(f"operation {whole.id} has no statement that changes rows; leave out --where")
     fitting = [
         each for each in found if len(found) == 1 or _has_columns(connection, each[0], each[1][0])
     ] or found

@@ -37,7 +37,7 @@ SELECT w.id, w.name, nullif(w.table_name, '') AS "table", s.name AS status,
        w.snapshot_at,
        (SELECT coalesce(jsonb_agg(jsonb_build_object(
                    'statement', statement, 'table', nullif(table_name, ''), 'line', line, 'method', method,
-                   'kind', CASE WHEN kind IN ('transaction', 'index', 'validate') THEN kind ELSE 'batches' END,
+                   'kind', coalesce(substring(kind FROM '^(transaction|index|validate)'), 'batches'),
                    'status', CASE WHEN number < w.step THEN 'finished' WHEN number = w.step OR w.status = 6 THEN s.name ELSE 'queued' END,
                    'rows_changed', CASE WHEN number = w.step THEN done.rows_changed - changed_before
                                         ELSE coalesce(steps.rows_changed, 0) END) ORDER BY number), '[]')
@@ -110,13 +110,13 @@ CROSS JOIN LATERAL (
         WHEN runner.standby_wait IS NOT NULL THEN ARRAY['sync_standby', runner.standby_wait]
         WHEN w.status = 2 THEN ARRAY[w.waiting_kind, concat_ws(' ', w.waiting_for, runner.lack)]
         WHEN busy.slots > 0 THEN CASE
-            WHEN step.kind = 'index' THEN ARRAY['index', concat('It is building an index', (
+            WHEN step.kind ~ '^index' THEN ARRAY['index', concat('It is building an index', (
                 SELECT concat(': ', phase, ', ' || coalesce(100 * blocks_done / nullif(blocks_total, 0),
                                                             100 * tuples_done / nullif(tuples_total, 0)) || '%',
                               ' (process ' || nullif(current_locker_pid, 0) || ')')
                 FROM pg_stat_progress_create_index JOIN pg_class c ON c.oid = index_relid
                 WHERE datname = current_database() AND starts_with(relname, 'bgops_' || w.id || '_') LIMIT 1), '.')]
-            WHEN step.kind = 'validate' THEN ARRAY['validate', 'It is validating a constraint, which reads the whole table.']
+            WHEN step.kind ~ '^validate' THEN ARRAY['validate', 'It is validating a constraint, which reads the whole table.']
             WHEN step.method <> 'range' AND NOT w.bounded THEN ARRAY['staging',
                 'It is staging its rows, which takes about as long as selecting them.']
             WHEN w.vacuum_slot_id IN (SELECT id FROM bgops.slots) THEN ARRAY['vacuum',

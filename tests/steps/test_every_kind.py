@@ -90,9 +90,10 @@ class Case:
     left: str  # a query for how much of its work is left
     words: tuple[str, ...] = ()
     queue: Callable | None = None  # for work that `enqueue` does not take
-    rows_changed: int = 40
+    rows_changed: int | None = 40
     can_verify: bool = True
     has_batches: bool = True
+    earlier_kinds: tuple[str, ...] = ()  # those that never run without it
 
     def queued(self, db):
         return self.queue(db) if self.queue else counters.enqueue(db, *self.words, "--batch-size", 5)
@@ -143,6 +144,14 @@ CASES = {
         rows_changed=0,
         has_batches=False,
     ),
+    "swap": Case(
+        "transaction swap",
+        None,
+        "SELECT count(*) FROM t WHERE pg_typeof(n) <> 'bigint'::regtype",
+        ("ALTER TABLE t ALTER n TYPE bigint", "--allow", "move-column", "--batch-size", "5"),
+        rows_changed=None,
+        earlier_kinds=("index twins", "validate twins"),
+    ),
     "undo": Case("undo", None, "SELECT count(*) FROM t WHERE n = 1", queue=queue_undo, can_verify=False),
     "tableless": Case(
         "tableless", None, "SELECT 40 - count(*) FROM log", queue=queue_tableless, can_verify=False
@@ -170,7 +179,9 @@ def pass_gate(db, operation, most_rows):
 
 
 def test_every_kind_has_a_case():
-    assert {each.kind for each in kinds.KINDS} == {case.kind for case in CASES.values()}
+    assert {each.kind for each in kinds.KINDS} == {
+        kind for case in CASES.values() for kind in (case.kind, *case.earlier_kinds)
+    }
 
 
 @every_case
