@@ -123,6 +123,13 @@ WHERE oid = %(table)s OR NOT relispartition;
 SELECT greatest('~', max(tgname::text COLLATE "C")) FROM pg_trigger
 WHERE tgrelid = ANY (%(tables)s::oid[]) AND tgtype & 3 = 3 AND tgname !~ '~bgops_';
 
+-- name: fillers_that_failed
+SELECT ARRAY(SELECT DISTINCT filler FROM bgops.unfilled WHERE operation_id = %(id)s);
+
+-- name: silenced_by_another
+SELECT min(operation_id) FROM bgops.leftovers
+WHERE relation = ANY (%(tables)s::oid[]) AND operation_id <> %(id)s AND strpos(removal, 'bgops.silent') > 0;
+
 -- name: take_unfilled
 WITH taken AS (DELETE FROM bgops.unfilled WHERE operation_id = %(id)s AND filler = %(filler)s RETURNING key)
 SELECT DISTINCT key FROM taken;

@@ -11,7 +11,7 @@ _LEAST_LIMIT, _BIGINT = 2**15 - 1, 2**63 - 1
 def check_keys(report: Report, connection: Connection) -> None:
     with report.about("keys", worst=Level.WARNING) as warnings:
         with connection.transaction({"statement_timeout": "60s"}, read_only=True):
-            keys = connection.rows("columns.keys")
+            keys = connection.rows("check.keys")
         for key in keys:
             # One transaction would need a lock on every table.
             with connection.transaction(read_only=True):
@@ -20,7 +20,7 @@ def check_keys(report: Report, connection: Connection) -> None:
 
 def _warning(session: Session, key: Row) -> str | None:
     used, limit = int(key["drawn"] or 0), int(key["most"] or _BIGINT)
-    if key["is_primary"]:
+    if key["is_primary"] and key["rises"] is not False:
         found = ask(session, f"SELECT max({identifier(key['column'])}) FROM {key['label']}", 1.0)
         used = max(used, (found and found["max"]) or 0)
     narrow = []
@@ -36,4 +36,6 @@ def _warning(session: Session, key: Row) -> str | None:
         lines.append(
             f"ALTER SEQUENCE {key['sequence']} AS bigint {'NO MAXVALUE' if key['rises'] else 'NO MINVALUE'};"
         )
+    if not lines:
+        return None
     return f"{opening}; to widen it, give this file to bgops run --allow move-column: {' '.join(lines)}"

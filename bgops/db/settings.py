@@ -11,7 +11,7 @@ from bgops.errors import DatabaseError, InvalidOption
 INDEX_ORDER = {"enable_seqscan": "off", "enable_bitmapscan": "off", "enable_sort": "off", "jit": "off"}
 
 # A step has this while it fills columns that are only bgops's own.
-FILLING_SPARES = {"bgops.filling_spares": "on"}
+FILLING_SPARES = "bgops.filling_spares"
 _RECORDED = (
     "timezone",
     "datestyle",

@@ -51,7 +51,7 @@ def arrange(
         )
     ]
     late_writes.join_moves(pieces)
-    swapping.take_in_twins(pieces)
+    swapping.mark_twins(pieces)
     gaps.close_all(pieces, allowed)
     kept_until = late_writes.keep_filled(pieces)
     if "late-writes" not in allowed:

@@ -1,19 +1,20 @@
-"""Reads a change of type, or a new column whose default differs from row to row, as work that can be done online."""
+"""Reads a change of type as work that can be done online."""
 
-from bgops.db.quoting import identifier, literal
+import re
+
+from bgops.db.quoting import identifier
+from bgops.db.routines import triggers
 from bgops.ddl import exchange
-from bgops.ddl.changes import Change, constraint_span, default_of, element_end
-from bgops.ddl.keeping import Fill
+from bgops.ddl.changes import Change
+from bgops.ddl.fills import Fill
 from bgops.ddl.spares import Conversion
 from bgops.ddl.survey import Known, Survey
 from bgops.statement import shape
-from bgops.statement.source import Edit
-from bgops.statement.tree import Node
 
-_SERIALS = {"smallserial": "int2", "serial": "int4", "bigserial": "int8"} | {
-    f"serial{n}": f"int{n}" for n in "248"
-}
-_LONGEST_NAME = 63
+# Such a trigger would fail on every write once its table has a spare column.
+_INSERTS_WHOLE_ROW = re.compile(
+    r"\binsert\b[^;]*(\bselect|\bvalues\s*\(|,)\s*(new|old)\s*\.\s*\*", re.IGNORECASE
+)
 
 
 def conversion_of(change: Change, table: Known) -> Conversion:
@@ -45,55 +46,13 @@ def obstacle(survey: Survey, table: Known, conversion: Conversion) -> str | None
         cause = "its USING clause reads the whole row"
     if survey.would_scan(table, f"ADD bgops_probe {conversion.type} DEFAULT NULL"):
         cause = "its new type is a domain with constraints"
+    for trigger in triggers(survey.session, [table.oid]):
+        if _INSERTS_WHOLE_ROW.search(trigger.source):
+            cause = f"{trigger} inserts whole rows by position; have it name its columns"
     if cause:
         return f"the type of {column} cannot be changed online, as {cause}"
-    for row in survey.session.rows("columns.obstacles", **where):
+    tables = [table.real_name] if table.oid else []
+    for row in survey.session.rows("columns.obstacles", tables=tables, columns=[conversion.column]):
         if not survey.may_have_dropped(row["names"]):
-            return exchange.in_the_way(table.label, conversion.column, row["description"])
+            return exchange.in_the_way(row)
     return None
-
-
-def filled_in_batches(
-    survey: Survey, change: Change, table: Known, column: Node
-) -> tuple[list[Edit], list[str]] | None:
-    """For an ADD COLUMN whose default would rewrite the table: the edits that leave a plain column,
-    and what follows it.
-
-    The UPDATE among those statements fills the old rows.
-    """
-    source, name, constraints = change.source, identifier(column.colname), column.items("constraints")
-    start = source.place(column.typeName)
-    others = [*constraints, *column.items("collClause")]
-    type_span = start, min(map(source.place, others), default=element_end(source, start))
-    moved = [each for each in constraints if each.contype in ("CONSTR_DEFAULT", "CONSTR_NOTNULL")]
-    edits: list[Edit] = [(constraint_span(source, each), "") for each in moved]
-    if survey.session.value("columns.has_update_rule", table=table.oid):
-        return None
-    if integer := _SERIALS.get(".".join(column.typeName.words("names"))):
-        bare = f"{table.name}_{column.colname}_seq"
-        if len(bare.encode()) > _LONGEST_NAME or (
-            survey.find((table.schema, bare)) and not survey.has_column(table, column.colname)
-        ):
-            return None
-        sequence = identifier(table.schema, bare)
-        edits.append((type_span, integer))
-        after = [f"CREATE SEQUENCE {sequence} AS {integer} OWNED BY {table.sql_name}.{name}"]
-        default: str | None = f"nextval({literal(sequence)}::regclass)"
-    else:
-        after, default, probe = [], default_of(change), f"ADD bgops_probe {source.text(*type_span)} DEFAULT"
-        if (
-            not default
-            or not survey.would_scan(table, f"{probe} {default}")
-            or survey.would_scan(table, f"{probe} NULL")
-        ):
-            return None
-    after += [
-        f"{change.prefix} ALTER {name} SET DEFAULT {default}",
-        f"UPDATE {table.sql_name} SET {name} = DEFAULT WHERE {name} IS NULL",
-    ]
-    not_null = next((each for each in moved if each.contype == "CONSTR_NOTNULL"), None)
-    if not_null and not_null.conname and survey.session.value("columns.names_not_nulls"):
-        after.append(f"{change.prefix} ADD CONSTRAINT {identifier(not_null.conname)} NOT NULL {name}")
-    elif not_null or integer:
-        after.append(f"{change.prefix} ALTER {name} SET NOT NULL")
-    return edits, after

@@ -18,7 +18,11 @@ def rows_of(piece: Piece) -> int:
 
 def breaks(piece: Piece) -> list[str]:
     """The names that old code can no longer use."""
-    if piece.is_own or piece.table is None or piece.table.is_new or piece.put_back_by:
+    if (
+        piece.is_own
+        or piece.put_back_by
+        or (piece.table.is_new if piece.table else effects.dropped(piece.change))
+    ):
         return []
     found = [each for each in effects.broken(piece.change) if each.name not in piece.added]
     return [".".join([*each.table[-1:], each.name]) for each in found]

@@ -173,7 +173,9 @@ def written(change: Change) -> list[Node]:
 
 def broken(change: Change) -> list[Named]:
     """What code that was written for the schema before it may miss."""
-    return [each for each in (*dropped(change), *renamed(change)) if each.kind in ("table", "column", "view")]
+    return [
+        each for each in (*dropped(change), *renamed(change)) if each.kind in ("table", "column", "view")
+    ] + [each for each in renamed(change) if each.kind == "type"]
 
 
 def has_option(node: Node, name: str) -> bool:

@@ -1,71 +1,70 @@
-"""Drops a column, and gives its spare the name and all else that it had. It reads no row."""
+"""Drops columns, and gives each spare the name and the properties of its column. It reads no row."""
 
-from collections.abc import Callable
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 
-from bgops.db.catalog import Table, find_table
 from bgops.db.errors import REFUSED
 from bgops.db.quoting import identifier, literal
 from bgops.db.session import Row, Session
-from bgops.ddl.spares import Conversion
+from bgops.ddl.spares import Conversion, listed
 from bgops.errors import DatabaseError
 
 
-def in_the_way(table: str, column: str, description: str) -> str:
+@dataclass
+class Lost:
+    """What went with the old columns, as the statements that make it again."""
+
+    dependents: dict[str, str] = field(default_factory=dict)  # each with those that must follow it
+    identities: list[str] = field(default_factory=list)  # which need their NOT NULL first
+
+
+def in_the_way(obstacle: Row) -> str:
     return (
-        f"bgops cannot carry {description} over to the new {table}.{column}; drop it before that line, and create it "
-        "again afterwards"
+        f"bgops cannot carry {obstacle['description']} over to the new type of {obstacle['column']}; "
+        "drop it before that "
+        "line, and create it again afterwards"
     )
 
 
-def exchange(session: Session, conversion: Conversion, make: Callable[[str], None] | None) -> None:
-    """`make` is given the statement of each index and constraint that went with the column. A rehearsal has none."""
-    table = find_table(session, conversion.table)
-    where, column = {"table": table.oid, "column": conversion.column}, identifier(conversion.column)
-    if found := session.row("columns.obstacles", **where):
-        raise DatabaseError(in_the_way(table.label, conversion.column, found["description"]), REFUSED)
+def replace_columns(session: Session, conversions: Sequence[Conversion]) -> Lost:
+    """It asks about all of them at once, because the application is waiting."""
+    where, lost = listed(conversions), Lost()
+    if obstacle := session.row("columns.obstacles", **where):
+        raise DatabaseError(in_the_way(obstacle), REFUSED)
     dependents = session.rows("columns.dependents", **where)
-    properties, identity = (
-        session.value("columns.properties", **where),
-        _move_sequences(session, table, conversion),
+    columns = session.rows("columns.properties", spares=[each.spare for each in conversions], **where)
+    keys = dict.fromkeys((each["table"], each["name"]) for each in dependents if each["type"] == "f")
+    statements = [f"ALTER TABLE {table} DROP CONSTRAINT {identifier(name)}" for table, name in keys]
+    for each, found in zip(conversions, columns, strict=True):
+        column, spare = identifier(each.column), identifier(each.spare)
+        for sequence in found["sequences"]:
+            if sequence["is_identity"]:
+                lost.identities.append(_identity(session, each, found, sequence["name"]))
+            else:
+                statements.append(f"ALTER SEQUENCE {sequence['name']} OWNED BY {each.table}.{spare}")
+        statements += [
+            f"ALTER TABLE {each.table} DROP {column}",
+            f"ALTER TABLE {each.table} RENAME {spare} TO {column}",
+        ]
+    session.run("; ".join([*statements, *(each["statements"] for each in columns)]))
+    for row in dependents:
+        statement = row["statement"]
+        # From PostgreSQL 18, a spare has a NOT NULL under another name if a primary key was given to it first.
+        if row["type"] == "n" and (present := columns[row["place"] - 1]["not_null"]):
+            statement = (
+                f"ALTER TABLE {row['table']} RENAME CONSTRAINT {identifier(present)} TO "
+                f"{identifier(row['name'])}"
+            )
+        lost.dependents[statement] = row["afterwards"]
+    return lost
+
+
+def _identity(session: Session, conversion: Conversion, found: Row, sequence: str) -> str:
+    """An identity's sequence cannot move to another column."""
+    # This adjusts its limits, and its lock keeps anyone from drawing another number.
+    session.run(f"ALTER SEQUENCE {sequence} AS {found['new_type']}")
+    last_value, is_called = session.run(f"SELECT last_value, is_called FROM {sequence}").rows[0].values()
+    making = session.value(
+        "columns.identity", sequence=sequence, table=found["table"], column=conversion.column
     )
-    keys = [each for each in dependents if each["type"] == "f"]
-    session.run(
-        "".join(f"ALTER TABLE {each['table']} DROP CONSTRAINT {identifier(each['name'])}; " for each in keys)
-        + f"ALTER TABLE {table.sql_name} DROP {column}; "
-        f"ALTER TABLE {table.sql_name} RENAME {identifier(conversion.spare)} TO {column}; {properties}"
-    )
-    if make is None:
-        return
-    for each in dependents:
-        if not _renames_not_null(session, table, conversion.column, each):
-            make(each["statement"])
-        if each["afterwards"]:
-            session.run(each["afterwards"])
-    if identity:
-        session.run(identity)
-
-
-def _move_sequences(session: Session, table: Table, conversion: Conversion) -> str | None:
-    """An identity's sequence cannot move, so this returns the statements that make it again."""
-    where, identity = {"table": table.oid, "column": conversion.column}, None
-    for each in session.rows("columns.sequences", spare=conversion.spare, **where):
-        name = each["name"]
-        if not each["is_identity"]:
-            session.run(f"ALTER SEQUENCE {name} OWNED BY {table.sql_name}.{identifier(conversion.spare)}")
-            continue
-        # This adjusts its limits, and its lock keeps anyone from drawing another number.
-        session.run(f"ALTER SEQUENCE {name} AS {each['new_type']}")
-        last_value, is_called = session.run(f"SELECT last_value, is_called FROM {name}").rows[0].values()
-        setting = f"SELECT setval({literal(name)}, {literal(last_value)}, {literal(is_called)})"
-        identity = f"{session.value('columns.identity', sequence=name, **where)}; {setting}"
-    return identity
-
-
-def _renames_not_null(session: Session, table: Table, column: str, dependent: Row) -> bool:
-    """From PostgreSQL 18, a spare has a NOT NULL under another name if a primary key was given to it first."""
-    is_named = dependent["type"] == "n" and dependent["name"]
-    present = is_named and session.value("columns.not_null_constraint", table=table.oid, column=column)
-    if present:
-        names = f"{identifier(present)} TO {identifier(dependent['name'])}"
-        session.run(f"ALTER TABLE {table.sql_name} RENAME CONSTRAINT {names}")
-    return bool(present)
+    return f"{making}; SELECT setval({literal(sequence)}, {literal(last_value)}, {literal(is_called)})"

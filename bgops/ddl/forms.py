@@ -4,12 +4,14 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
 from bgops.db.quoting import identifier
-from bgops.ddl import converting, effects
+from bgops.ddl import converting, defaults, effects
 from bgops.ddl.changes import Change, constraint_span, is_write
 from bgops.ddl.online_forms import CHECKED, KEYS, online_form
 from bgops.ddl.pieces import ALONE, BATCHES, QUICK, Piece
 from bgops.ddl.silencing import Silence
 from bgops.ddl.survey import Known, Survey
+from bgops.ddl.unfinished import Unfinished
+from bgops.statement import tree
 from bgops.statement.tree import Node
 
 # A temporary copy cannot show that these rewrite the table.
@@ -37,7 +39,9 @@ class Chooser:
         if (may_split or f"{change.id}/0" in self.done) and table:
             for part in self._parts(change, table):
                 piece = self._piece(part, is_in_group=False)
-                yield from _silently(piece, table) if part is not change and is_write(part) else [piece]
+                yield from (
+                    _filling_a_default(piece, table) if part is not change and is_write(part) else [piece]
+                )
         else:
             yield self._piece(change, is_in_group=is_in_group)
 
@@ -53,11 +57,14 @@ class Chooser:
         is_skipped = f"{change.id}/0" not in self.done and self.survey.has_column(table, column.colname)
         if is_skipped:
             return [change]
-        edits, filling = converting.filled_in_batches(self.survey, change, table, column) or ([], [])
-        if not inline and not filling:
+        filling = defaults.filling(self.survey, change, table, column) or defaults.Filling([], [])
+        if not inline and not filling.statements:
             return [change]
         inline.sort(key=lambda each: each.contype not in KEYS)
-        parts = [source.edited([*edits, *((constraint_span(source, each), "") for each in inline)]), *filling]
+        parts = [
+            source.edited([*filling.edits, *((constraint_span(source, each), "") for each in inline)]),
+            *filling.statements,
+        ]
         parts += [f"{change.prefix} ADD {_for_the_table(change, each, column.colname)}" for each in inline]
         return [change.part(number, text) for number, text in enumerate(parts)]
 
@@ -94,7 +101,9 @@ class Chooser:
             is_bound=change.is_bound,
             is_checkable=survey.means_the_same(change) and all(named),
             added=dict(table.added) if table else {},
-            also_reads=survey.also_reads(change) if effects.uses_rows(change) else frozenset(),
+            also_reads=survey.also_reads(change)
+            if effects.uses_rows(change) or change.action == "AT_AlterColumnType"
+            else frozenset(),
             also_writes=survey.also_writes(change),
             drops=[] if is_done else list(filter(None, map(survey.describe, dropped))),
         )
@@ -138,7 +147,7 @@ class Chooser:
             raise piece.change.refusal(
                 f"to change its type online, {conversion.column} must move to the end of {table.label}, "
                 "which changes the "
-                "meaning of an INSERT or COPY with no list of columns, and of NEW.* in a trigger; a subscriber to the "
+                "meaning of an INSERT or COPY with no list of columns; a subscriber to the "
                 f"table needs a column {conversion.spare} first. To accept that, give --allow move-column"
             )
 
@@ -158,13 +167,20 @@ class Chooser:
             )
 
 
-def _silently(fill: Piece, table: Known) -> list[Piece]:
-    """A rewrite fires no trigger."""
-    on, off = (
-        fill.own(Silence(fill.table_name, None, is_on, tag="default"), table) for is_on in (True, False)
+def _filling_a_default(fill: Piece, table: Known) -> list[Piece]:
+    """The rewrite that it stands for fires no trigger."""
+    (column,), name = tree.assigned(fill.change.node), fill.table_name
+    before, after = (
+        [
+            fill.own(Unfinished(name, column, is_on), table),
+            fill.own(Silence(name, None, is_on, tag="default"), table),
+        ]
+        for is_on in (True, False)
     )
+    # A corrected file ends by removing every leftover, and the column must not be among them.
+    after[0].is_done = False
     fill.is_silent = True
-    return [on, fill, off]
+    return [*before, fill, *after]
 
 
 def _blocks(piece: Piece) -> bool:
@@ -181,8 +197,8 @@ def _blocks(piece: Piece) -> bool:
 
 
 def _has_only_not_null(column: Node) -> bool:
-    is_serial = column.typeName.words("names")[-1].strip("248").endswith("serial")
-    return not is_serial and [each.contype for each in column.items("constraints")] == ["CONSTR_NOTNULL"]
+    kinds = [each.contype for each in column.items("constraints")]
+    return not defaults.serial_type(column) and kinds == ["CONSTR_NOTNULL"]
 
 
 def _for_the_table(change: Change, constraint: Node, column: str) -> str:

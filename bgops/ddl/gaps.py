@@ -31,6 +31,8 @@ def close_all(pieces: list[Piece], allowed: Collection[str]) -> None:
         later = pieces[pieces.index(piece) + 1 :]
         if piece.change.action in _SWITCHES and (again := _switching_on(piece, later)):
             _close_switch(pieces, piece, again, allowed)
+        if piece.change.action == "drop default":
+            _close_default(pieces, piece, later)
         makers = {
             place: again for place, each in enumerate(piece.drops) if (again := _putting_back(each, later))
         }
@@ -52,6 +54,30 @@ def require_closed(pieces: list[Piece], allowed: Collection[str]) -> None:
 
 def _putting_back(dropped: Dropped, later: Sequence[Piece]) -> Piece | None:
     return next((each for each in later if puts_back(each, dropped)), None)
+
+
+def _close_default(pieces: list[Piece], drop: Piece, later: Sequence[Piece]) -> None:
+    """A default that is set again is dropped only when something needs it gone."""
+    column = drop.change.command and drop.change.command.name
+    on_it = [
+        e
+        for e in later
+        if e.table is drop.table and e.change.command and e.change.command.name == column and not e.is_own
+    ]
+    if not any(each.change.action == "AT_ColumnDefault" for each in on_it):
+        return
+    for each in later:
+        takes_defaults = effects.is_opaque(each.change) or any(
+            each.change.node.find("InsertStmt", "MergeStmt", "SetToDefault")
+        )
+        is_needed = (drop.table and takes_defaults and each.may_write(drop.table)) or effects.is_destructive(
+            each.change
+        )
+        if each in on_it or is_needed:
+            if each.is_quick and not each.is_attached:
+                pieces.remove(drop)
+                pieces.insert(pieces.index(each), drop)
+            return
 
 
 def _switching_on(off: Piece, later: Sequence[Piece]) -> Piece | None:

@@ -31,6 +31,7 @@ class IndexStep(OnlineStep):
 
     # What the server has said of its index, unless it is skipped.
     _built: Row | None = field(init=False, default=None)
+    _table: Table = field(init=False)
 
     def _on(self, table: str, name: str | None = None) -> str:
         if self.constraint:
@@ -55,7 +56,7 @@ class IndexStep(OnlineStep):
 
     def work(self) -> None:
         with self.reading() as session:
-            table = find_table(session, self.tables[0])
+            table = self._table = find_table(session, self.tables[0])
             if not self._is_wanted(session, table, is_replacing=bool(self.items) or self.spares is not None):
                 return
             self._built, leaves = self.on_a_copy(session, table, self._on), self.leaves(session, table)
@@ -73,8 +74,8 @@ class IndexStep(OnlineStep):
     def finish(self, transaction: Transaction) -> None:
         if (built := self._built) is None:
             return
-        table, adopted = find_table(transaction, self.tables[0]), []
-        if not self._is_wanted(transaction, table, is_replacing=False):
+        table, adopted = self._table, []
+        if self.if_not_exists and not self._is_wanted(transaction, table, is_replacing=False):
             return
         if self.constraint == PRIMARY and table.kind == "p":
             for column in built["columns"]:

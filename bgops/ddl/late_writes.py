@@ -7,7 +7,8 @@ from itertools import pairwise
 from bgops.db.quoting import identifier
 from bgops.ddl import effects
 from bgops.ddl.changes import Change
-from bgops.ddl.keeping import Fill, KeepFilled
+from bgops.ddl.fills import Fill
+from bgops.ddl.keeping import KeepFilled
 from bgops.ddl.pieces import BATCHES, Piece, are_together
 from bgops.ddl.survey import Known
 from bgops.statement import moves, shape, spans, tree

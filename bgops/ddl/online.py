@@ -73,11 +73,9 @@ class OnlineStep(SchemaStep):
 
         return naming.on_a_copy(session, table, with_spares)
 
-    @property
-    def is_long(self) -> bool:
-        return False
-
     def leaves(self, session: Session, table: Table) -> list[Table]:
+        if table.kind != "p":
+            return [table]
         return [find_table(session, row["name"]) for row in session.rows("ddl.leaves", table=table.oid)]
 
     def name_for(self, table: Table, definition: str) -> str:

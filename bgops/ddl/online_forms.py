@@ -69,5 +69,10 @@ def _for_constraint(change: Change, made: Node, shared: dict[str, Any]) -> Onlin
         step.tables, source = [*step.tables, tree.sql_name(made.pktable)], change.source
         after = name_span(source, made.pktable)[1]
         actions = source.text(source.closing(after) + 1 if made.pk_attrs else after, stop)
-        step.reference = Reference(made.words("pk_attrs"), actions, made.words("fk_del_set_cols"))
+        step.reference = Reference(
+            made.words("pk_attrs"),
+            actions,
+            made.words("fk_del_set_cols"),
+            bool(made.deferrable and not made.initdeferred),
+        )
     return step

@@ -12,7 +12,7 @@ from bgops.ddl.survey import Dropped, Known
 
 QUICK, ALONE, BATCHES = "transaction", "alone", "batches"
 # It ends the id of each step that only prepares a swap.
-SPARE = "/spare"
+PREPARATION_SUFFIX = "/spare"
 
 
 @dataclass(eq=False)

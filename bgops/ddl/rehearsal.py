@@ -16,7 +16,7 @@ from bgops.ddl import effects
 from bgops.ddl.arranging import Arranged
 from bgops.ddl.changes import is_write
 from bgops.ddl.effects import Lock
-from bgops.ddl.exchange import exchange
+from bgops.ddl.exchange import replace_columns
 from bgops.ddl.pieces import ALONE, BATCHES, Piece
 from bgops.ddl.spares import Spares
 from bgops.ddl.transaction import switching
@@ -139,7 +139,7 @@ def _try(session: Session, piece: Piece, passed: _PassedOver) -> None:
         if isinstance(piece.action, Spares):
             piece.action.rehearse(session)
     elif piece.conversion:
-        exchange(session, piece.conversion, None)
+        replace_columns(session, [piece.conversion])
     elif piece.step or piece.is_twin:
         if piece.step:
             piece.step.rehearse(session)

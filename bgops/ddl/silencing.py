@@ -4,9 +4,11 @@ import re
 from dataclasses import dataclass
 
 from bgops.db.catalog import find_table
+from bgops.db.errors import REFUSED
 from bgops.db.quoting import identifier, literal
 from bgops.db.session import Row
 from bgops.ddl.transaction import Transaction
+from bgops.errors import DatabaseError
 from bgops.store import leftovers
 
 SILENT = {"bgops.silent": "on"}
@@ -32,6 +34,10 @@ class Silence:
             leftovers.remove(transaction, operation, tag)
             return
         family = transaction.value("catalog.reach", table=table.oid, only=False)
+        if other := transaction.value("ddl.silenced_by_another", tables=family, id=operation):
+            raise DatabaseError(
+                f"operation {other} has silenced triggers on {table.label}, and must end first", REFUSED
+            )
         # With no search path, the server prints every name with its schema.
         with transaction.connection.rolled_back():
             transaction.run("SET LOCAL search_path = ''")

@@ -7,14 +7,19 @@ from bgops.db.catalog import find_table
 from bgops.db.errors import REFUSED
 from bgops.db.quoting import identifier
 from bgops.db.session import Session
-from bgops.ddl.keeping import Fill, KeepFilled
+from bgops.db.settings import FILLING_SPARES
+from bgops.ddl.fills import Fill
+from bgops.ddl.keeping import KeepFilled, TriggerKind
 from bgops.ddl.silencing import Silence
 from bgops.ddl.transaction import Transaction
 from bgops.errors import DatabaseError
 from bgops.store import leftovers
 
 # Removing the leftovers that have the first tag removes the others too.
-TAG, TWINS = "spares", "spares twins"
+SPARES_TAG = "spares"
+TWINS_TAG, SILENCE_TAG, TRIGGER_TAG = (f"{SPARES_TAG} {each}" for each in ("twins", "silence", "trigger"))
+# It fires after any other of bgops's, and for bgops's other writes too.
+_TRIGGER = TriggerKind(TRIGGER_TAG, "~~", FILLING_SPARES, "on", is_forced=True)
 
 
 @dataclass(frozen=True)
@@ -29,6 +34,7 @@ class Conversion:
     dropped: Sequence[
         str
     ] = ()  # what the swap drops before it, by the names in `goes_with` of columns.dependents
+    turn: int = 0  # those that follow each other in the file have the same, and are swapped at once
 
     @property
     def value(self) -> str:
@@ -62,36 +68,39 @@ class Spares:
     def apply(self, transaction: Transaction) -> None:
         operation, table = transaction.record.id, find_table(transaction, self.table)
         if self.is_first:
-            leftovers.remove(transaction, operation, TAG)
+            leftovers.remove(transaction, operation, SPARES_TAG)
         for each in self.conversions:
             removal = "ALTER TABLE ", f" DROP IF EXISTS {identifier(each.spare)}"
-            leftovers.add(transaction, operation, TAG, f"{self.table} {each.spare}", table.oid, *removal)
-        self.rehearse(transaction)
-        self._keeper(is_on=True).apply(transaction)
-        Silence(self.table, None, is_on=True, tag=TAG).apply(transaction)
-
-    def catch_up(self, transaction: Transaction) -> None:
-        """Converts the rows on which the trigger has failed, and lets the user's triggers fire again.
-        It needs the lock."""
-        table, keeper = find_table(transaction, self.table), self._keeper(is_on=False)
-        if not transaction.value(
-            "columns.has_trigger", table=table.oid, name=keeper.name(transaction, table)
-        ):
-            raise DatabaseError(
-                f"the trigger that bgops put on {table.label} was disabled or dropped, "
-                "so the spare column may be out of "
-                f"date; run bgops cancel {transaction.record.id}, and repeat the command with --again",
-                REFUSED,
+            leftovers.add(
+                transaction, operation, SPARES_TAG, f"{self.table} {each.spare}", table.oid, *removal
             )
-        keeper.catch_up(transaction, table)
-        Silence(self.table, None, is_on=False, tag=TAG).apply(transaction)
+        self.rehearse(transaction)
+        self.keeper.apply(transaction)
+        Silence(self.table, None, is_on=True, tag=SILENCE_TAG).apply(transaction)
 
-    def stop_filling(self, transaction: Transaction) -> None:
-        self._keeper(is_on=False).apply(transaction)
-
-    def _keeper(self, *, is_on: bool) -> KeepFilled:
+    @property
+    def keeper(self) -> KeepFilled:
         fills = [each.fill for each in self.conversions]
-        return KeepFilled(self.table, fills if is_on else [], fills, spares_tag=TAG)
+        return KeepFilled(self.table, fills, fills, _TRIGGER)
+
+
+def listed(conversions: Sequence[Conversion]) -> dict[str, list[str]]:
+    return {"tables": [each.table for each in conversions], "columns": [each.column for each in conversions]}
+
+
+def catch_up(transaction: Transaction, conversions: Sequence[Conversion]) -> None:
+    """Converts the rows on which the triggers have failed. The tables must be locked."""
+    operation = transaction.record.id
+    keepers = {each.keeper.name(operation): each.keeper for each in by_table(conversions)}
+    tables = [each.table for each in keepers.values()]
+    if label := transaction.value("columns.without_trigger", tables=tables, functions=list(keepers)):
+        raise DatabaseError(
+            f"the trigger that bgops put on {label} was disabled or dropped, so the spare column may be out of "
+            f"date; run bgops cancel {operation}, and repeat the command with --again",
+            REFUSED,
+        )
+    for name in keepers.keys() & transaction.value("ddl.fillers_that_failed", id=operation):
+        keepers[name].catch_up(transaction, find_table(transaction, keepers[name].table))
 
 
 def by_table(conversions: Sequence[Conversion]) -> list[Spares]:

@@ -19,6 +19,7 @@ from bgops.ddl.keeping import KeepFilled
 from bgops.ddl.silencing import Silence
 from bgops.ddl.spares import Spares
 from bgops.ddl.transaction import Transaction
+from bgops.ddl.unfinished import Unfinished
 from bgops.dry_run.bench import Bench
 from bgops.dry_run.findings import Findings
 from bgops.errors import DatabaseError, Refused
@@ -34,7 +35,7 @@ _LONGEST_BACKOFF = 10.0
 # A busy server can make any transaction miss its deadline once.
 _MOST_MISSES = 2
 
-Action: TypeAlias = KeepFilled | Silence | Spares
+Action: TypeAlias = KeepFilled | Silence | Spares | Unfinished
 
 
 @dataclass(frozen=True)
@@ -95,10 +96,9 @@ class SchemaStep(Step):
         """Of the leftovers that go if the step fails."""
         return f"step {self.record.step}"
 
-    @property
-    def tag_at_end(self) -> str:
-        """Of those that go when it succeeds."""
-        return self.tag
+    def remove_leftovers(self, transaction: Transaction) -> None:
+        """Called when it has succeeded."""
+        leftovers.remove(transaction, self.record.id, self.tag)
 
     def locked_tables(self) -> list[str]:
         return [*self.tables, *(table for item in self.items for table in item.tables)]
@@ -145,7 +145,7 @@ class SchemaStep(Step):
             transaction.switch_to({})
             transaction.start_clock()
             self.finish(transaction)
-            leftovers.remove(transaction, self.record.id, self.tag_at_end)
+            self.remove_leftovers(transaction)
             transaction.run(f"{RUN_DEFERRED}; DISCARD TEMP")
             transaction.rows("ddl.count_rows", rows=transaction.rows_changed, **self.record.where)
 

@@ -209,7 +209,8 @@ class Survey:
     def also_writes(self, change: Change) -> set[str]:
         """The names of the tables that it may write through partitions, foreign keys, triggers and functions."""
         if effects.is_opaque(change):
-            return Text.of(self.session, change.text, with_triggers=True).names
+            text = Text.of(self.session, change.text, with_triggers=True)
+            return text.written if change.node.tag == "SelectStmt" and not text.is_dynamic else text.names
         written = [table.oid for each in effects.written(change) if (table := self.of(each))]
         if not written:
             return set()

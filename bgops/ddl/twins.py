@@ -21,11 +21,13 @@ from bgops.ddl.step import Item
 from bgops.ddl.transaction import Transaction
 from bgops.ddl.validate import ValidateStep
 from bgops.errors import DatabaseError
+from bgops.store import leftovers
 
 
 @dataclass(kw_only=True)
 class TwinsStep(OnlineStep):
-    builds: ClassVar[tuple[type[OnlineStep], ...]]
+    # A foreign key needs its unique index, and a failed step has removed all the twins.
+    builds: ClassVar[tuple[type[OnlineStep], ...]] = (IndexStep, ValidateStep)
 
     conversions: Sequence[Conversion]
     additions: Sequence[
@@ -36,20 +38,17 @@ class TwinsStep(OnlineStep):
 
     @property
     def tag(self) -> str:
-        return spares.TWINS
+        return spares.TWINS_TAG
 
-    @property
-    def tag_at_end(self) -> str:
-        return super().tag
+    def remove_leftovers(self, transaction: Transaction) -> None:
+        """They stay for the swap."""
 
     def _dependents(self, session: Session) -> list[Row]:
+        found = session.rows("columns.dependents", **spares.listed(self.conversions))
         return [
             row
-            for each in self.conversions
-            for row in session.rows(
-                "columns.dependents", table=find_table(session, each.table).oid, column=each.column
-            )
-            if set(row["goes_with"]).isdisjoint(each.dropped)
+            for row in found
+            if set(row["goes_with"]).isdisjoint(self.conversions[row["place"] - 1].dropped)
         ]
 
     def _look_up(self, session: Session) -> dict[str, OnlineStep]:
@@ -76,7 +75,6 @@ class TwinsStep(OnlineStep):
     def work(self) -> None:
         with self.reading() as session:
             self._twins = self._look_up(session)
-        # A foreign key needs its unique index.
         for kind in self.builds:
             for twin in self._twins.values():
                 if isinstance(twin, kind):
@@ -117,7 +115,6 @@ class IndexTwins(TwinsStep):
 @dataclass(kw_only=True)
 class ValidateTwins(TwinsStep):
     kind = "validate twins"
-    builds = (ValidateStep,)
 
     def work(self) -> None:
         for each in spares.by_table(self.conversions):
@@ -130,13 +127,9 @@ class ValidateTwins(TwinsStep):
 @dataclass(kw_only=True)
 class SwapStep(TwinsStep):
     kind = "transaction swap"
-    builds = (IndexStep, ValidateStep)
 
-    _oids: dict[str, int] = field(init=False, default_factory=dict)
-
-    @property
-    def tag_at_end(self) -> str:
-        return spares.TAG
+    def remove_leftovers(self, transaction: Transaction) -> None:
+        leftovers.remove(transaction, self.record.id, spares.SPARES_TAG)
 
     def locked_tables(self) -> list[str]:
         """Those that refer to others come first, as an INSERT into them takes its locks in that order."""
@@ -153,22 +146,30 @@ class SwapStep(TwinsStep):
             in_order = tables[:: -1 if self.record.progress.get("tries", 0) % 2 else 1]
             transaction.run(f"LOCK {', '.join(in_order)}")
         transaction.switch_to(SILENT)
-        for each in spares.by_table(self.conversions):
-            self._oids[each.table] = find_table(transaction, each.table).oid
-            each.catch_up(transaction)
+        spares.catch_up(transaction, self.conversions)
+        leftovers.remove(transaction, self.record.id, spares.SILENCE_TAG)
         super().run_items(transaction)
 
     def run_item(self, transaction: Transaction, item: Item) -> None:
         if item.is_twin:
             self._make(transaction, item.sql)
         elif item.spare:
-            conversion = next(each for each in self.conversions if each.spare == item.spare)
-            for each in spares.by_table(self.conversions):
-                if conversion is each.conversions[0]:
-                    each.stop_filling(transaction)
-            exchange.exchange(transaction, conversion, lambda text: self._make(transaction, text))
+            turn = next(each.turn for each in self.conversions if each.spare == item.spare)
+            together = [each for each in self.conversions if each.turn == turn]
+            if together[0].spare == item.spare:
+                self._exchange(transaction, together)
         else:
             super().run_item(transaction, item)
+
+    def _exchange(self, transaction: Transaction, conversions: Sequence[Conversion]) -> None:
+        leftovers.remove(transaction, self.record.id, spares.TRIGGER_TAG)
+        lost = exchange.replace_columns(transaction, conversions)
+        for statement, afterwards in lost.dependents.items():
+            self._make(transaction, statement)
+            if afterwards:
+                transaction.run(afterwards)
+        for statement in lost.identities:
+            transaction.run(statement)
 
     def _make(self, transaction: Transaction, statement: str) -> None:
         """What has no twin reads no rows, or else has only just been made. The deadline covers that."""
@@ -176,12 +177,3 @@ class SwapStep(TwinsStep):
             twin.finish(transaction)
         else:
             transaction.run(statement)
-
-    def finish(self, transaction: Transaction) -> None:
-        for each in self.conversions:
-            for index in transaction.rows(
-                "columns.indexes_with", table=self._oids[each.table], column=each.spare
-            ):
-                transaction.run(
-                    f"ALTER TABLE {index['name']} RENAME {identifier(each.spare)} TO {identifier(each.column)}"
-                )

@@ -19,6 +19,7 @@ class Reference:
     columns: Sequence[str]  # none stands for the primary key
     actions: str
     nulled: Sequence[str]  # the key's own columns that ON DELETE SET names
+    may_be_deferred: bool  # whether it is DEFERRABLE, and INITIALLY IMMEDIATE
 
 
 @dataclass(kw_only=True)
@@ -35,6 +36,8 @@ class ValidateStep(OnlineStep):
     reference: Reference | None = None
 
     _built: str = field(init=False, default="")  # the clause that it has validated
+    _table: Table = field(init=False)
+    _has_copies: bool = field(init=False, default=False)
 
     def _with_spares(self, session: Session, table: Table, clause: str) -> str:
         if self.spares is None:
@@ -45,6 +48,10 @@ class ValidateStep(OnlineStep):
         actions = re.sub(
             r"\(.*\)", lambda _: self._listed(table, reference.nulled), reference.actions, flags=re.DOTALL
         )
+        if self._is_deferred_meanwhile:
+            actions = (
+                re.sub(r"INITIALLY\s+IMMEDIATE", "", actions, flags=re.IGNORECASE) + " INITIALLY DEFERRED"
+            )
         referred = self._referred(session, parent, reference)
         return f"FOREIGN KEY {self._listed(table, self.referring)} REFERENCES {parent.sql_name} {referred} {actions}"
 
@@ -87,7 +94,8 @@ class ValidateStep(OnlineStep):
 
     def work(self) -> None:
         with self.reading() as session:
-            table = find_table(session, self.tables[0])
+            table = self._table = find_table(session, self.tables[0])
+            self._has_copies = any(find_table(session, each).kind == "p" for each in self.tables[1:])
             holders = self._holders(session, table)
             self._built = self._with_spares(session, table, self.clause) if self.clause else ""
         if self.column:
@@ -103,16 +111,35 @@ class ValidateStep(OnlineStep):
             transaction.run(self.text)
         if not self.clause:
             return
-        table = find_table(transaction, self.tables[0])
+        table = self._table
         name = self.name or naming.chosen_name(
             transaction.connection, table, self._on, is_index=False, is_constraint=True
         )
         for holder in self._holders(transaction, table):
             private = self.name_for(holder, self._built)
             if holder == table or transaction.row("ddl.constraint_state", table=holder.oid, name=private):
-                rename_constraint(transaction, holder, private, name)
+                self._take_name(transaction, holder, private, name)
         if self.referring and table.kind == "p":
             transaction.run(f"ALTER TABLE {table.sql_name} ADD CONSTRAINT {identifier(name)} {self.clause}")
+
+    def _take_name(self, session: Session, table: Table, private: str, name: str) -> None:
+        copies = (
+            session.rows("ddl.copies_of_constraint", table=table.oid, name=private)
+            if self._has_copies
+            else []
+        )
+        for old in [private, *(row["name"] for row in copies)]:
+            new = identifier(name + old.removeprefix(private))
+            session.run(f"ALTER TABLE {table.sql_name} RENAME CONSTRAINT {old} TO {new}")
+        if self._is_deferred_meanwhile:
+            session.run(
+                f"ALTER TABLE {table.sql_name} ALTER CONSTRAINT {identifier(name)} DEFERRABLE INITIALLY IMMEDIATE"
+            )
+
+    @property
+    def _is_deferred_meanwhile(self) -> bool:
+        """The application's SET CONSTRAINTS would not reach a twin, which has another name."""
+        return self.spares is not None and self.reference is not None and self.reference.may_be_deferred
 
     def _on(self, copy: str) -> str:
         """A temporary table can refer only to another, but a key's name depends on nothing but its own columns."""
@@ -120,13 +147,3 @@ class ValidateStep(OnlineStep):
             return f"ALTER TABLE {copy} ADD {self.clause}"
         columns = ", ".join(map(identifier, self.referring))
         return f"ALTER TABLE {copy} ADD UNIQUE ({columns}), ADD FOREIGN KEY ({columns}) REFERENCES {copy} ({columns})"
-
-
-def rename_constraint(session: Session, table: Table, private: str, name: str) -> None:
-    for old in [
-        private,
-        *(row["name"] for row in session.rows("ddl.copies_of_constraint", table=table.oid, name=private)),
-    ]:
-        session.run(
-            f"ALTER TABLE {table.sql_name} RENAME CONSTRAINT {old} TO {identifier(name + old.removeprefix(private))}"
-        )

@@ -9,7 +9,7 @@ from typing import Any
 from bgops.db.session import Session
 from bgops.ddl import changes
 from bgops.ddl.changes import Written
-from bgops.ddl.pieces import SPARE
+from bgops.ddl.pieces import PREPARATION_SUFFIX
 from bgops.errors import Conflict
 from bgops.options import Options
 from bgops.planning.parts import Part
@@ -56,7 +56,7 @@ def _whole(change: str) -> str:
 
 def _prepares_a_swap(step: Mapping[str, Any]) -> bool:
     """Such a step changes only spare columns, and is done again."""
-    return any(each.endswith(SPARE) for each in step["changes"])
+    return any(each.endswith(PREPARATION_SUFFIX) for each in step["changes"])
 
 
 def _steps_that_stay(

@@ -22,9 +22,14 @@ def tables(session: Session, operation: int, tag: str | None) -> list[str]:
 
 def remove(session: Session, operation: int, tag: str | None) -> None:
     """Those whose tag begins with these words. With no tag, all of the operation's."""
-    for row in session.rows("ddl.leftovers", id=operation, tag=tag):
-        if row["removal"]:
-            session.run(row["removal"])
+    if removals := [
+        row["removal"] for row in session.rows("ddl.leftovers", id=operation, tag=tag) if row["removal"]
+    ]:
+        session.run("; ".join(removals))
+    forget(session, operation, tag)
+
+
+def forget(session: Session, operation: int, tag: str | None) -> None:
     session.rows("ddl.forget_leftovers", id=operation, tag=tag)
 
 

@@ -95,7 +95,7 @@ def _counts(
         with connection.transaction(for_reading(step.record.settings), read_only=True):
             if starting.is_dropped(connection, step):
                 continue
-            counts = [] if FILLING_SPARES.items() <= step.record.settings.items() else step.counts(where)
+            counts = [] if FILLING_SPARES in step.record.settings else step.counts(where)
             if counts:
                 _require_same_schemas(connection, step, where)
         if counts:

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.support import files
+from tests.support import files, wait_until
 from tests.support.counters import ok
 from tests.support.triggers import trigger
 
@@ -53,6 +53,44 @@ RUN = {
         INSERT INTO events SELECT id FROM customers""",
         SWAP,
     ),
+    "with a new sequence, as Django 3 writes it": (
+        """ALTER TABLE invoices DROP CONSTRAINT payer; ALTER TABLE customers ALTER id TYPE bigint USING id::bigint;
+        DROP SEQUENCE customers_id_seq CASCADE; CREATE SEQUENCE customers_id_seq;
+        ALTER TABLE customers ALTER id SET DEFAULT nextval('customers_id_seq');
+        SELECT setval('customers_id_seq', max(id)) FROM customers; ALTER TABLE invoices ALTER customer TYPE bigint;
+        ALTER TABLE invoices ADD CONSTRAINT client FOREIGN KEY (customer) REFERENCES customers DEFERRABLE""",
+        LINKED,
+        SWAP_OF_TWO,
+    ),
+    "before a write to a table that it reads": (
+        f"ALTER TABLE customers ALTER tier TYPE text USING name_of(tier); DELETE FROM tiers; {TO_CENTS}",
+        "CREATE FUNCTION name_of(int) RETURNS text LANGUAGE sql AS 'SELECT name FROM tiers WHERE id = $1'",
+        SWAP_OF_TWO,
+    ),
+    "after a change that rewrites nothing": (
+        (
+            "SET timezone = UTC; ALTER TABLE invoices ALTER at TYPE timestamptz; "
+            "ALTER TABLE invoices ALTER state TYPE text USING at"
+        ),
+        "ALTER TABLE invoices ADD at timestamp DEFAULT '2020-01-01'",
+        ["transaction", *SWAP],
+    ),
+    "after a change to a function that it leads to": (
+        (
+            "CREATE OR REPLACE FUNCTION rate() RETURNS int LANGUAGE sql AS 'SELECT 100'; "
+            "ALTER TABLE invoices ALTER amount TYPE int USING scaled(amount)"
+        ),
+        (
+            "CREATE FUNCTION rate() RETURNS int LANGUAGE sql AS 'SELECT 1'; "
+            "CREATE FUNCTION scaled(numeric) RETURNS int LANGUAGE sql AS 'SELECT $1 * rate()'"
+        ),
+        ["transaction", *SWAP],
+    ),
+    "after a drop that takes its index along": (
+        "ALTER TABLE invoices DROP state, ALTER amount TYPE int",
+        "CREATE UNIQUE INDEX ON invoices (amount, state)",
+        SWAP,
+    ),
     "twice": (f"{TO_CENTS} ALTER TABLE invoices ALTER amount TYPE text", "", SWAP * 2),
     "of two columns that change places": (
         "ALTER TABLE invoices ALTER amount TYPE int USING customer, ALTER customer TYPE numeric USING amount",
@@ -70,8 +108,8 @@ RUN = {
         SWAP,
     ),
     "a volatile default": (
-        "ALTER TABLE invoices ADD n float8 NOT NULL DEFAULT floor(random()) CHECK (n = 0)",
-        STAMP,
+        "ALTER TABLE invoices ADD n five NOT NULL DEFAULT floor(random()) CHECK (n = 0)",
+        f"{STAMP} CREATE DOMAIN five AS float8 DEFAULT 5",
         ["transaction", "batches", "transaction", "validate", "validate", "transaction"],
     ),
     "a serial column": (
@@ -88,6 +126,11 @@ REFUSED = {
         TO_CENTS,
         "ALTER TABLE invoices ADD CONSTRAINT one UNIQUE (amount) DEFERRABLE",
         "constraint one",
+    ),
+    "a history of whole rows": (
+        TO_CENTS,
+        trigger("keep", "AFTER UPDATE ON invoices", "INSERT INTO history SELECT OLD.*; RETURN NULL"),
+        "trigger keep",
     ),
     "inheritance": (TO_CENTS, "CREATE TABLE heir () INHERITS (invoices)", "inheritance"),
     "a view that the file makes": (VIEW + TO_CENTS, "", "view owing"),
@@ -192,6 +235,47 @@ def test_a_twin_that_fails_rejects_no_write_and_a_cancel_leaves_no_trace(db):
     files.require_same(db, reference, "")
 
 
+def test_a_key_that_fails_on_its_twin_can_be_retried_and_deferred_meanwhile(db):
+    reference = files.prepare(
+        db, "ALTER TABLE invoices ADD CONSTRAINT payer FOREIGN KEY (customer) REFERENCES customers DEFERRABLE"
+    )
+    text = "ALTER TABLE customers ALTER id TYPE bigint USING CASE WHEN email = 'c7' THEN -7 ELSE id END;"
+    assert "which breaks FOREIGN KEY" in db.cli("run", text, *files.ONLINE, *MOVE).stderr
+    mend = "UPDATE customers SET email = 'seven' WHERE id = 7;"
+    db.execute(mend)
+    late = (
+        "BEGIN; SET CONSTRAINTS payer DEFERRED; INSERT INTO invoices VALUES (99, 77); "
+        "INSERT INTO customers VALUES (77); COMMIT;"
+    )
+    with db.connect(autocommit=False) as reader:
+        reader.execute("SELECT FROM invoices")
+        run = db.start("run", text, *MOVE)
+        wait_until(
+            lambda: db.value("SELECT step = step_count FROM bgops.background_operation_workers"), "the swap"
+        )
+        db.execute(late)
+    assert run.wait(30) == 0
+    files.require_same(db, reference, mend + late + text)
+
+
+def test_a_cancel_removes_a_column_whose_default_is_not_yet_filled_in(db):
+    reference = files.prepare(db)
+    files.stop_in_batches(db, "ALTER TABLE invoices ADD token uuid NOT NULL DEFAULT gen_random_uuid()")
+    ok(db, "cancel", 1)
+    files.require_same(db, reference, "")
+
+
+def test_a_default_that_is_set_again_stays_until_the_swap(db):
+    files.prepare(db, "ALTER TABLE invoices ALTER amount SET DEFAULT 2")
+    files.stop_in_batches(
+        db,
+        f"ALTER TABLE invoices ALTER amount DROP DEFAULT; UPDATE invoices SET state = 'a'; {TO_CENTS} "
+        "ALTER TABLE invoices ALTER amount SET DEFAULT 200",
+        *MOVE,
+    )
+    assert db.value("INSERT INTO invoices DEFAULT VALUES RETURNING amount") == 2
+
+
 def test_it_names_what_a_file_leaves_narrow(db):
     files.prepare(db, LINKED)
     partly, wholly = (
@@ -211,7 +295,7 @@ def test_it_names_what_a_file_leaves_narrow(db):
             "INSERT INTO customers VALUES (2e9)"
         ),
         f"{WIDEN} ALTER TABLE invoices ALTER customer TYPE int2; SELECT setval('customers_id_seq', 20000)",
-        "CREATE SEQUENCE numbers MAXVALUE 99; SELECT setval('numbers', 50)",
+        "CREATE SEQUENCE numbers INCREMENT -1 MINVALUE -99; SELECT setval('numbers', -50)",
     ],
     ids=["sequence", "no sequence", "referring column", "no column"],
 )
