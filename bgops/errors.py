@@ -25,6 +25,14 @@ class NotInstalled(Refused):
     """The bgops schema is missing, out of reach, or of another version."""
 
 
+class NoAccess(NotInstalled):
+    """The role may not use the bgops schema."""
+
+
+class OtherVersion(NotInstalled):
+    """The bgops schema is of another revision."""
+
+
 class Conflict(Refused):
     """The request conflicts with an earlier operation, or with the operation's own status."""
 

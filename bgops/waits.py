@@ -31,7 +31,7 @@ class WaitKind(Enum):
     )
     LOGICAL_SLOT = (
         "logical_slot",
-        "It is held for a logical replication slot",
+        "It is held for a replication slot",
         "Let its consumer catch up, or drop the slot. To go on regardless, use bgops tune {id} --max-slot-lag off.",
     )
     VACUUM = (

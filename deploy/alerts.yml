@@ -29,6 +29,15 @@ groups:
           summary: "Failed operations in {{ $labels.database }}: {{ $value }}"
           description: "bgops list shows the errors. Mend the cause, then run bgops retry."
 
+      - alert: BgopsRecurringRefused
+        expr: bgops_recurring_refused == 1
+        for: 1m
+        labels:
+          severity: warning
+        annotations:
+          summary: "The recurring entry {{ $labels.entry }} in {{ $labels.database }} does not run"
+          description: "bgops list shows why it was refused."
+
       # While a database cannot be read it has no other series, so the rules above are silent.
       - alert: BgopsDatabaseDown
         expr: bgops_up == 0

@@ -39,8 +39,11 @@ ORDER BY 2, 1;
 
 -- name: foreign_keys_named
 -- The foreign keys with that name, or on that column of that table.
-SELECT conname::text AS name, conrelid::regclass::text AS child
-FROM pg_constraint
+-- One that is NOT ENFORCED is only a link, so it also has its columns.
+SELECT conname::text AS name, conrelid::regclass::text AS child, to_jsonb(k) ->> 'conenforced' = 'false' AS is_unenforced,
+       ARRAY(SELECT format('%s.%I', attrelid::regclass, attname) FROM pg_attribute WHERE attrelid = conrelid AND attnum = ANY (conkey))
+       || ARRAY(SELECT format('%s.%I', attrelid::regclass, attname) FROM pg_attribute WHERE attrelid = confrelid AND attnum = ANY (confkey)) AS ends
+FROM pg_constraint k
 WHERE contype = 'f' AND conparentid = 0 AND (
     conname = %(name)s AND connamespace IN (SELECT oid FROM pg_namespace WHERE %(schema)s::text IS NULL OR nspname = %(schema)s)
     OR conrelid = %(table)s AND (conname = %(column)s OR EXISTS (

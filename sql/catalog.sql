@@ -285,10 +285,11 @@ FROM pg_class WHERE oid = format('%I.%I', %(schema)s::text, %(name)s::text)::reg
 -- name: label
 SELECT %(table)s::oid::regclass::text;
 
--- name: name_connection
--- Sets the name only on a direct connection. Behind a pooler, the next client would inherit it.
-SELECT set_config('application_name', 'bgops', false)
-WHERE pg_backend_pid() = %(pid)s AND current_setting('application_name') = '';
+-- name: begin_session
+-- Sets the session's name and role only on a direct connection. Behind a pooler, the next client would inherit them.
+SELECT true, CASE WHEN current_setting('application_name') = '' THEN set_config('application_name', 'bgops', false) END AS name,
+       CASE WHEN %(role)s::text IS NOT NULL THEN set_config('role', %(role)s, false) END AS role
+WHERE pg_backend_pid() = %(pid)s;
 
 -- name: topmost
 -- Those of the tables that are no partition or child of another among them.

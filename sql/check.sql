@@ -2,7 +2,9 @@
 
 -- name: server
 SELECT pg_is_in_recovery() AS is_standby, current_setting('transaction_read_only')::boolean AS is_read_only,
-       current_user::text AS role, current_database()::text AS database;
+       current_user::text AS role, current_database()::text AS database,
+       (SELECT rolvaliduntil::date::text FROM pg_roles WHERE rolname = session_user AND rolvaliduntil < now() + interval '14 days'
+        AND rolvaliduntil > now()) AS password_expires;
 
 -- name: missing_grants
 -- The objects in the bgops schema on which this role lacks a right. Partitions are reached through their parents.

@@ -40,7 +40,7 @@ ON CONFLICT (name) DO UPDATE
 SET cron = excluded.cron, timezone = excluded.timezone, ticked_at = greatest(r.ticked_at, excluded.ticked_at)
 WHERE (r.cron, r.timezone) <> (excluded.cron, excluded.timezone);
 SELECT extract(epoch FROM ticked_at)::float8 AS ticked_at, extract(epoch FROM clock_timestamp())::float8 AS now,
-       operation_id,
+       operation_id, error,
        (SELECT status FROM bgops.background_operation_workers WHERE id = operation_id) AS status
 FROM bgops.recurring WHERE name = %(name)s;
 

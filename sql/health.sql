@@ -131,14 +131,15 @@ SELECT (pg_current_wal_insert_lsn() - '0/0')::float8 AS bytes;
 -- name: physical_slots
 SELECT slot_name::text AS name, active_pid AS pid FROM pg_replication_slots WHERE slot_type = 'physical';
 
--- name: logical_slots
+-- name: slots
+-- A physical slot has no lag here, as --max-lag covers its standby.
 -- A consumer may confirm nothing while its own tables are quiet, so its sender's position counts, where the role may
 -- see that. A lost slot is past helping.
 SELECT slot_name::text AS name, safe_wal_size AS room, pg_size_bytes(current_setting('max_slot_wal_keep_size')) AS keeps,
-       coalesce(pg_current_wal_flush_lsn() - greatest(confirmed_flush_lsn, (
-           SELECT sent_lsn FROM pg_stat_replication WHERE pid = active_pid)), 0)::bigint AS lag
+       CASE slot_type WHEN 'physical' THEN 0 ELSE coalesce(pg_current_wal_flush_lsn() - greatest(confirmed_flush_lsn, (
+           SELECT sent_lsn FROM pg_stat_replication WHERE pid = active_pid)), 0) END::bigint AS lag
 FROM pg_replication_slots
-WHERE slot_type = 'logical' AND wal_status IS DISTINCT FROM 'lost' AND NOT pg_is_in_recovery() ORDER BY slot_name;
+WHERE wal_status IS DISTINCT FROM 'lost' AND NOT pg_is_in_recovery() ORDER BY slot_name;
 
 -- name: crowding
 -- Reads the clock without pause for a few milliseconds. A gap means that the backend had to wait for a CPU.

@@ -36,5 +36,19 @@ RETURNING operation_id, event, to_jsonb(happened_at) AS happened_at, name, attem
 
 -- name: settle
 -- With NULL seconds, it is never due again. A late failure does not revive what another runner has sent.
-UPDATE bgops.notifications SET due_at = now() + make_interval(secs => %(seconds)s::float8)
+UPDATE bgops.notifications SET due_at = now() + make_interval(secs => %(seconds)s::float8), problem = %(problem)s
 WHERE (operation_id, event, happened_at) = (%(id)s, %(event)s, %(happened_at)s::timestamptz) AND due_at IS NOT NULL;
+
+-- name: postpone_all
+UPDATE bgops.notifications SET due_at = now() + make_interval(secs => %(seconds)s::float8) WHERE ctid = ANY (ARRAY(
+    SELECT ctid FROM bgops.notifications WHERE due_at < now() + make_interval(secs => %(seconds)s::float8) FOR UPDATE SKIP LOCKED));
+
+-- name: record_refusal
+-- Once, until the entry has worked again. Code that one runner lacks is no news while another has it.
+INSERT INTO bgops.notifications (operation_id, event, happened_at, name)
+SELECT 0, 'failed', clock_timestamp(), name FROM bgops.recurring
+WHERE name = %(name)s AND error IS NULL AND NOT EXISTS (SELECT FROM bgops.runners WHERE expires_at > now() AND %(code)s = ANY (code))
+ON CONFLICT DO NOTHING;
+
+-- name: undelivered
+SELECT problem, count(*) FROM bgops.notifications WHERE due_at IS NOT NULL AND expires_at > now() AND problem IS NOT NULL GROUP BY problem;

@@ -17,16 +17,24 @@ FROM bgops.control;
 -- name: counts
 SELECT name, (
     SELECT count(*) FROM (
-        SELECT FROM bgops.background_operation_workers w WHERE w.status BETWEEN s.status AND s.status
+        SELECT FROM bgops.background_operation_workers w WHERE w.status BETWEEN s.status AND s.status AND %(matches)s
         ORDER BY w.status, w.id LIMIT %(most)s) AS counted)
 FROM bgops.statuses s;
 
 -- name: matches
--- A condition on an operation `w`. The text is not a pattern.
-(strpos(lower(concat_ws(E'\n', w.name, w.table_name, w.full_name)), lower(%(text)s)) > 0 OR EXISTS (
+-- A condition on an operation `w`. The text is not a pattern, and any run of spaces or line breaks counts as one space.
+(w.id::text = %(id)s OR strpos(lower(concat_ws(E'\n', w.name, w.table_name, w.full_name)), lower(%(text)s)) > 0 OR EXISTS (
     SELECT FROM bgops.steps s
-    WHERE s.operation_id = w.id AND strpos(lower(concat_ws(E'\n', replace(s.full_name, '"', ''), s.statement)),
-                                           lower(%(text)s)) > 0));
+    WHERE s.operation_id = w.id AND strpos(lower(concat_ws(
+        E'\n', replace(s.full_name, '"', ''), regexp_replace(s.statement, '\s+', ' ', 'g'),
+        (SELECT string_agg(name, E'\n') FROM jsonb_object_keys(s.definition -> 'tables') AS name
+         WHERE jsonb_typeof(s.definition -> 'tables') = 'object'))), lower(%(text)s)) > 0));
+
+-- name: archived
+-- The reports of matching operations whose retention has ended.
+SELECT outcome AS report FROM bgops.identities
+WHERE outcome IS NOT NULL AND (operation_id::text = %(id)s OR strpos(lower(concat_ws(E'\n', outcome ->> 'name', outcome ->> 'table')), lower(%(text)s)) > 0)
+ORDER BY operation_id DESC LIMIT %(limit)s;
 
 -- name: oldest_first
 (SELECT id, %(place)s AS place, id AS position FROM bgops.background_operation_workers w
@@ -63,9 +71,10 @@ ORDER BY id;
 SELECT o.*
 FROM unnest(%(ids)s::bigint[]) WITH ORDINALITY AS page (id, place), LATERAL (
     SELECT id, name, "table", status, rows_changed, rows_examined, progress, rows_per_second, seconds_left, waiting_for,
-           waiting_kind, method, undone_by,
-           -- In SQL_ASCII, left() counts bytes, so the last character may be incomplete.
-           regexp_replace(left(error, 500), cut.tail, '') AS error,
+           waiting_kind, method, undone_by, tables,
+           -- In SQL_ASCII, left() counts bytes, so the last character may be incomplete. An error ends in its advice.
+           CASE WHEN length(error) > 700 THEN regexp_replace(left(error, 400), cut.tail, '') || '...' || substring(right(error, 200) FROM ' .*')
+                ELSE error END AS error,
            regexp_replace(left(statement, 500), cut.tail, '') AS statement,
            extract(epoch FROM now() - finished_at)::float8 AS ended_age
     FROM bgops.operations, (SELECT CASE getdatabaseencoding() WHEN 'SQL_ASCII' THEN '[^\x01-\x7f]+$' ELSE '$' END) AS cut (tail)
@@ -74,8 +83,15 @@ ORDER BY place;
 
 -- name: circumstances
 -- What the pages show of operations beyond their reports.
-SELECT id, step_count, estimated_rows, extract(epoch FROM on_hold_until)::float8 AS held_until, full_name
-FROM bgops.background_operation_workers w WHERE id = ANY (%(ids)s::bigint[]);
+SELECT id, step_count, estimated_rows, extract(epoch FROM on_hold_until)::float8 AS held_until, full_name,
+       EXISTS (SELECT FROM bgops.steps WHERE operation_id = w.id AND method = 'snapshot') AS has_staged_values,
+       step.method IS NOT DISTINCT FROM 'snapshot' AS is_at_staged_values, step.progress ->> 'discreet_error' AS discreet_error,
+       undo.state AS saved_rows, (SELECT s.name FROM bgops.background_operation_workers JOIN bgops.statuses s USING (status)
+                                  WHERE id = undo.undone_by) AS undo_status
+FROM bgops.background_operation_workers w
+LEFT JOIN LATERAL (SELECT method, progress FROM bgops.steps WHERE operation_id = w.id AND number = w.step LIMIT 1) AS step ON true
+LEFT JOIN LATERAL (SELECT state, undone_by FROM bgops.undo_records WHERE operation_id = w.id LIMIT 1) AS undo ON true
+WHERE id = ANY (%(ids)s::bigint[]);
 
 -- name: step_tables
 -- Each step's table, and the same with its schema, quoted only where that makes a difference.

@@ -65,18 +65,16 @@ class Caller(Session):
         info = self.driver.info
         given = info.get_parameters() if hasattr(info, "get_parameters") else dict(info.dsn_parameters)
         # psycopg2 may bring another libpq, with parameters that this one lacks.
-        known = {option.keyword.decode() for option in psycopg.pq.Conninfo.get_defaults()}
-        parameters = {name: value for name, value in given.items() if name in known}
-        found = self.run(
-            "SELECT nullif(current_user, session_user)::text AS role, pg_backend_pid() AS pid"
-        ).rows[0]
-        if found["role"]:
-            # A pooler gives its clients a process id of its own making.
-            is_pooled = found["pid"] != info.backend_pid
-            parameters["options"] = urls.with_role(
-                parameters.get("options", ""), found["role"], is_pooled=is_pooled
-            )
+        parameters = self._with_role(urls.known_to_libpq(given))
         return psycopg.conninfo.make_conninfo(**parameters, password=info.password or None)
+
+    def _with_role(self, parameters: dict[str, Any]) -> dict[str, Any]:
+        role = self.run("SELECT nullif(current_user, session_user)::text AS role").rows[0]["role"]
+        return (
+            parameters | {"options": urls.with_role(parameters.get("options", ""), role)}
+            if role
+            else parameters
+        )
 
 
 class _Psycopg(Caller):
@@ -91,25 +89,6 @@ class _Psycopg(Caller):
                 cursor.execute(text.encode(self.driver.info.encoding), prepare=False)
                 return Result(cursor.fetchall() if cursor.description else [], cursor.rowcount)
         except psycopg.Error as error:
-            raise translate(error) from None
-        except UnicodeEncodeError:
-            raise InvalidOption(_ENCODING) from None
-
-
-class _Psycopg2(Caller):
-    def __init__(self, connection: Any) -> None:
-        self.driver = connection
-
-    def run(self, text: str) -> Result:
-        import psycopg2  # type: ignore[import-untyped]
-        from psycopg2 import extras
-
-        try:
-            with self.driver.cursor(cursor_factory=extras.RealDictCursor) as cursor:
-                extras.register_default_jsonb(cursor, loads=json.loads)
-                cursor.execute(text)
-                return Result(list(map(dict, cursor)) if cursor.description else [], cursor.rowcount)
-        except psycopg2.Error as error:
             raise translate(error) from None
         except UnicodeEncodeError:
             raise InvalidOption(_ENCODING) from None
@@ -165,10 +144,10 @@ class _Asyncpg(_SQLAlchemy):
 
     def conninfo(self) -> str:
         """asyncpg does not tell its parameters, so they come from the engine's URL."""
-        given = urls.parameters(self._connection.engine.url.render_as_string(hide_password=False))
-        if role := self.run("SELECT nullif(current_user, session_user)::text AS role").rows[0]["role"]:
-            given["options"] = urls.with_role(given.get("options", ""), role, is_pooled=True)
-        return psycopg.conninfo.make_conninfo(**given)
+        url = self._connection.engine.url
+        query = {"sslmode" if name == "ssl" else name: value for name, value in url.query.items()}
+        text = url.set(query=urls.known_to_libpq(query)).render_as_string(hide_password=False)
+        return psycopg.conninfo.make_conninfo(**self._with_role(urls.parameters(text)))
 
 
 def _of_django(connection: Any) -> Caller:
@@ -186,8 +165,7 @@ def _of_django(connection: Any) -> Caller:
         connection.cursor().close()
     except Error as error:
         raise translate(error) from None
-    driver = connection.connection
-    caller = _Psycopg(driver) if isinstance(driver, psycopg.Connection) else _Psycopg2(driver)
+    caller = _Psycopg(connection.connection)
     caller.database_name = connection.alias
     return caller
 

@@ -97,6 +97,15 @@ def recurring_entries(session: Session, database: Database, vitals: overview.Vit
     return entries
 
 
+def refused_entries(session: Session, database: Database) -> list[Row]:
+    """One that was removed from the config while it was refused keeps its error, and is left out after a while."""
+    return [
+        each
+        for each in recurring_entries(session, database, overview.vitals(session))
+        if each["error"] and (database.recurring or -each["due_in"] < _REMOVED_ENTRY_SHOWN_FOR)
+    ]
+
+
 def registries_and_reconcilers(session: Session) -> tuple[list[Row], list[Row]]:
     """The registries, each with its `census` or else an `error`, and the reconcilers."""
     found = overview.targets(session)

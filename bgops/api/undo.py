@@ -151,12 +151,16 @@ def _insert(
         is_ordered=len(summaries) > 1
         or any(each.steps > 1 or each.table.is_atomic or each.table.own_links for each in summaries),
     )
-    family = targets[0].family if targets else []
+    # It goes by the original's own table, unless none of that one's rows were saved.
+    named = sorted(found, key=lambda each: each[0].table.label != first.table_name)
+    label, relation, family = (
+        (named[0][0].table.label, named[0][1].oid, named[0][1].family) if named else (first.table_name, 0, [])
+    )
     undo, _ = operations.insert(
         session,
         name=None,
-        table_name=first.table_name,
-        relation=targets[0].oid if targets else 0,
+        table_name=label,
+        relation=relation,
         family=family,
         writes=sorted({oid for each in targets for oid in each.family}),
         reads=[],
@@ -170,7 +174,7 @@ def _insert(
         ordered=not options.unordered,
         after_ids=[],
     )
-    kinds.store(session, undo, 1, step, table_name=first.table_name, family=family, is_compiled=True)
+    kinds.store(session, undo, 1, step, table_name=label, family=family, is_compiled=True)
     # An identity keeps its outcome after its retention.
     identities.claim(session, Identity(None, f"undo {undo}", f"undo {undo}"), undo, None)
     return undo

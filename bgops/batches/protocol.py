@@ -9,6 +9,7 @@ from typing import ClassVar
 from bgops.db.deadline import DeadlineSession
 from bgops.db.keys import Chunk, Key, KeyColumn, Range, RowName
 from bgops.db.session import Connection, Session
+from bgops.db.template import Template
 from bgops.errors import DatabaseError
 from bgops.steps.capture import Saver
 from bgops.steps.protocol import Code, Step
@@ -40,6 +41,7 @@ class Batches(Step):
     tables: Mapping[str, str] = field(default_factory=dict)  # those that it writes: full names by label
     verb: str | None = None  # what it does to each changed row, if it writes nothing else
     watch: Watch | None = None
+    without_partner: Template | None = None  # a query for rows that its join has left unfilled
     saver: Saver = field(init=False, default_factory=Saver, repr=False)
     context: BatchContext = field(init=False, repr=False)
 

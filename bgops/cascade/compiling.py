@@ -15,6 +15,7 @@ from bgops.cascade.step import CascadeStep
 from bgops.db.catalog import estimated_rows, indexes, require_walkable, roots_of
 from bgops.db.keys import FromItem
 from bgops.db.quoting import identifier
+from bgops.db.session import Session
 from bgops.db.template import Template
 from bgops.errors import InvalidOption, InvalidStatement
 from bgops.staging import snapshots
@@ -150,10 +151,10 @@ def compile_cascade(analysis: Analysis, recorder: Recorder) -> Compiled | None:
         rows=rows.estimated_rows,
         warnings=[
             *_shared_values(analysis, reach),
-            *_unindexed(graph),
             *_surprises(analysis, reach),
             *warnings.about_limits(analysis.facts),
             *warnings.about_statement(analysis.facts),
+            *_unindexed(session, graph),
         ],
         key=key.names,
         index=key.name,
@@ -215,9 +216,9 @@ def _shared_values(analysis: Analysis, reach: Reach) -> Iterator[str]:
             )
 
 
-def _unindexed(graph: Graph) -> Iterator[str]:
+def _unindexed(session: Session, graph: Graph) -> Iterator[str]:
     for link in graph.links:
-        if not link.is_indexed:
+        if not link.is_indexed and warnings.is_worth_an_index(session, graph.tables[link.child].source):
             child, parent = graph.tables[link.child].label, graph.tables[link.parent].label
             often = (
                 f"row deleted from {parent}"

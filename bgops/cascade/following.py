@@ -81,7 +81,17 @@ def read(session: Session, recorder: Recorder, texts: Sequence[str], schema: str
             )
         elif text != ALL:
             key = _foreign_key(session, recorder, text, schema)
-            keys[key["child"], key["name"]] = text
+            if not key["is_unenforced"]:
+                keys[key["child"], key["name"]] = text
+            elif len(key["ends"]) == 2:
+                by_columns.append(
+                    ColumnLink(text, *_column(recorder, key["ends"][0]), *_column(recorder, key["ends"][1]))
+                )
+            else:
+                raise InvalidOption(
+                    f"--follow names {text}, which is NOT ENFORCED and has several columns; delete the rows of "
+                    f"{key['child']} with a statement of their own"
+                )
     return Following(ALL in texts, keys, by_columns)
 
 

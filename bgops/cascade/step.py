@@ -75,8 +75,8 @@ class CascadeStep(CascadeBatches):
         rows = f"{plural(changed.bad, 'row')} of {self.record.table_name}"
         summary = f"the rest is done, but {rows} went missing when partly deleted"
         return Failure(
-            f"{summary}, such as {', '.join(changed.example or ())}. If one has only got another key, delete it under "
-            f"that key. Then run: bgops retry {self.record.id}",
+            f"{summary}, such as the one with the key {', '.join(changed.example or ())}",
+            fix="If one has only got another key, delete it under that key",
             logged=summary,
         )
 

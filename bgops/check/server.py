@@ -10,12 +10,17 @@ from bgops.errors import Refused
 from bgops.pacing import health, pacer
 from bgops.pacing.protocol import Review
 from bgops.schema.version import require_schema
-from bgops.text import some
+from bgops.store import notifications
+from bgops.text import plural, some
 
 
 def check_primary(report: Report, connection: Connection) -> None:
-    with report.about("primary"):
+    with report.about("primary") as warnings:
         server = connection.one("check.server")
+        if expiry := server["password_expires"]:
+            warnings.append(
+                f"the role's password expires on {expiry}; renew it, or runners will not be able to connect"
+            )
         if server["is_standby"]:
             raise Refused("the server is a standby, so it is read-only; point the URL at the primary")
         if server["is_read_only"]:
@@ -60,6 +65,15 @@ def _check_publications(report: Report, connection: Connection) -> None:
             ]
         except health.Unreadable as cause:
             warnings.append(f"publications cannot be read ({cause}); see that none includes the bgops tables")
+
+
+def check_notifications(report: Report, connection: Connection) -> None:
+    """It sends nothing, so it goes by what runners have met."""
+    with report.about("notifications"), connection.transaction(read_only=True):
+        for problem, count in notifications.undelivered(connection).items():
+            raise Refused(
+                f"{plural(count, 'notification')} could not be sent, as {problem}; check notify.url and its receiver"
+            )
 
 
 def check_replica(report: Report, database: Database) -> None:

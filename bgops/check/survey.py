@@ -59,5 +59,7 @@ def _check(report: Report, connection: Connection, database: Database, imported:
     keys.check_keys(report, connection)
     work.check_recurring(report, connection, database, imported)
     work.check_services(report, connection, imported)
+    if is_installed and database.notify:
+        server.check_notifications(report, connection)
     if is_installed:
         work.check_operations(report, connection, database, imported)

@@ -28,7 +28,8 @@ def check_recurring(report: Report, connection: Connection, database: Database, 
     for entry in database.recurring:
         with (
             report.about(f"recurring {entry.name}") as warnings,
-            connection.transaction(_SETTINGS, read_only=True),
+            connection.transaction(_SETTINGS),
+            connection.rolled_back(),
         ):
             warnings.extend(recurring.check(connection, entry, imported, database))
 

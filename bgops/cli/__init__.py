@@ -23,18 +23,16 @@ from bgops.cli import (
     verify,
     web,
 )
+from bgops.cli.help import Commands
 from bgops.cli.output import INTERRUPTED, complain, exit_code
-from bgops.cli.repeats import CheckingGroup
 from bgops.config import Config
 from bgops.errors import Error
 
 
-@click.group(
-    cls=CheckingGroup, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110}
-)
+@click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
 @click.version_option(package_name="bgops")
 def bgops() -> None:
-    """Run a big UPDATE or DELETE on a live PostgreSQL database as small, paced, resumable batches."""
+    """Run a big UPDATE, DELETE or migration file on a live PostgreSQL database, in small, paced, resumable steps."""
 
 
 for _module in (demo, install, check, plan, queue, schedule, look, show, steer, undo, verify, registry, web):

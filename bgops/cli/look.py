@@ -23,6 +23,7 @@ from bgops.statuses import Status
 from bgops.text import one_line, with_database
 
 if TYPE_CHECKING:
+    from bgops.db.session import Row
     from bgops.store.reports import Operation
 
 _LATEST_ENDED = 20
@@ -43,7 +44,9 @@ _STATUSES = ("queued", "active", "held", "paused", "failed", "finished", "cancel
     help=f"Show only those with this status: {', '.join(_STATUSES)}. Repeatable.",
 )
 @click.option(
-    "--search", metavar="TEXT", help="Show only those with this text in their name, table or statement."
+    "--search",
+    metavar="TEXT",
+    help="Show only those with this id, or this text in their name, tables or statement.",
 )
 @click.option("--watch", is_flag=True, help="Keep the list up to date until Ctrl-C.")
 @json_flag
@@ -57,15 +60,21 @@ def list_command(
     as_json: bool,
 ) -> int:
     """List operations, with their progress and what they wait for."""
+    from bgops.api.status import refused_entries
     from bgops.store import control, reports
 
     wanted = [Status[status.upper()] for status in statuses]
 
-    def read(database: Database) -> tuple[list["Operation"], str | None]:
+    def read(database: Database) -> tuple[list["Operation"], str | None, list["Row"]]:
         with connect(database) as connection:
             ended = None if everything or as_json else _LATEST_ENDED
             listed = reports.reports(connection, database.name, ended=ended, statuses=wanted, search=search)
-            return listed, control.paused_by(connection)
+            refused = (
+                []
+                if search or (statuses and Status.FAILED not in wanted)
+                else refused_entries(connection, database)
+            )
+            return listed, control.paused_by(connection), refused
 
     databases = target.every()
     while True:
@@ -78,14 +87,20 @@ def list_command(
             found, code = {}, output.NOT_DONE
         if watch and not code and sys.stdout.isatty():
             click.clear()
-        operations = [operation for listed, _ in found.values() for operation in listed]
+        operations = [operation for listed, *_ in found.values() for operation in listed]
         if as_json:
             output.say_json(operations)
         elif found and not operations:
             output.say("no operations match" if statuses or search else "no operations")
         elif found:
             output.say(_listing(operations, qualified=len(databases) > 1))
-        for name, (_, paused_by) in found.items():
+        for name, (_, paused_by, refused) in found.items():
+            for entry in refused:
+                tell = output.remark if as_json else output.say
+                tell(
+                    f"the recurring entry {entry['name']} in {name} was refused, "
+                    f"and does not run: {one_line(entry['error'])}"
+                )
             if paused_by:
                 output.remark(
                     f"all of {name} was paused by {paused_by}; to continue, run: bgops resume --all --database {name}"
@@ -104,10 +119,10 @@ def _listing(operations: list["Operation"], *, qualified: bool) -> str:
         [
             f"{o.database}:{o.id}" if qualified else str(o.id),
             one_line(o.name or "", 30),
-            one_line(o.table, 30) + (f" ({len(o.steps):,} steps)" if o.steps else ""),
+            one_line(o.table or "", 30) + (f" ({len(o.steps):,} steps)" if len(o.steps) > 1 else ""),
             o.status,
             output.percent(o),
-            f"{o.rows_changed:,}",
+            f"{o.rows_written:,}",
             output.time_left(o),
             one_line(why(o), 100),
         ]

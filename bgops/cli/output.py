@@ -5,9 +5,9 @@ import io
 import json
 import logging
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, TextIO
+from typing import TYPE_CHECKING, Any, TextIO
 
 from bgops.cli import streams
 from bgops.errors import Refused
@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 NOT_DONE, REFUSED, INTERRUPTED = 1, 2, 130
 # With more, only `show` lists them.
 _MOST_TABLES = 30
+_MOST_WARNINGS = 5
 
 
 def exit_code(error: BaseException) -> int:
@@ -51,6 +52,14 @@ def complain(text: str) -> None:
 def warn(warnings: Iterable[str]) -> None:
     for warning in warnings:
         remark(f"warning: {warning}")
+
+
+def first_warnings(warnings: Sequence[str], command: str) -> list[str]:
+    """The last line counts the rest, and names the command that lists them."""
+    if len(warnings) <= _MOST_WARNINGS:
+        return list(warnings)
+    shown = _MOST_WARNINGS - 1
+    return [*warnings[:shown], f"there are {len(warnings) - shown:,} more, which {command} lists"]
 
 
 def say_json(value: object) -> None:
@@ -105,17 +114,22 @@ def time_left(operation: "Operation") -> str:
 
 
 def counts(operation: "Operation") -> str:
+    if operation.rows_written > operation.rows_changed:
+        written = f"{plural(operation.rows_written, 'row')} changed in {plural(len(_with_rows(operation)), 'table')}"
+        return (
+            f"{written}, for {operation.rows_changed:,} that matched, in {plural(operation.batches, 'batch')}"
+        )
     changed = plural(operation.rows_changed, "row") if operation.rows_changed else "no rows"
     return f"{changed} changed, {operation.rows_examined:,} examined, in {plural(operation.batches, 'batch')}"
 
 
-def rows_written(operation: "Operation") -> int:
-    return sum(each["inserted"] + each["updated"] + each["deleted"] for each in operation.tables)
+def _with_rows(operation: "Operation") -> list[Mapping[str, Any]]:
+    return [each for each in operation.tables if each["inserted"] or each["updated"] or each["deleted"]]
 
 
 def tables_written(operation: "Operation") -> str:
     counts = ("inserted", "updated", "deleted")
-    rows = ([each["table"], *(f"{each[name]:,}" for name in counts)] for each in operation.tables)
+    rows = ([each["table"], *(f"{each[name]:,}" for name in counts)] for each in _with_rows(operation))
     return table(["TABLE", *map(str.upper, counts)], rows, right=(1, 2, 3))
 
 
@@ -125,7 +139,8 @@ def outcome(operation: "Operation", *, qualified: bool) -> str:
         f"{title(operation, qualified=qualified)} {'' if has_ended else 'is '}{operation.status}: "
         f"{counts(operation)}"
     )
-    return f"{line}\n{tables_written(operation)}" if 1 < len(operation.tables) <= _MOST_TABLES else line
+    has_table = 1 < len(_with_rows(operation)) <= _MOST_TABLES
+    return f"{line}\n{tables_written(operation)}" if has_table else line
 
 
 class _ToStandardError(logging.Handler):

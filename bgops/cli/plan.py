@@ -13,7 +13,7 @@ from bgops.cli.help import GroupedCommand
 from bgops.cli.work import read_work, work_options
 from bgops.config import Database
 from bgops.options import Options
-from bgops.text import one_line
+from bgops.text import one_line, plural
 
 if TYPE_CHECKING:
     from bgops.dry_run.findings import Branch
@@ -43,11 +43,13 @@ class _Look:
 
 @click.command(cls=GroupedCommand)
 @work_options
-@click.option("--explain", "in_full", is_flag=True, help="Print long SQL and query plans in full.")
+@click.option(
+    "--explain", "in_full", is_flag=True, help="Print every warning and table, and long SQL in full."
+)
 @json_flag
 @connecting_to_several
 def plan(target: Target, in_full: bool, as_json: bool, **given: Any) -> None:
-    """Show how a statement would be run, without changing anything."""
+    """Show how a statement or a file would be run, without changing anything."""
     request, options, databases = read_work(target, given)
     looks = []
     for one, database in zip(target.each(), databases, strict=True):
@@ -136,8 +138,14 @@ def _as_json(look: _Look) -> dict[str, Any]:
 def _sections(look: _Look, *, in_full: bool, qualified: bool) -> Iterator[str]:
     yield output.facts([("Database", qualified and look.database.name)])
     if any(each.lines for each in look.plans):
-        yield from _file(look)
-        return
+        yield _file(look)
+    else:
+        yield from _statements(look, in_full=in_full)
+    warnings = look.warnings if in_full else output.first_warnings(look.warnings, "--explain")
+    yield output.facts(("Warning", warning) for warning in warnings)
+
+
+def _statements(look: _Look, *, in_full: bool) -> Iterator[str]:
     if len(look.plans) > 1:
         steps = (
             [
@@ -150,11 +158,13 @@ def _sections(look: _Look, *, in_full: bool, qualified: bool) -> Iterator[str]:
             for number, each in enumerate(look.plans, 1)
         )
         yield output.table(["STEP", "TABLE", "METHOD", "ROWS", "STATEMENT"], steps, right=(0, 3))
-        shown = {warning for each in look.details for warning in each.plan.warnings}
-        yield output.facts(("Warning", warning) for warning in look.warnings if warning not in shown)
     for number, details in enumerate(look.details, 1):
         yield output.facts([("Step", len(look.plans) > 1 and number), *_summary(details)])
-        yield _tree(details.outline)
+        shown = details.outline if in_full else _with_rows(details.outline)
+        hidden = len(details.outline) - len(shown)
+        yield _tree(shown) + (
+            f"\nand {plural(hidden, 'link')} with no rows, which --explain shows" if hidden else ""
+        )
         if links := details.possible_links:
             hint = "These columns look like links, but have no foreign key. --follow would delete their rows too:"
             yield output.facts([("Links", "\n".join([hint, *links]))])
@@ -164,15 +174,14 @@ def _sections(look: _Look, *, in_full: bool, qualified: bool) -> Iterator[str]:
             )
 
 
-def _file(look: _Look) -> Iterator[str]:
+def _file(look: _Look) -> str:
     rows = (
         [str(line.number), line.how, line.lock, ", ".join(line.breaks) or "no", one_line(line.text, 60)]
         for each in look.plans
         if each.schema == look.plans[0].schema
         for line in each.lines
     )
-    yield output.table(["LINE", "HOW IT RUNS", "LOCK", "BREAKS OLD CODE", "STATEMENT"], rows, right=(0,))
-    yield output.facts(("Warning", warning) for warning in look.warnings)
+    return output.table(["LINE", "HOW IT RUNS", "LOCK", "BREAKS OLD CODE", "STATEMENT"], rows, right=(0,))
 
 
 def _summary(details: _Details) -> list[tuple[str, object]]:
@@ -196,8 +205,19 @@ def _summary(details: _Details) -> list[tuple[str, object]]:
             made.has_rows and f"about {made.rows:,} to {'stage' if made.listing else 'examine'}{matches}",
         ),
         ("Batches", made.has_rows and f"about {made.batches:,} of {sized}"),
-        *(("Warning", warning) for warning in dict.fromkeys(made.warnings)),
     ]
+
+
+def _with_rows(outline: Sequence["Branch"]) -> list["Branch"]:
+    """A branch with no rows stays if something under it has some.
+    A table that is drawn again has no count of its own."""
+    empty = {each.table for each in outline if each.is_counted and not each.rows and each.action == "delete"}
+    kept: list[Branch] = []
+    for branch in reversed(outline):
+        is_empty = branch.table in empty if branch.rows is None else branch.is_counted and not branch.rows
+        if not is_empty or not branch.depth or (kept and kept[0].depth > branch.depth):
+            kept.insert(0, branch)
+    return kept
 
 
 def _tree(outline: Sequence["Branch"]) -> str:

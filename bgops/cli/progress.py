@@ -38,7 +38,7 @@ class Meter:
             self._seen.popleft()
         then, examined = self._seen[0]
         rate = (operation.rows_examined - examined) / (now - then) if now > then else 0
-        parts = [f"{max(operation.rows_changed, output.rows_written(operation)):,} changed"]
+        parts = [f"{operation.rows_written:,} changed"]
         if operation.steps:
             done = sum(step["status"] == "finished" for step in operation.steps)
             parts.insert(0, f"step {min(done + 1, len(operation.steps)):,} of {len(operation.steps):,}")
@@ -79,11 +79,11 @@ def conclude(operations: Sequence[tuple[Database, int]], *, as_json: bool, sever
     for result, obstacle in found:
         if not as_json:
             output.say(output.outcome(result, qualified=several))
-        where = f"{result.database}: " * several
+        where = f"{result.database}: " if several else ""
         if result.status == "failed":
             output.complain(f"{where}{result.error}")
         elif result.undone_by:
-            output.remark(f"{where}it was undone by operation {result.undone_by}")
+            output.remark(f"{where}it no longer counts, as operation {result.undone_by} is its undo")
         elif result.status != "finished" and (obstacle or result.waiting_for):
             output.remark(f"{where}{obstacle or result.waiting_for}")
     return (

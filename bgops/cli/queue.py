@@ -56,7 +56,8 @@ def queue_in_each(
             return retry_while_locked(connection, this_and_later)
 
     found = from_place(0)
-    output.warn(dict.fromkeys(warning for queued in found for warning in queued.warnings))
+    warnings = list(dict.fromkeys(warning for queued in found for warning in queued.warnings))
+    output.warn(output.first_warnings(warnings, "bgops plan --explain"))
     return found
 
 
@@ -141,7 +142,7 @@ def reconcile(target: Target, name: str, as_json: bool, **given: Any) -> None:
 @json_flag
 @connecting_to_several
 def run(target: Target, is_dry_run: bool, sample: int | None, as_json: bool, **given: Any) -> int:
-    """Run an UPDATE, DELETE, INSERT ... SELECT or MERGE in small batches, and wait for it to finish.
+    """Run a statement or a migration file online, and wait for it to finish.
 
     Ctrl-C pauses it, and the same command continues it. A TIME needs a unit, as in 100ms or 2m. Give a limit as
     "off" to remove it.

@@ -25,7 +25,7 @@ _MOST_BAD_ROWS = 100
 def show(target: Target, reference: str, as_json: bool) -> None:
     """Show one operation: its state, what it wrote, its bad keys and its history."""
     from bgops.planning import kinds
-    from bgops.store import jobs, operations, reports
+    from bgops.store import jobs, operations, overview, reports
 
     found = []
     for database, number in target.operations(reference):
@@ -35,11 +35,12 @@ def show(target: Target, reference: str, as_json: bool) -> None:
             has_stopped = record.kind and operation.status in ("failed", "cancelled")
             left = kinds.load(record).keys_left(connection) if has_stopped else []
             canary = jobs.canary_keys(connection, record) if record.paused_by == "canary" else []
-            found.append((operation, reports.history(connection, number), left, canary))
+            undo = overview.circumstances(connection, [number]).get(number, {}).get("undo_status")
+            found.append((operation, reports.history(connection, number), left, canary, undo))
     if as_json:
         whole = [
             dataclasses.asdict(each) | {"history": history, "keys_left": left, "canary_keys": canary}
-            for each, history, left, canary in found
+            for each, history, left, canary, _ in found
         ]
         output.say_json(whole if target.several else whole[0])
     else:
@@ -58,7 +59,11 @@ def _saved(operation: "Operation") -> str | None:
 
 
 def _sections(
-    operation: "Operation", history: Sequence[Mapping[str, Any]], left: Sequence[str], canary: Sequence[str]
+    operation: "Operation",
+    history: Sequence[Mapping[str, Any]],
+    left: Sequence[str],
+    canary: Sequence[str],
+    undo_status: str | None,
 ) -> Iterator[str]:
     from bgops.db.keys import format_key
 
@@ -73,14 +78,18 @@ def _sections(
             ("Staged at", timestamp(operation.snapshot_at)),
             ("Ended", timestamp(operation.finished_at)),
             ("Status", operation.status),
-            ("Why", operation.waiting_for),
+            ("Why", not operation.error and operation.waiting_for),
             ("Progress", ", ".join(filter(None, [output.percent(operation), rate or None]))),
             ("Duty cycle", operation.duty_cycle and f"{operation.duty_cycle:.0%}"),
             ("Time left", output.time_left(operation)),
             ("Rows", output.counts(operation)),
             ("Options", ", ".join(f"{name} = {text}" for name, text in operation.options.items())),
             ("Saved rows", _saved(operation)),
-            ("Undone by", operation.undone_by and f"operation {operation.undone_by}"),
+            (
+                "Undone by" if undo_status in (None, "finished") else "Undo",
+                operation.undone_by
+                and f"operation {operation.undone_by}, which is {undo_status or 'finished'}",
+            ),
             ("Canary keys", ", ".join(canary)),
             ("Error", operation.error),
             ("Work", not operation.steps and (operation.statement or "(erased, as its retention has ended)")),
@@ -91,6 +100,8 @@ def _sections(
         steps = (
             [
                 str(number),
+                str(step.get("line") or ""),
+                step.get("kind", "batches"),
                 step["table"] or "",
                 step["status"],
                 f"{step['rows_changed']:,}",
@@ -98,16 +109,23 @@ def _sections(
             ]
             for number, step in enumerate(operation.steps, 1)
         )
-        yield output.table(["STEP", "TABLE", "STATUS", "CHANGED", "STATEMENT"], steps, right=(0, 3))
-    if operation.tables:
+        yield output.table(
+            ["STEP", "LINE", "KIND", "TABLE", "STATUS", "CHANGED", "STATEMENT"], steps, right=(0, 1, 5)
+        )
+    if operation.tables and operation.rows_written:
         yield output.tables_written(operation)
     if shown := operation.bad_rows[:_MOST_BAD_ROWS]:
         is_elsewhere = any(row.get("table", operation.table) != operation.table for row in shown)
         bad = (
-            [format_key(row["key"]), row["sqlstate"], *[row.get("table", "")] * is_elsewhere, row["error"]]
+            [
+                format_key(row["key"]),
+                row["sqlstate"],
+                *([row.get("table", "")] if is_elsewhere else []),
+                row["error"],
+            ]
             for row in shown
         )
-        yield output.table(["BAD KEY", "SQLSTATE", *["TABLE"] * is_elsewhere, "ERROR"], bad)
+        yield output.table(["BAD KEY", "SQLSTATE", *(["TABLE"] if is_elsewhere else []), "ERROR"], bad)
         if more := len(operation.bad_rows) - len(shown):
             yield f"and {more:,} more, which --json lists"
     if history:

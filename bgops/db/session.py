@@ -129,7 +129,9 @@ class Connection(Session):
     """A connection that bgops opened."""
 
     def __init__(self, url: str) -> None:
-        parameters, self._role = urls.split_transaction_role(urls.parameters(url))
+        url = url.renew() if isinstance(url, urls.Renewable) else url
+        # Behind a pooler, each transaction must set the role.
+        parameters, self._role = urls.split_role(urls.parameters(url))
         try:
             self.driver = psycopg.Connection.connect(
                 psycopg.conninfo.make_conninfo(**parameters),
@@ -148,7 +150,8 @@ class Connection(Session):
         self._overdue_at = math.inf
         self._waiting: list[tuple[str, Reply]] = []
         try:
-            self.rows("catalog.name_connection", pid=self.driver.info.backend_pid)
+            if self.value("catalog.begin_session", pid=self.driver.info.backend_pid, role=self._role):
+                self._role = None
         except BaseException:
             self.close()
             raise

@@ -2,6 +2,8 @@
 
 import os
 import re
+from collections.abc import Callable, Mapping
+from typing import Any, Self
 from urllib.parse import quote, unquote
 
 import psycopg
@@ -18,20 +20,35 @@ _DEFAULTS = {
 
 # A connection string has no place for a parameter of bgops's own, so this one travels at the end of `options`.
 # It is taken out again before connecting.
-_TRANSACTION_ROLE = " -c bgops.transaction_role="
+_ROLE = " -c bgops.role="
 
 
-def with_role(options: str, role: str, *, is_pooled: bool) -> str:
-    """Adds a role to libpq's `options`. A pooler refuses it at start-up, so each transaction must set it."""
-    if is_pooled:
-        return options + _TRANSACTION_ROLE + quote(role)
-    return f"{options} -c role=" + re.sub(r"[\\\s]", r"\\\g<0>", role)
+class Renewable(str):
+    """A URL that is asked for again before each connection, because its password may be short-lived."""
+
+    __slots__ = ("renew",)
+    renew: Callable[[], str]
+
+    def __new__(cls, renew: Callable[[], str]) -> Self:
+        url = super().__new__(cls, renew())
+        url.renew = renew
+        return url
 
 
-def split_transaction_role(given: dict[str, str]) -> tuple[dict[str, str], str | None]:
-    """Returns the parameters for libpq, and the role that each transaction must set, if there is one."""
-    options, found, role = given.get("options", "").partition(_TRANSACTION_ROLE)
+def with_role(options: str, role: str) -> str:
+    """Adds a role to libpq's `options`. bgops sets it after connecting, as a pooler refuses it at start-up."""
+    return options + _ROLE + quote(role)
+
+
+def split_role(given: dict[str, str]) -> tuple[dict[str, str], str | None]:
+    """Returns the parameters for libpq, and the role if there is one."""
+    options, found, role = given.get("options", "").partition(_ROLE)
     return (given | {"options": options}, unquote(role)) if found else (given, None)
+
+
+def known_to_libpq(given: Mapping[str, Any]) -> dict[str, Any]:
+    known = {option.keyword.decode() for option in psycopg.pq.Conninfo.get_defaults()}
+    return {name: value for name, value in given.items() if name in known}
 
 
 def _malformed(why: str) -> InvalidOption:

@@ -67,5 +67,7 @@ class TransactionStep(SchemaStep):
         elif self.may_block:
             self._note(is_alone=True)
         else:
-            cause = "it commits by itself, so no deadline can limit it; to run it regardless, give --allow blocking"
-            super()._handle(DatabaseError(cause, REFUSED))
+            way_out = "To run it regardless, repeat the command with --allow blocking"
+            super()._handle(
+                DatabaseError("it commits by itself, so no deadline can limit it", REFUSED, way_out)
+            )

@@ -95,9 +95,9 @@ def catch_up(transaction: Transaction, conversions: Sequence[Conversion]) -> Non
     tables = [each.table for each in keepers.values()]
     if label := transaction.value("columns.without_trigger", tables=tables, functions=list(keepers)):
         raise DatabaseError(
-            f"the trigger that bgops put on {label} was disabled or dropped, so the spare column may be out of "
-            f"date; run bgops cancel {operation}, and repeat the command with --again",
+            f"the trigger that bgops put on {label} was disabled or dropped, so the spare column may be out of date",
             REFUSED,
+            f"To be able to begin again, run: bgops cancel {operation}",
         )
     for name in keepers.keys() & transaction.value("ddl.fillers_that_failed", id=operation):
         keepers[name].catch_up(transaction, find_table(transaction, keepers[name].table))

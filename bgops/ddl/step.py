@@ -115,11 +115,7 @@ class SchemaStep(Step):
     def prepare(self, worker: Worker) -> None:
         self._worker, schema = worker, self.record.schema
         if schema is not None and schema not in worker.connection.value("catalog.schemas"):
-            raise Stop(
-                Failure(
-                    f"the schema {schema} was renamed; change that back, then run: bgops retry {self.record.id}"
-                )
-            )
+            raise Stop(Failure(f"the schema {schema} was renamed", fix="Change that back"))
 
     def do_next(self, worker: Worker) -> bool:
         if self.record.progress.get("is_done"):
@@ -127,7 +123,7 @@ class SchemaStep(Step):
         self._at = self.line
         try:
             if failure := self.record.progress.get("failure"):
-                self._fail(failure)
+                self._fail(**failure)
             self._do_all()
         except Failed as failed:
             self._handle(failed.error)
@@ -240,7 +236,7 @@ class SchemaStep(Step):
         message = (
             str(error) if error.sqlstate == REFUSED else f"{with_hint(error)} (SQLSTATE {error.sqlstate})"
         )
-        way_out = f"Fix that and run: bgops retry {record.id}. Or correct the file and repeat the command"
+        way_out = error.hint if error.sqlstate == REFUSED else None
         if kind is ErrorKind.DEADLINE:
             misses = record.progress.get("misses", 0) + 1
             self._note(misses=misses if misses < _MOST_MISSES else 0)
@@ -250,15 +246,18 @@ class SchemaStep(Step):
                 f"it takes over {format_duration(self._worker.pacer.deadline)}, while it may keep writers out"
             )
             way_out = "To let it take as long as it needs, repeat the command with --allow blocking"
-        self._note(failure=f"line {self._at}: {message}. {way_out}")
+        self._note(failure={"message": f"line {self._at}: {message}", "way_out": way_out})
 
-    def _fail(self, message: str) -> None:
+    def _fail(self, message: str, way_out: str | None) -> None:
         """A half-built index or an unvalidated constraint would go on rejecting the application's writes."""
         tables = leftovers.tables(self._worker.connection, self.record.id, self.tag)
         with self.short(tables, failure=None) as transaction:
             transaction.start_clock()
             leftovers.remove(transaction, self.record.id, self.tag)
-        raise Stop(Failure(message, f"line {self.line} has failed; bgops show {self.record.id} says why"))
+        logged = f"line {self.line} has failed; bgops show {self.record.id} says why"
+        if way_out:
+            raise Stop(Failure(f"{message}. {way_out}", logged, fix=None))
+        raise Stop(Failure(message, logged, "Unless you correct the file and give it again, fix the cause"))
 
     def _wait_for_lock(self) -> Hold:
         """Each attempt keeps the application waiting for a moment, so they become rarer."""

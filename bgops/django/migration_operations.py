@@ -13,6 +13,8 @@ from bgops.api.enqueue import EnqueueOptions, enqueue
 from bgops.django import project
 from bgops.handlers.definition import Handler
 from bgops.planning import imported
+from bgops.schema.version import installed_revision
+from bgops.store import identities
 
 # The handlers that loaded migrations name, so that a later migration can run them.
 _named_handlers: dict[str, Handler[...]] = {}
@@ -51,11 +53,15 @@ class Enqueue(_DataOperation):
         if self._runs_on(app_label, schema_editor):
             # A router that knows nothing of bgops may have kept `migrate` from installing it here.
             project.install(schema_editor.connection)
-            enqueue(schema_editor.connection, self.work, args=self.args, **self.options)
+            options = self.options.copy()
+            if name := options.get("name"):
+                options["name"] = _tenants_name(name, schema_editor.connection)
+            enqueue(schema_editor.connection, self.work, args=self.args, **options)
 
     def database_backwards(self, app_label: str, schema_editor: Any, from_state: Any, to_state: Any) -> None:
         if self._runs_on(app_label, schema_editor):
-            migrating.forget(callers.adapt(schema_editor.connection), self.options.get("name") or "")
+            name = _stored_name(self.options.get("name") or "", schema_editor.connection)
+            migrating.forget(callers.adapt(schema_editor.connection), name)
 
     def describe(self) -> str:
         return f"Queue the bgops operation {self.options.get('name') or ''}".strip()
@@ -85,7 +91,7 @@ class EnsureFinished(_DataOperation):
             commit = None if schema_editor.connection.savepoint_ids else session.driver.commit
             migrating.ensure_finished(
                 session,
-                self.name,
+                _stored_name(self.name, schema_editor.connection),
                 verify=self.verify,
                 inline_rows=self.inline_rows,
                 commit=commit,
@@ -97,6 +103,21 @@ class EnsureFinished(_DataOperation):
 
     def describe(self) -> str:
         return f"Ensure that the bgops operation {self.name} has finished"
+
+
+def _tenants_name(name: str, connection: Any) -> str:
+    """django-tenants runs a migration once for each schema, and each needs an operation of its own."""
+    schema = getattr(connection, "schema_name", "public")
+    return name if schema == "public" else f"{name}@{schema}"
+
+
+def _stored_name(name: str, connection: Any) -> str:
+    """Version 0.2 stored the first tenant's operation under the bare name."""
+    own, session = _tenants_name(name, connection), callers.adapt(connection)
+    is_missing = (
+        own != name and installed_revision(session) and not identities.find(session, identities.of(own))
+    )
+    return name if is_missing and identities.find(session, identities.of(name)) else own
 
 
 def _handlers() -> imported.Imported:

@@ -1,6 +1,7 @@
 """Reads a Django project's databases and handlers from its settings and apps."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import psycopg
@@ -43,7 +44,7 @@ def load_config(path: str | None = None) -> Config:
         replace(
             configured.get(alias, Database()),
             name=alias,
-            url=_url(connections[alias]),
+            url=urls.Renewable(partial(_url, alias)),
             is_named=True,
             is_default=alias == default,
         )
@@ -60,12 +61,12 @@ def handler_modules() -> list[str]:
     ]
 
 
-def _url(connection: Any) -> str:
+def _url(alias: str) -> str:
     """Does not connect, as one database that is down must not stop work on the others."""
-    known = {option.keyword.decode() for option in psycopg.pq.Conninfo.get_defaults()}
-    given = {name: value for name, value in connection.get_connection_params().items() if name in known}
+    connection = connections[alias]
+    given = urls.known_to_libpq(connection.get_connection_params())
     if role := connection.settings_dict["OPTIONS"].get("assume_role"):
-        given["options"] = urls.with_role(given.get("options", ""), role, is_pooled=False)
+        given["options"] = urls.with_role(given.get("options", ""), role)
     return psycopg.conninfo.make_conninfo(**given)
 
 

@@ -10,6 +10,11 @@ from bgops.cascade import following
 from bgops.errors import InvalidStatement
 
 _ON_DELETE = {getattr(models, name): name for name in following.MODEL_ACTIONS}
+# From Django 6.1, the foreign key itself can have the action, and a cascade reads that from the catalog.
+_LEFT_TO_THE_KEY = [
+    getattr(models, name, models.DO_NOTHING)
+    for name in ("DO_NOTHING", "DB_CASCADE", "DB_SET_NULL", "DB_SET_DEFAULT")
+]
 _WAY_OUT = "use a handler that calls QuerySet.delete()"
 
 
@@ -25,7 +30,7 @@ def links(connection: Any, root: Any, *, needs_signals: bool) -> list[str]:
         _require_no_python(model, needs_signals=needs_signals)
         for relation in get_candidate_relations_to_delete(model._meta):
             field, child = relation.field, relation.related_model
-            if field.remote_field.on_delete is models.DO_NOTHING:
+            if field.remote_field.on_delete in _LEFT_TO_THE_KEY:
                 continue
             on_delete = _on_delete(field, child)
             ends = [
@@ -35,7 +40,8 @@ def links(connection: Any, root: Any, *, needs_signals: bool) -> list[str]:
             found.add(following.model_link(ends[0], ends[1], on_delete))
             if on_delete == "CASCADE":
                 _require_own_rows(child, field)
-                deleted += [child] * (child not in deleted)
+                if child not in deleted:
+                    deleted.append(child)
     return sorted(found)
 
 
@@ -57,8 +63,8 @@ def _require_own_rows(model: Any, reached_by: Any) -> None:
     """Django also deletes a row's part in each parent's table, which is against the direction of that link."""
     for parent, link in model._meta.concrete_model._meta.parents.items():
         if link and link != reached_by:
-            own_way = f"delete through {parent.__name__}.objects.filter(pk__in=...), or " * (
-                reached_by is None
+            own_way = (
+                "" if reached_by else f"delete through {parent.__name__}.objects.filter(pk__in=...), or "
             )
             raise InvalidStatement(
                 f"{model._meta.label} keeps part of each row in the table of {parent._meta.label}; "

@@ -85,6 +85,7 @@ class Orchestrator:
         try:
             # Compiling it may have changed what pacing needs to know.
             self._record, self._is_ordered = step.record, step.is_ordered
+            self._throughput.side_effects = step.side_effects
             self._make_pacer()
             step.prepare(self)
             while step.do_next(self):
@@ -207,7 +208,9 @@ class Orchestrator:
             case ErrorKind.DENIED:
                 return Hold(WaitKind.RIGHTS, str(error), seconds=2 * RECHECK)
         if error.sqlstate == REFUSED:
-            return Failure(str(error), f"a guard has refused it; bgops show {self._record.id} says why")
+            return Failure(
+                str(error), f"a guard has refused it; bgops show {self._record.id} says why", fix=None
+            )
         # Any class of error can quote a row, because a trigger chooses its own SQLSTATE.
         logged = f"SQLSTATE {error.sqlstate}; bgops show {self._record.id} has the error"
-        return Failure(f"{with_hint(error)} (SQLSTATE {error.sqlstate})", logged)
+        return Failure(f"{with_hint(error)} (SQLSTATE {error.sqlstate})", logged, quotes_server=True)

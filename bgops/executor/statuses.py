@@ -89,9 +89,9 @@ def release(
         else:
             return
         if change.status is Status.FAILED and record.step_count > 1:
+            on_table = f", on {record.table_name}" if record.table_name else ""
             change = replace(
-                change,
-                reason=f"in step {record.step} of {record.step_count}, on {record.table_name}: {change.reason}",
+                change, reason=f"in step {record.step} of {record.step_count}{on_table}: {change.reason}"
             )
         setbacks = 0 if made_progress else before["setbacks"]
         if change.wait_kind in _LONGEST_HOLD:
@@ -154,7 +154,10 @@ def _for_reason(session: Session, record: Record, reason: StopReason, remaining:
         case TooManyBadRows():
             return _for_reason(session, record, bad_rows.too_many(session, record), remaining)
         case Failure():
-            return Transition(Status.FAILED, reason.message, reason.logged)
+            undone = record.request.get("undoes")
+            command = f"bgops undo {undone}" if undone else f"bgops retry {record.id}"
+            steps.note_progress(session, record, discreet_error=reason.text(command, is_discreet=True))
+            return Transition(Status.FAILED, reason.text(command), reason.logged)
 
 
 def _for_cut(session: Session, record: Record, cut: CutShort) -> Hold | Failure:
@@ -165,8 +168,8 @@ def _for_cut(session: Session, record: Record, cut: CutShort) -> Hold | Failure:
     return Failure(
         "its connection keeps being cut in a long statement, "
         f"the last time after {format_duration(round(cut.seconds))}. "
-        "A pooler or proxy may limit a statement's time, as PgBouncer's query_timeout does. Lift that limit, or give "
-        f"the runner a direct URL, then run: bgops retry {record.id}"
+        "A pooler or proxy may limit a statement's time, as PgBouncer's query_timeout does",
+        fix="Lift that limit, or give the runner a direct URL",
     )
 
 

@@ -2,12 +2,14 @@
 
 import logging
 import time
+from collections.abc import Sequence
 
 from bgops.db.session import FAST_BOOKKEEPING, Connection
 from bgops.log import Log
 from bgops.pacing.sizing import Sizing
 from bgops.store import operations, pace
 from bgops.store.operations import Record
+from bgops.text import some
 from bgops.units import format_duration
 
 _SAVE_EVERY, _SAVE_SWINGS_EVERY = 2.0, 0.3
@@ -18,6 +20,7 @@ class Throughput:
     def __init__(self, connection: Connection, record: Record, log: Log) -> None:
         self._connection, self._record, self._log = connection, record, log
         self._since, self._examined = time.monotonic(), 0
+        self.side_effects: Sequence[str] = ()  # of the step that is being worked
         self._has_warned, self._saved_duty = False, 1.0
 
     def add(self, examined: int, *, sizing: Sizing, delay: float, duty: tuple[float, float | None]) -> None:
@@ -34,11 +37,13 @@ class Throughput:
             self._since, self._examined = time.monotonic() + delay, 0
 
     def _warn(self, sizing: Sizing) -> None:
-        cause = (
-            "the statement reads a whole table in each, or sets off a slow trigger; bgops plan shows which"
-        )
+        """A busy machine also makes every batch slow, so it needs a cause that it can name."""
         if sizing.network > sizing.fixed_cost / 2:
             cause = "the network to the server is slow; run bgops closer to it"
+        elif self.side_effects:
+            cause = f"the server is busy, or this is slow: {some(self.side_effects)}"
+        else:
+            return
         warning = (
             f"each batch takes about {format_duration(sizing.fixed_cost)} whatever its size, because {cause}"
         )

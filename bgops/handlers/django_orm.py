@@ -13,12 +13,11 @@ import psycopg
 from django.apps import apps
 from django.conf import settings
 from django.db import connections, transaction
+from django.db.backends.postgresql.psycopg_any import get_adapters_template
 from psycopg.adapt import AdaptersMap
 from psycopg.pq import TransactionStatus
 from psycopg.rows import tuple_row
 from psycopg.types import TypeInfo, hstore
-from psycopg.types.datetime import TimestamptzLoader
-from psycopg.types.string import TextLoader
 
 from bgops.db.quoting import set_local
 from bgops.handlers.guard import Guard, GuardedCursor, Misuse
@@ -86,10 +85,10 @@ class _SecondConnectionCheck:
 
 
 def _join(own: Any, driver: psycopg.Connection[Any], guard: Guard) -> Any:
-    adapters = _adapters(own)
+    adapters = AdaptersMap(get_adapters_template(settings.USE_TZ, own.timezone))
     copy = own.copy()
     copy.settings_dict["OPTIONS"].pop("pool", None)
-    copy.connection, copy.Database, copy.on_commit = driver, psycopg, _refuse_on_commit
+    copy.connection, copy.on_commit = driver, _refuse_on_commit
     copy.in_atomic_block, copy.atomic_blocks = True, [transaction.atomic(own.alias)]
     copy.create_cursor = lambda name=None: _Cursor(driver, guard, own, adapters)
     connections[own.alias] = copy
@@ -108,28 +107,7 @@ def _refuse_on_commit(*_: object, **__: object) -> NoReturn:
     )
 
 
-def _adapters(own: Any) -> AdaptersMap:
-    """The conversions that Django's own connection has."""
-    if own.Database is psycopg:
-        from django.db.backends.postgresql.psycopg_any import get_adapters_template
-
-        return AdaptersMap(get_adapters_template(settings.USE_TZ, own.timezone))
-    zone = own.timezone
-
-    class TimeLoader(TimestamptzLoader):
-        def load(self, data: Any) -> Any:
-            return super().load(data).replace(tzinfo=zone)
-
-    adapters = AdaptersMap(psycopg.adapters)
-    adapters.register_loader("timestamptz", TimeLoader)
-    for name in ("jsonb", "inet", "cidr"):
-        adapters.register_loader(name, TextLoader)
-    return adapters
-
-
 class _Cursor(GuardedCursor, psycopg.ClientCursor[Any]):
-    query = None  # Django's debug log reads this of a psycopg2 cursor
-
     def __init__(
         self, driver: psycopg.Connection[Any], guard: Guard, own: Any, adapters: AdaptersMap
     ) -> None:
@@ -137,19 +115,10 @@ class _Cursor(GuardedCursor, psycopg.ClientCursor[Any]):
         self._adapters, self._own = adapters, own
 
     def execute(self, query: Any, params: Any = None, **options: Any) -> Self:
-        if params is not None and self._own.Database is not psycopg:
-            # The values are psycopg2's own types, which only one of its connections can write as SQL.
-            self._own.ensure_connection()
-            with self._own.connection.cursor() as cursor:
-                query, params = cursor.mogrify(query, params), None
         with self._in_djangos_zone():
             return super().execute(query, params, **options)
 
     def executemany(self, query: Any, params_seq: Any, **options: Any) -> None:
-        if self._own.Database is not psycopg:
-            for params in params_seq:
-                self.execute(query, params)
-            return
         with self._in_djangos_zone():
             super().executemany(query, params_seq, **options)
 

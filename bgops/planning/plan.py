@@ -126,18 +126,7 @@ def make_each(
 
 
 def warnings_of(plans: Sequence[Plan]) -> list[str]:
-    found = [warning for plan in plans for warning in plan.warnings]
-    if (
-        len(plans) > 1
-        and not any(plan.lines for plan in plans)
-        and sum(plan.schema == plans[0].schema for plan in plans) > 1
-    ):
-        found.insert(
-            0,
-            "a script is not atomic: its statements run one after another, each in many transactions, and a failure "
-            "leaves the earlier ones done",
-        )
-    return list(dict.fromkeys(found))
+    return list(dict.fromkeys(warning for plan in plans for warning in plan.warnings))
 
 
 def make(

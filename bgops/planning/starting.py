@@ -36,6 +36,11 @@ SETTINGS = {
 _REPLY_TIMEOUT = 90.0
 
 
+class _TablesChanged(Conflict):
+    def __init__(self, cause: str) -> None:
+        super().__init__(f"it cannot go on with the tables as they are now: {cause}")
+
+
 @dataclass(frozen=True)
 class _Recompiled:
     compiled: "Compiled"
@@ -67,8 +72,10 @@ def start(connection: Connection, record: Record, slot: Slot) -> Step | None:
             is_signed = _sign(connection, step)
     except Denied as denied:
         raise Stop(Hold(WaitKind.RIGHTS, str(denied), seconds=2 * RECHECK)) from None
+    except _TablesChanged as refusal:
+        raise Stop(Failure(str(refusal), fix="Change that back")) from None
     except Refused as refusal:
-        raise Stop(Failure(str(refusal))) from None
+        raise Stop(Failure(str(refusal), fix=None)) from None
     except DatabaseError as error:
         raise Failed(error) from None
     if not is_signed:
@@ -138,13 +145,15 @@ def _compile(session: Session, step: Step) -> _Recompiled:
     except Denied:
         raise
     except Refused as refusal:
-        raise _cannot_go_on(record, _because(changes, str(refusal))) from None
+        if not changes:
+            raise
+        raise _TablesChanged(_because(changes, str(refusal))) from None
     # No lock has kept a name from passing to another table meanwhile.
     _require_same_tables(session, step)
 
     was, now, after = step.dependencies, compiled.step.dependencies, compiled.step.fixed
     if lost := next(was.lost_columns(now), None):
-        raise _cannot_go_on(record, lost)
+        raise _TablesChanged(lost)
     key = [column.name for column in (*before.key, *before.range_key)]
     altered_key = list(was.altered_columns(now, before.table or "", key))
     altered = [
@@ -153,10 +162,10 @@ def _compile(session: Session, step: Step) -> _Recompiled:
         for change in was.altered_columns(now, each.name, [*each.columns, *each.by_position])
     ]
     if has_committed and (altered_key or altered):
-        raise _cannot_go_on(record, [*altered_key, *altered][0])
+        raise _TablesChanged([*altered_key, *altered][0])
     difference = before.difference(after)
     if has_committed and difference and not (after.is_repeatable and before.method != "snapshot"):
-        raise _cannot_go_on(record, _because(changes, difference))
+        raise _TablesChanged(_because(changes, difference))
     has_same_range = before.table == after.table and before.has_range_key(after) and not altered_key
     restarts = bool(difference or altered_key or altered) or (step.is_outdated and not has_committed)
     return _Recompiled(compiled, changes, has_committed, restarts, has_same_range)
@@ -171,7 +180,7 @@ def _has_committed(session: Session, step: Step) -> bool:
 
 def _require_same_tables(session: Session, step: Step) -> None:
     if replaced := next(_replaced_tables(session, step), None):
-        raise _cannot_go_on(step.record, replaced)
+        raise _TablesChanged(replaced)
 
 
 def _replaced_tables(session: Session, step: Step) -> Iterator[str]:
@@ -194,13 +203,6 @@ def _replaced_tables(session: Session, step: Step) -> Iterator[str]:
 
 def _because(changes: list[str], effect: str) -> str:
     return f"{some(changes)}, and as a result: {effect}" if changes else effect
-
-
-def _cannot_go_on(record: Record, cause: str) -> Conflict:
-    return Conflict(
-        f"it cannot go on with the tables as they are now: {cause}. Mend that, then run: bgops retry {record.id}. Or "
-        f"cancel it, and queue what bgops show {record.id} says is left"
-    )
 
 
 def _lock(session: Session, record: Record, slot: Slot) -> None:

@@ -7,12 +7,13 @@ from bgops.analysis import guards, saved_tables
 from bgops.analysis.analysis import Analysis
 from bgops.analysis.compiled import Compiled
 from bgops.analysis.dependencies import Recorder
+from bgops.batches.protocol import Batches
 from bgops.cascade import compiling
 from bgops.db.session import Session
 from bgops.errors import InvalidStatement
 from bgops.options import Options
 from bgops.planning import copies, deletes, methods, row_order, schemas, upserts
-from bgops.statement import calls, names, times
+from bgops.statement import calls, names, recheck, times
 from bgops.statement.locate import Located, locate
 from bgops.steps.protocol import Fixed, Step
 
@@ -52,6 +53,8 @@ def compile_statement(
     compiled.step.dependencies = recorder.dependencies(facts)
     compiled.step.uses_time = time_use != times.TimeUse()
     compiled.step.obstacles = upserts.duplicate_checks(analysis)
+    if isinstance(compiled.step, Batches) and facts.shape.marker:
+        compiled.step.without_partner = recheck.without_partner(facts, analysis.flow)
     inserts = [write.selectStmt for write in facts.shape.writes if write.selectStmt]
     copied = {
         oid for select in inserts for item in names.from_items(select) for oid in facts.reach.get(item, ())

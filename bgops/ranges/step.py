@@ -104,7 +104,7 @@ class RangeStep(BatchedStep):
     def counts(self, where: str | None) -> list[Count]:
         if where:
             return [counts.of_condition(self.walker, self.walker, where)]
-        return [counts.of_filter(self.record, self.walker, self.walker, self.recheck)]
+        return counts.of_filter(self.record, self.walker, self.walker, self.recheck, self.without_partner)
 
     def try_out(self, bench: Bench) -> Findings:
         return sampling.try_out(bench, self, self.walker, self.matching)

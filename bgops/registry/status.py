@@ -6,6 +6,7 @@ from bgops.db.quoting import Sql, identifier
 from bgops.db.session import Row, Session
 from bgops.registry import table as tables
 from bgops.store import marks
+from bgops.text import mask_connection_strings
 
 STATES = ("pending", "started", "synced", "failed")
 VERIFICATION_STATES = ("pending", "started", "succeeded", "failed", "disabled")
@@ -32,6 +33,7 @@ def status(session: Session, name: str, *, failures: int = 10) -> RegistryStatus
         return sum(row["count"] for row in counts if wanted.items() <= row.items())
 
     has_failures = failures and set(table.columns) >= _FAILURE_COLUMNS
+    failed = session.rows("registry.failures", limit=failures, **names) if has_failures else []
     return RegistryStatus(
         table=table.label,
         items=total(),
@@ -40,5 +42,8 @@ def status(session: Session, name: str, *, failures: int = 10) -> RegistryStatus
             word: total(state=2, verification_state=number) for number, word in enumerate(VERIFICATION_STATES)
         },
         marks=marks.backlog(session, table.oid, marks.registry_target(name)),
-        failures=session.rows("registry.failures", limit=failures, **names) if has_failures else [],
+        failures=[
+            each | {name: each[name] and mask_connection_strings(each[name]) for name in ("key", "error")}
+            for each in failed
+        ],
     )

@@ -19,7 +19,7 @@ RECEIVER_TIMEOUT = 5.0
 _CLAIM_LASTS = 3 * RECEIVER_TIMEOUT
 _POLL = 1.0
 _LOOK_FOR_STALLS_EVERY = 30.0
-_LONGEST_BACKOFF = 300.0
+_LONGEST_BACKOFF, _LONGEST_RETRY_AFTER = 300.0, 3600.0
 
 
 class Notifier(threading.Thread):
@@ -27,7 +27,7 @@ class Notifier(threading.Thread):
         super().__init__(name=f"bgops notifier {log.database}", daemon=True)
         self._notify, self._connections, self._log, self._code = notify, connections, log, code
         self._finishing = threading.Event()
-        self._looked_for_stalls_at = -math.inf
+        self._looked_for_stalls_at = self._quiet_until = -math.inf
         self._problem: str | None = None
 
     def finish(self, seconds: float) -> None:
@@ -49,7 +49,9 @@ class Notifier(threading.Thread):
 
     def _send_due(self) -> None:
         url = self._notify.address()
-        while (claimed := self._claim()) and self._send(url, claimed):
+        while (
+            time.monotonic() > self._quiet_until and (claimed := self._claim()) and self._send(url, claimed)
+        ):
             pass
 
     def _claim(self) -> Notification | None:
@@ -67,17 +69,21 @@ class Notifier(threading.Thread):
         # The HTTP client is slow to load, and most runs send nothing.
         from bgops.runner import webhook
 
-        retry_in = None
+        retry_in, asked_for = None, 0.0
         try:
             webhook.post(url, webhook.message(claimed, self._log.database), RECEIVER_TIMEOUT)
         except webhook.NotDelivered as error:
-            retry_in = backoff(claimed.attempts, first=_POLL, longest=_LONGEST_BACKOFF)
+            asked_for = min(error.retry_after, _LONGEST_RETRY_AFTER)
+            retry_in = max(backoff(claimed.attempts, first=_POLL, longest=_LONGEST_BACKOFF), asked_for)
+            self._quiet_until = time.monotonic() + asked_for
             self._report(str(error))
         else:
             self._problem = None
-            self._log.event("notified", operation=claimed.operation_id, about=claimed.event)
+            self._log.event("notified", operation=claimed.operation_id or None, about=claimed.event)
         with self._connections.borrow() as connection, connection.transaction():
-            notifications.settle(connection, claimed, retry_in=retry_in)
+            notifications.settle(connection, claimed, retry_in=retry_in, problem=self._problem)
+            if asked_for:
+                notifications.postpone_all(connection, asked_for)
         return retry_in is None
 
     def _report(self, problem: str) -> None:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from bgops.config import Database, Recurring
 from bgops.db.errors import as_refusal, skip_if_locked
-from bgops.db.session import LOCAL_BOOKKEEPING, Connection
+from bgops.db.session import LOCAL_BOOKKEEPING, Connection, Session
 from bgops.errors import Refused
 from bgops.executor import statuses
 from bgops.log import Log
@@ -13,7 +13,7 @@ from bgops.pacing.clock import next_tick
 from bgops.planning.imported import Imported
 from bgops.schema.version import require_schema
 from bgops.statuses import Status
-from bgops.store import control
+from bgops.store import control, notifications
 
 _RETRY_IF_LOCKED = 2.0
 # The first tick loads the parser while its transaction is open.
@@ -42,7 +42,7 @@ class Ticker:
                 log.event("tick skipped", recurring=entry.name, reason=reason)
             elif error := self._missing_code():
                 # The tick stays due, for a runner that has the code.
-                log.event("tick refused", logging.ERROR, recurring=entry.name, reason=error)
+                self._announce(connection, log, error, last.error, self._code)
                 control.record_tick(connection, entry, last.ticked_at, None, error)
                 return next_tick(entry.cron, entry.zone, last.now)
             else:
@@ -51,7 +51,7 @@ class Ticker:
                         operation = self._enqueue(connection)
                 except Refused as refusal:
                     error = str(refusal)
-                    log.event("tick refused", logging.ERROR, recurring=entry.name, reason=error)
+                    self._announce(connection, log, error, last.error)
             if operation:
                 if last.operation_id and last.status is Status.FAILED:
                     statuses.steer(connection, last.operation_id, "cancel")
@@ -59,6 +59,18 @@ class Ticker:
             control.record_tick(connection, entry, last.now, operation, error)
             return next_tick(entry.cron, entry.zone, last.now)
         return now + _RETRY_IF_LOCKED
+
+    def _announce(
+        self, session: Session, log: Log, error: str, earlier: str | None, code: str | None = None
+    ) -> None:
+        notifications.record_refusal(session, self.entry.name, code)
+        if error != earlier:
+            log.event("tick refused", logging.ERROR, recurring=self.entry.name, reason=error)
+
+    @property
+    def _code(self) -> str:
+        """As runners list what they have imported."""
+        return f"reconciler:{self.entry.subject}" if self.entry.kind == "reconcile" else self.entry.subject
 
     def _missing_code(self) -> str | None:
         look_up = {"handler": self.imported.handler, "reconcile": self.imported.reconciler}.get(

@@ -64,6 +64,7 @@ class Scheduler(threading.Thread, ABC):
         self._renew_at = self._recovered_at = -math.inf
         self._standby_wait_until = -math.inf
         self._failures = 0
+        self._causes: set[str] = set()  # of the present outage
         self._reached_at: float | None = None
 
     @abstractmethod
@@ -128,7 +129,11 @@ class Scheduler(threading.Thread, ABC):
                     return
                 if can_leave or outage > self.longest_outage:
                     raise
+                # A lost connection is often followed by the real cause, such as an expired password.
                 if not self._failures:
+                    self._causes.clear()
+                if str(error) not in self._causes:
+                    self._causes.add(str(error))
                     self._log.event("unreachable", logging.WARNING, reason=str(error))
                 self._failures += 1
             if self._stopping:

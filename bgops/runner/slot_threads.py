@@ -63,7 +63,9 @@ class SlotThread(threading.Thread):
             self.error = error
         except Exception as error:
             self.error = Error(f"this is a bug in bgops, please report it: {error!r}")
-            self.reason = Failure(str(self.error), logged=f"a bug in bgops: {type(error)}")
+            self.reason = Failure(
+                str(self.error), f"a bug in bgops: {type(error)}", fix=None, quotes_server=True
+            )
         finally:
             self.is_over = True
             self._context.wake_scheduler()
@@ -150,13 +152,12 @@ class SlotThreads:
         if blocked:
             thread.reason = Failure(
                 f"{thread.error}. Process {blocked} was waiting for the batch's locks. If the handler writes through a "
-                "second connection, it is waiting for itself, and that write will commit outside the batch; use "
-                f"batch.connection or batch.session() instead, check those rows, then run: bgops retry {operation}"
+                "second connection, it is waiting for itself, and that write will commit outside the batch",
+                fix="Use batch.connection or batch.session() instead, and check those rows",
             )
         elif self._stuck[operation] >= _MOST_STUCK_THREADS:
             thread.reason = Failure(
-                f"{thread.error}; fix the handler or raise --batch-timeout with bgops tune, "
-                f"then run: bgops retry {operation}"
+                str(thread.error), fix="Fix the handler, or raise --batch-timeout with bgops tune"
             )
         thread.stop()
         thread.is_over = True

@@ -5,6 +5,8 @@ import html
 import json
 import os
 import ssl
+import time
+from email.utils import mktime_tz, parsedate_tz
 from http.client import HTTPException
 from urllib.error import HTTPError, URLError
 from urllib.parse import unquote, urlsplit
@@ -24,6 +26,10 @@ _WHAT_HAPPENED = {
 class NotDelivered(Exception):
     """The receiver did not confirm the notification."""
 
+    def __init__(self, problem: str, retry_after: float = 0.0) -> None:
+        super().__init__(problem)
+        self.retry_after = retry_after
+
 
 class _NoRedirects(HTTPRedirectHandler):
     """Following a redirect would turn the POST into a GET, and lose the notification without an error."""
@@ -36,12 +42,17 @@ def message(notification: Notification, database: str) -> dict[str, object]:
     reference = f"{database}:{notification.operation_id}"
     name = f" ({one_line(notification.name, 200)})" if notification.name else ""
     text = f"Operation {reference}{name} {_WHAT_HAPPENED[notification.event]}. For details, run: bgops show {reference}"
+    if not notification.operation_id:
+        text = (
+            f"The recurring entry{name} was refused, and does not run. For details, "
+            f"run: bgops list --database {database}"
+        )
     return {
         # Slack reads <...> as a link or a mention.
         "text": html.escape(text, quote=False),
         "event": notification.event,
         "database": database,
-        "id": notification.operation_id,
+        "id": notification.operation_id or None,
         "name": notification.name,
     }
 
@@ -57,9 +68,17 @@ def post(url: str, body: dict[str, object], timeout: float) -> None:
         build_opener(_NoRedirects).open(request, timeout=timeout).close()
     except HTTPError as error:
         error.close()
-        raise NotDelivered(f"the receiver answered with status {error.code}") from None
+        wait = _seconds(error.headers.get("Retry-After", "0"))
+        raise NotDelivered(f"the receiver answered with status {error.code}", wait) from None
     except (OSError, HTTPException, ValueError) as error:
         raise NotDelivered(_cause(error.reason if isinstance(error, URLError) else error, timeout)) from None
+
+
+def _seconds(retry_after: str) -> float:
+    """The header has a number of seconds, or a date."""
+    if date := parsedate_tz(retry_after):
+        return max(mktime_tz(date) - time.time(), 0)
+    return int(retry_after) if retry_after.isdecimal() else 0
 
 
 def _cause(error: object, timeout: float) -> str:

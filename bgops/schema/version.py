@@ -1,7 +1,7 @@
 """Whether a database has the one revision of the schema that this program can use."""
 
 from bgops.db.session import Session
-from bgops.errors import NotInstalled
+from bgops.errors import NoAccess, NotInstalled, OtherVersion
 
 REVISION = "0003"
 
@@ -13,14 +13,14 @@ def installed_revision(session: Session) -> str | None:
     if found["usable"] is None:
         return None
     if not found["usable"]:
-        raise NotInstalled(
+        raise NoAccess(
             f"the role {found['role']} may not use the bgops schema; "
             f"have its owner run: bgops install --grant {found['role']}"
         )
     # The first revision has no view that says so.
     revision: str = session.value("schema.revision") if found["has_version_view"] else "0001"
     if revision > REVISION:
-        raise NotInstalled(
+        raise OtherVersion(
             f"the bgops schema is at revision {revision}, and this program needs {REVISION}; upgrade bgops"
         )
     return revision
@@ -37,6 +37,6 @@ def require_schema(session: Session) -> None:
         database = session.one("schema.installed")["database"]
         raise NotInstalled(f"bgops is not installed in the database {database}; run: bgops install")
     if revision < REVISION:
-        raise NotInstalled(
+        raise OtherVersion(
             f"the bgops schema is at revision {revision}, and this program needs {REVISION}; run: bgops install"
         )

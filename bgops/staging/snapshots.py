@@ -104,7 +104,7 @@ def compile_snapshot(
         step,
         batch,
         key,
-        warnings=[*_cautions(analysis, key, is_moved=bool(moved_from)), *analysis.warnings],
+        warnings=[*_cautions(analysis, key), *analysis.warnings],
         reason=reason,
         reads=f"{_read_once(analysis)} read once, when it starts. Each row of {facts.table.label} is itself read when "
         "its batch runs. If it has changed in a column that was read once, it is "
@@ -235,14 +235,9 @@ def _has_changed(analysis: Analysis, split: Split, unchanged: list[str], recheck
     return _and([changed, *(split.own_filter if is_steady else ()), *rechecked])
 
 
-def _cautions(analysis: Analysis, key: Index | None, *, is_moved: bool) -> list[str]:
+def _cautions(analysis: Analysis, key: Index | None) -> list[str]:
     facts = analysis.facts
     found = list(warnings.about_limits(facts))
-    if is_moved:
-        found.append(
-            f"{_read_once(analysis)} read once, at the start, because every batch would otherwise read all of it; "
-            "to read it anew in each batch, give --method range"
-        )
     if key is None:
         found.append(
             f"{facts.table.label} has no key that this statement can use, so the operation fails if the application "

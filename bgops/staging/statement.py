@@ -91,7 +91,7 @@ class StagedStatement(StagedStep):
 
     def begin_round(self, worker: Worker) -> None:
         if self.record.bounded and self.cannot_stage_again:
-            raise Stop(Failure(f"rows of {self.record.table_name} changed after being staged{self._way_out}"))
+            raise Stop(self._left_alone(f"rows of {self.record.table_name} changed after being staged"))
         super().begin_round(worker)
 
     def write(self, transaction: DeadlineSession, chunk: Chunk, conditions: Sequence[str]) -> int:
@@ -118,17 +118,16 @@ class StagedStatement(StagedStep):
             raise Again from None
         return changed
 
-    @property
-    def _way_out(self) -> str:
-        number = self.record.id
+    def _left_alone(self, message: str, logged: str | None = None) -> Failure:
         if self.may_leave_changed:
-            return f"; {self.cannot_stage_again}. To keep those rows and finish, run: bgops retry {number}"
-        if self.cannot_stage_again:
-            return (
-                f"; {self.cannot_stage_again}. Correct those rows yourself, then run: bgops cancel {number}"
+            return Failure(
+                f"{message}; {self.cannot_stage_again}", logged, "Check those rows, which stay as they are"
             )
+        if self.cannot_stage_again:
+            way_out = f"Correct those rows yourself, then run: bgops cancel {self.record.id}"
+            return Failure(f"{message}; {self.cannot_stage_again}. {way_out}", logged, fix=None)
         purpose = "list the table again" if self.rows.is_keyless else "evaluate such rows afresh"
-        return f". To {purpose}, run: bgops retry {number}"
+        return Failure(message, logged, f"If bgops may {purpose}")
 
     @property
     def _is_last_round(self) -> bool:
@@ -164,8 +163,8 @@ class StagedStatement(StagedStep):
         count = plural(changed.bad, "row")
         summary = f"the rest is done, but {count} changed after being staged, and had to be left alone"
         names = [column.name for column in self.rows.columns]
-        example = f", such as {RowName(names, changed.example)}" if changed.example else ""
-        return Failure(summary + example + self._way_out, logged=summary)
+        example = f", such as the one with {RowName(names, changed.example)}" if changed.example else ""
+        return self._left_alone(summary + example, summary)
 
     def row_name(self, session: Session, key: Key) -> RowName:
         names = [column.name for column in self.rows.columns] or ["row number"]

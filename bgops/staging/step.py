@@ -143,6 +143,5 @@ class StagedStep(BatchedStep):
             return [counts.of_condition(self.rows, self.rows.range_key, where)]
         # A snapshot's filter, or one with a long list, costs as much for one range as for the whole table.
         is_costly = self.method == "snapshot" or len(self.text) > _LONG_FILTER
-        return [
-            counts.of_filter(self.record, self.rows, None if is_costly else self.rows.range_key, self.recheck)
-        ]
+        walker = None if is_costly else self.rows.range_key
+        return counts.of_filter(self.record, self.rows, walker, self.recheck, self.without_partner)

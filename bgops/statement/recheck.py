@@ -2,8 +2,8 @@
 
 from bgops.db.template import Template
 from bgops.errors import InvalidStatement
+from bgops.statement import names, tree
 from bgops.statement import shape as shapes
-from bgops.statement import tree
 from bgops.statement.facts import Facts
 from bgops.statement.flow import Flow
 from bgops.statement.shape import MARKER
@@ -26,6 +26,33 @@ def selecting(facts: Facts, flow: Flow, outputs: str) -> str:
     target = source.text(clauses.target, clauses.target_end)
     select = f"SELECT {outputs}".strip()
     return with_reading_ctes(facts, flow, f"{select} FROM {target} WHERE {MARKER} AND ({condition})")
+
+
+def without_partner(facts: Facts, flow: Flow) -> Template | None:
+    """For an UPDATE that fills NULLs through a join: a query for the rows that are still NULL,
+    as they join to nothing."""
+    write, source = facts.shape.scope, facts.shape.source
+    if write.tag != "UpdateStmt" or write.relation is not facts.walked or not tree.sources(write):
+        return None
+    own, joining, fills_nulls = list[str](), ["true"], False
+    for term, span in facts.shape.terms.items():
+        items = {
+            each.item for reference in term.find("ColumnRef") for each in names.meanings(facts, reference)
+        }
+        if names.stands_alone(facts, term, facts.walked):
+            own.append(f"({shapes.unmarked(source.text(*span))})")
+            fills_nulls |= term.nulltesttype == "IS_NULL" and tree.column_of(
+                term.arg, facts.walked
+            ) in tree.assigned(write)
+        elif len(items) > 1:
+            joining.append(f"({source.text(*span)})")
+    if not fills_nulls:
+        return None
+    clauses = Clauses.of(source, write)
+    partners = f"SELECT FROM {source.text(clauses.sources + 1, clauses.where)} WHERE {' AND '.join(joining)}"
+    condition = " AND ".join([MARKER, *own, f"NOT EXISTS ({partners})"])
+    select = f"SELECT FROM {source.text(clauses.target, clauses.target_end)} WHERE {condition}"
+    return shapes.template(with_reading_ctes(facts, flow, select))
 
 
 def with_reading_ctes(facts: Facts, flow: Flow, select: str) -> str:

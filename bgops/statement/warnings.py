@@ -3,21 +3,24 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from bgops.db.catalog import Index
+from bgops.db.catalog import Index, count_up_to
 from bgops.db.session import Session
 from bgops.statement import actions, names, tree, vacuous
 from bgops.statement.facts import Facts
 from bgops.statement.tree import Node
 
 _SURPRISES = {
-    "not valid": "the constraint {name} on {table} is NOT VALID, so an old row that breaks it fails when updated",
+    "not valid": (
+        "the constraint {name} on {table} is NOT VALID, "
+        "so an old row that breaks it fails when updated; mend such rows first"
+    ),
     "no replica identity": "{table} is in the publication {name} with no replica identity, so the server will "
     "reject the write; set REPLICA IDENTITY first",
 }
-_ACTIONS = {"c": "CASCADE", "n": "SET NULL", "d": "SET DEFAULT"}
 
 # Scanning more than this many rows in every batch is noticeably slow.
 _LARGE = 5000
+_WORTH_AN_INDEX = 100
 
 
 def about_writing(session: Session, facts: Facts) -> Iterator[str]:
@@ -29,7 +32,9 @@ def about_writing(session: Session, facts: Facts) -> Iterator[str]:
 
 
 def about_statement(facts: Facts) -> Iterator[str]:
-    if facts.shape.root.returningClause:
+    if facts.shape.root.returningClause and facts.shape.root.tag == "MergeStmt":
+        yield "the rows of RETURNING are discarded, not printed; leave that clause out"
+    elif facts.shape.root.returningClause:
         yield (
             "the rows of RETURNING are discarded, not printed; to keep them, write "
             "WITH changed AS (... RETURNING *) INSERT INTO another_table SELECT * FROM changed"
@@ -71,14 +76,16 @@ def surprises(session: Session, facts: Facts, table: str, reach: list[int], verb
 
 
 def about_reading(facts: Facts, key: Index | None) -> Iterator[str]:
+    """A DELETE that meets a row again, or misses one that has just been changed, does no harm."""
     if (
         key
+        and facts.shape.scope.tag != "DeleteStmt"
         and not key.primary
         and not any(i.primary and i.names[: len(key.names)] == key.names for i in facts.indexes)
     ):
         yield (
             f"the key ({', '.join(key.names)}) is not the primary key and may be mutable: a row whose key "
-            "changes meanwhile can be missed or processed twice"
+            "changes meanwhile can be missed or processed twice, so leave out --key if it can change"
         )
 
 
@@ -88,15 +95,16 @@ def _foreign_keys(session: Session, facts: Facts, write: Node, reach: list[int])
         if key["inherited"] or not (deletes or tree.assigned(write) & set(key["referenced"])):
             continue
         name, child = key["name"], key["child_label"]
-        if action := _ACTIONS.get(key["on_delete" if deletes else "on_update"]):
-            yield f"the foreign key {name} cascades to {child} ({action}); a batch's size does not bound those rows"
-        if not key["indexed"]:
+        if not key["indexed"] and is_worth_an_index(session, child):
             yield (
                 f"the foreign key {name} is unindexed, so each row written scans {child}; "
                 f"first create an index on {child} ({', '.join(key['columns'])})"
             )
-        if key["child"] in reach:
-            yield f"the foreign key {name} is self-referencing: a row can be referred to from another batch"
+
+
+def is_worth_an_index(session: Session, table: str) -> bool:
+    """It counts, as a table may have no statistics. One that this role cannot read may be large."""
+    return count_up_to(session, table, _WORTH_AN_INDEX, 0.2) in (None, _WORTH_AN_INDEX)
 
 
 def whole_scans(session: Session, batch_sql: str, unindexed: Mapping[str, Sequence[str]]) -> Iterator[str]:

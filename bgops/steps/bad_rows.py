@@ -20,10 +20,8 @@ def too_many(session: Session, record: Record) -> Failure:
 def _failure(session: Session, record: Record, summary: str, link: str, advice: str) -> Failure:
     job = jobs.latest_failure(session, record)
     if job is None:
-        return Failure(f"{summary}. {advice}, then run: bgops retry {record.id}")
+        return Failure(summary, fix=advice)
     state = f"SQLSTATE {job['sqlstate']}"
     row = f"{RowName(**job['bad_row'])}: {job['error']} ({state})"
-    return Failure(
-        f"{summary}{link} {row}. {advice}, then run: bgops retry {record.id}",
-        logged=f"{summary} ({state}); bgops show {record.id} has the keys",
-    )
+    logged = f"{summary} ({state}); bgops show {record.id} has the keys"
+    return Failure(f"{summary}{link} {row}", logged, advice, quotes_server=True)

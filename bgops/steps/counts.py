@@ -15,6 +15,7 @@ class Count:
     walker: KeyWalker | None  # None if the table is read in one piece
     matching: Template  # a query for the rows to count, of which there should be none
     finding: str | None = None  # what to say of those, if they are not simply the filter's
+    examines_again: bool = False  # whether another count goes over the same rows
 
 
 def of_condition(target: FromItem, walker: KeyWalker | None, where: str) -> Count:
@@ -22,7 +23,13 @@ def of_condition(target: FromItem, walker: KeyWalker | None, where: str) -> Coun
     return Count(target, walker and walker.unfiltered(), matching)
 
 
-def of_filter(record: Record, target: FromItem, walker: KeyWalker | None, recheck: Template | None) -> Count:
+def of_filter(
+    record: Record,
+    target: FromItem,
+    walker: KeyWalker | None,
+    recheck: Template | None,
+    without_partner: Template | None,
+) -> list[Count]:
     if recheck is None:
         changer = f"operation {record.id}"
         if record.step_count > 1:
@@ -31,4 +38,8 @@ def of_filter(record: Record, target: FromItem, walker: KeyWalker | None, rechec
             f"the rows that {changer} changed would still match its filter; "
             'say which rows are wrong with --where, as in --where "total_cents IS DISTINCT FROM total * 100"'
         )
-    return Count(target, walker, recheck)
+    found = [Count(target, walker, recheck)]
+    if without_partner:
+        finding = f"of {record.table_name} still NULL, with no partner in the join; if that is right, give a --where"
+        found.append(Count(target, walker, without_partner, finding, examines_again=True))
+    return found

@@ -23,6 +23,13 @@ class KeysAreWaiting:
 class Failure:
     message: str
     logged: str | None = None  # the message without any row's values, where that differs
+    # What to do before it is tried again. It is None if the message itself gives another way out.
+    fix: str | None = "Fix the cause"
+    quotes_server: bool = False  # whether the message has an error of the server's, which can show any value
+
+    def text(self, command: str, *, is_discreet: bool = False) -> str:
+        message = self.logged or "" if is_discreet and self.quotes_server else self.message
+        return f"{message.removesuffix('.')}. {self.fix}, then run: {command}" if self.fix else message
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,7 @@ class LastTick:
     now: float
     operation_id: int | None
     status: Status | None
+    error: str | None
 
 
 def configure(session: Session, stored: Mapping[str, float]) -> None:

@@ -46,15 +46,26 @@ def vitals(session: Session) -> Vitals:
     return Vitals(**session.one("overview.vitals"))
 
 
-def counts(session: Session, most: int | None = None) -> dict[str, int]:
+def counts(session: Session, most: int | None = None, search: str | None = None) -> dict[str, int]:
     """Counts the operations in each status, up to `most` for each."""
-    found = {row["name"]: row["count"] for row in session.rows("overview.counts", most=most)}
+    found = {
+        row["name"]: row["count"]
+        for row in session.rows("overview.counts", most=most, matches=matches(search))
+    }
     return {str(status): found[str(status)] for status in ORDER}
 
 
 def matches(search: str | None) -> Sql:
-    """A condition on an operation `w`: that its name, table or statement has this text, in any case."""
-    return Sql(query("overview.matches", text=search) if search else "true")
+    """A condition on an operation `w`: that it has this id, or this text in its name, tables or statement."""
+    return Sql(query("overview.matches", **_sought(search)) if search else "true")
+
+
+def archived(session: Session, search: str, limit: int | None) -> list[Row]:
+    return [row["report"] for row in session.rows("overview.archived", limit=limit, **_sought(search))]
+
+
+def _sought(search: str) -> dict[str, str]:
+    return {"text": " ".join(search.split()), "id": search.strip().rpartition(":")[2]}
 
 
 def page(

@@ -27,7 +27,7 @@ class SlotState:
     slots: int = 1
     older_slots: int = 0
     over_capacity: bool = False
-    decodes_wal: bool = False
+    has_slots_at_risk: bool = False
     all_slots: int = 1  # of every operation in the database
     # The other sessions that have a statement or transaction under way, each as its process and transaction ids.
     busy_sessions: Sequence[str] = ()

@@ -17,7 +17,7 @@ class Operation:
     id: int
     database: str
     name: str | None
-    table: str
+    table: str | None
     status: str
     rows_examined: int
     rows_changed: int
@@ -44,6 +44,15 @@ class Operation:
     undo_bytes: int | None
     undone_by: int | None
     duty_cycle: float | None
+
+    @property
+    def rows_written(self) -> int:
+        return rows_written(self.tables, self.rows_changed)
+
+
+def rows_written(tables: Sequence[Mapping[str, Any]], rows_changed: int) -> int:
+    """In all tables. `rows_changed` has only what the plain statement would report."""
+    return max(sum(each["inserted"] + each["updated"] + each["deleted"] for each in tables), rows_changed)
 
 
 def _operation(report: Mapping[str, Any], database: str) -> Operation:
@@ -74,7 +83,9 @@ def reports(
         rows = connection.rows(
             "overview.reports", ended=ended, statuses=wanted, matches=overview.matches(search)
         )
-    return [_operation(row["report"], database) for row in rows]
+        old = overview.archived(connection, search, ended) if search else []
+    old = [each for each in reversed(old) if Status[each["status"].upper()] in wanted]
+    return [_operation(each, database) for each in (*old, *(row["report"] for row in rows))]
 
 
 def history(session: Session, operation: int) -> list[dict[str, Any]]:

@@ -99,7 +99,7 @@ class UndoStep(BatchedStep):
     def why_unfinished(self, session: Session) -> Hold | Failure | None:
         if not (count := store.count_conflicts(session, self.record, is_due=False)):
             return super().why_unfinished(session)
-        first, undo = store.first_conflict(session, self.record), self.record.id
+        first = store.first_conflict(session, self.record)
         causes = count - first["consequences"] or count
         more = (
             f", with {plural(count - causes, 'other row')} that cannot go back without them"
@@ -107,13 +107,14 @@ class UndoStep(BatchedStep):
             else ""
         )
         summary = f"the rest is undone, but {plural(causes, 'conflict')} had to be left alone{more}"
-        force = "" if self.force else ", with --force to overwrite values that have been edited"
         row = f"the key {format_key(first['key'])} in" if first["key"] else "a row of"
+        fix = (
+            "Resolve those"
+            if self.force
+            else "Resolve those, or add --force to overwrite values that have been edited"
+        )
         return Failure(
-            f"{summary}. The first is {row} {first['table_name']}: {first['reason']}. bgops show {undo} lists them. "
-            f"To try them again, run: bgops undo {self.undoes}{force}. To leave them as they are, run: "
-            f"bgops cancel {undo}",
-            logged=summary,
+            f"{summary}. The first is {row} {first['table_name']}: {first['reason']}", summary, fix
         )
 
     def next_chunk(self, session: Session, span: Range, rows: int) -> Chunk:

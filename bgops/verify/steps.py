@@ -63,7 +63,7 @@ def verify(
                 if error.sqlstate != "25006":
                     raise
                 raise InvalidStatement(f"{error}; give a --where that only reads") from None
-        examined, matching = examined + seen, matching + found
+        examined, matching = examined + (0 if count.examines_again else seen), matching + found
         if found and count.finding:
             warnings.append(f"{plural(found, 'row')} {count.finding}")
         elif found and whole.step_count > 1:

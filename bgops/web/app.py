@@ -14,19 +14,14 @@ from bgops.api import control
 from bgops.api.status import Watcher, registry_failures
 from bgops.config import Database
 from bgops.db.session import Connection
-from bgops.errors import Conflict, Error, InvalidOption, NotInstalled, UnknownOperation
+from bgops.errors import Error
 from bgops.schema.version import require_schema
 from bgops.store import identities, operations, overview
 from bgops.text import with_database
 from bgops.web import filters, guards, metrics, pages
+from bgops.web.problems import problem_of
 
 _STATUSES = {str(status): status for status in overview.ORDER}
-_PROBLEMS: dict[type[Error], tuple[int, str]] = {
-    UnknownOperation: (404, "Not found"),
-    InvalidOption: (400, "Refused"),
-    Conflict: (409, "Refused"),
-    NotInstalled: (503, "bgops is not installed"),
-}
 _MOST_FAILURES = 100
 _OPERATION = "/databases/<name>/operations/<reference>"
 
@@ -58,8 +53,8 @@ def create(databases: Sequence[Database], *, controls: bool = False, token: str 
 
     def listed(chosen: Sequence[Database], listing: pages.Listing) -> str:
         answers = watcher.read(chosen, partial(pages.database, listing=listing))
-        uninstalled = [name for name, answer in answers.items() if isinstance(answer, NotInstalled)]
-        return render_template("overview.html", answers=answers, listing=listing, uninstalled=uninstalled)
+        problems = {name: problem_of(answer) for name, answer in answers.items() if isinstance(answer, Error)}
+        return render_template("overview.html", answers=answers, listing=listing, problems=problems)
 
     @app.get("/")
     def front() -> str:
@@ -140,15 +135,14 @@ def _explain_refusal(error: HTTPException) -> ResponseReturnValue:
 
 
 def _explain_error(error: Error) -> ResponseReturnValue:
-    code, title = _PROBLEMS.get(type(error), (503, "The database is down"))
-    where = request.view_args or {}
+    problem, where = problem_of(error), request.view_args or {}
     page = render_template(
         "problem.html",
-        title=title,
+        title=problem.title,
         message=with_database(str(error), where.get("name", "")),
-        is_transient=code == 503,
+        is_transient=problem.code == 503,
         command=where.get("command"),
         # A control's address cannot be fetched again, so the page follows its operation instead.
         address="command" in where and url_for("operation", name=where["name"], reference=where["reference"]),
     )
-    return page, code
+    return page, problem.code

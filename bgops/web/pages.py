@@ -34,11 +34,13 @@ def database(session: Session, database: Database, listing: Listing) -> Row:
     shown = present(session, overview.summaries(session, ids), database.name, vitals)
     samples = overview.samples(session, [row["id"] for row in shown if row["shown_status"] == "active"])
     registries, reconcilers = registries_and_reconcilers(session)
-    counts = overview.counts(session, MOST_COUNTED + 1)
+    counts = overview.counts(session, MOST_COUNTED + 1, listing.search)
+    abandoned = 0 if listing.search else len(vitals.abandoned)
     return {
         "vitals": vitals,
-        "counts": counts | {"active": max(counts["active"] - len(vitals.abandoned), 0)},
+        "counts": counts | {"active": max(counts["active"] - abandoned, 0)},
         "operations": [row | {"chart": charts.throughput(samples.get(row["id"], []))} for row in shown],
+        "archived": overview.archived(session, listing.search, _SUMMARY) if listing.search else [],
         "previous": _place(shown[0]) if shown and has_previous else None,
         "next": _place(shown[-1]) if shown and has_next else None,
         "recurring": recurring_entries(session, database, vitals),
@@ -86,7 +88,7 @@ def operation(session: Session, database: Database, reference: str) -> Row:
         "operation": shown,
         "step_tables": [table["full_name"] for table in step_tables],
         "full_names": {report.table: shown["full_name"]}
-        | {t["table_name"]: t["full_name"] for t in step_tables},
+        | {t["table_name"]: t["full_name"] for t in step_tables if t["full_name"]},
         "history": present_history(reports.history(session, report.id), shown),
         "chart": charts.throughput(samples, until=vitals.now if is_still else None),
     }

@@ -5,6 +5,7 @@ from datetime import UTC, datetime
 
 from bgops.db.session import Row, Session
 from bgops.store import overview
+from bgops.store.reports import rows_written
 from bgops.text import with_database
 from bgops.units import format_duration
 from bgops.waits import WaitKind
@@ -14,7 +15,11 @@ _LOCK_WAITS = {
     WaitKind.ROW_LOCK.label: "The lock is probably held by",
 }
 # An operation whose partition was dropped has only its report.
-_UNKNOWN: Row = {"step_count": 1, "estimated_rows": None, "held_until": None, "full_name": None}
+_UNKNOWN: Row = {"step_count": 1} | dict.fromkeys(
+    ("estimated_rows", "held_until", "full_name", "discreet_error", "saved_rows", "undo_status")
+)
+# bgops itself gives the reason for such a bad row.
+_CHANGED_MEANWHILE = "40001"
 
 
 def present(session: Session, reports: Sequence[Row], database: str, vitals: overview.Vitals) -> list[Row]:
@@ -24,7 +29,10 @@ def present(session: Session, reports: Sequence[Row], database: str, vitals: ove
     )
     shown = []
     for report in reports:
-        row = report | circumstances.get(report["id"], _UNKNOWN)
+        may_have_staged = dict.fromkeys(
+            ("has_staged_values", "is_at_staged_values"), report["method"] == "snapshot"
+        )
+        row = report | circumstances.get(report["id"], _UNKNOWN | may_have_staged)
         lead = _window(row, vitals.now) or _lock(row, [each for each in holders if each["id"] == row["id"]])
         is_past_estimate = (
             row["status"] != "finished" and 0 < (row["estimated_rows"] or 0) < row["rows_examined"]
@@ -36,11 +44,12 @@ def present(session: Session, reports: Sequence[Row], database: str, vitals: ove
                 "shown_status": "no runner" if is_abandoned else row["status"],
                 "full_name": row["full_name"] or row["table"],
                 "waiting_for": lead + with_database(row["waiting_for"] or "", database),
-                "error": with_database(_error(row["error"], row), database),
+                "error": with_database(_error(row), database),
                 "bad_rows": [
-                    bad | {"error": with_database(_error(bad["error"], row), database)}
+                    bad | {"error": with_database(_bad_rows_error(bad, row), database)}
                     for bad in row.get("bad_rows", ())
                 ],
+                "rows_written": rows_written(row["tables"], row["rows_changed"]),
                 "is_past_estimate": is_past_estimate,
             }
         )
@@ -48,19 +57,30 @@ def present(session: Session, reports: Sequence[Row], database: str, vitals: ove
 
 
 def present_history(events: Sequence[Row], operation: Row) -> list[Row]:
-    def detail(event: Row) -> str:
-        return _error(event["detail"], operation) if event["event"] == "failed" else event["detail"] or ""
+    def shown(event: Row) -> Row:
+        is_hidden = event["event"] == "failed" and operation["has_staged_values"]
+        detail = _hidden(operation) if is_hidden else event["detail"] or ""
+        # The event is recorded when the undo is queued.
+        word = "undo begun" if event["event"] == "undone" else event["event"]
+        return event | {"event": word, "detail": with_database(detail, operation["database"])}
 
-    return [event | {"detail": with_database(detail(event), operation["database"])} for event in events]
+    return list(map(shown, events))
 
 
-def _error(error: str | None, operation: Row) -> str:
-    """A snapshot stages values, and the server may quote one in an error. Without a method, some step may be one."""
-    if error and (
-        operation["method"] == "snapshot" or (not operation["method"] and operation["step_count"] > 1)
-    ):
-        return f"The error may quote a staged value, so it is hidden. To read it, run: bgops show {operation['id']}"
-    return error or ""
+def _error(operation: Row) -> str:
+    """A snapshot stages values, and the server may quote one in an error."""
+    if operation["error"] and operation["is_at_staged_values"]:
+        return str(operation["discreet_error"] or _hidden(operation))
+    return operation["error"] or ""
+
+
+def _bad_rows_error(bad: Row, operation: Row) -> str:
+    is_hidden = operation["is_at_staged_values"] and bad["sqlstate"] != _CHANGED_MEANWHILE
+    return _hidden(operation) if is_hidden else bad["error"] or ""
+
+
+def _hidden(operation: Row) -> str:
+    return f"The error may quote a staged value, so only bgops show {operation['id']} has it."
 
 
 def _window(row: Row, now: float) -> str:

@@ -240,7 +240,7 @@ BEGIN
         activity := jsonb_build_object('activity_error', SQLERRM);
     END;
     RETURN activity || (SELECT jsonb_build_object(
-        'decodes_wal', current_setting('wal_level') = 'logical',
+        'has_slots_at_risk', current_setting('wal_level') = 'logical' OR current_setting('max_slot_wal_keep_size') <> '-1',
         'all_slots', (SELECT count(*) FROM bgops.slots WHERE operation_id IS NOT NULL),
         'duty', (SELECT state || jsonb_build_object('age', extract(epoch FROM clock_timestamp() - decided_at))
                  FROM bgops.duty ORDER BY is_only_row DESC LIMIT 1),

@@ -69,6 +69,10 @@ COMMENT ON COLUMN bgops.conflicts.blocks IS 'Hashes of the values by which child
 CREATE TABLE bgops.due_roots (operation_id bigint NOT NULL, root text NOT NULL, PRIMARY KEY (operation_id, root));
 COMMENT ON TABLE bgops.due_roots IS 'The rows that a --cascade is to stage again, with all that lies under them.';
 
+ALTER TABLE bgops.notifications ADD problem text;
+COMMENT ON COLUMN bgops.notifications.operation_id IS '0 for a recurring entry whose run was refused.';
+COMMENT ON COLUMN bgops.notifications.problem IS 'Why the last attempt to send it failed.';
+
 CREATE TABLE bgops.leftovers (
     operation_id bigint NOT NULL,
     tag text NOT NULL,

@@ -91,9 +91,7 @@ CROSS JOIN LATERAL (
 CROSS JOIN LATERAL (
     SELECT CASE
         WHEN w.finished_at IS NOT NULL THEN NULL
-        WHEN w.status = 4 AND w.request ? 'undoes' THEN ARRAY['failed',
-            format('It failed. Fix the cause, then run: bgops undo %s', w.request -> 'undoes')]
-        WHEN w.status = 4 THEN ARRAY['failed', format('It failed. Fix the cause, then run: bgops retry %s', w.id)]
+        WHEN w.status = 4 THEN ARRAY['failed', 'It failed, and its error says what to do.']
         WHEN w.paused_by = 'interrupt' THEN ARRAY['paused',
             format('It was paused by Ctrl-C. Repeat the same bgops run, or run: bgops resume %s', w.id)]
         WHEN w.status = 5 THEN ARRAY['paused',

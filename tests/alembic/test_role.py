@@ -1,17 +1,21 @@
 """The deploy gate works as the migration's role, even behind PgBouncer, and leaves that role to nobody else."""
 
+import asyncio
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import sqlalchemy as sa
 from alembic.migration import MigrationContext
 from alembic.operations import Operations
+from sqlalchemy.ext.asyncio import create_async_engine
 
 import bgops.alembic
 from bgops.adapters import callers
 from bgops.db.session import Connection
 from bgops.errors import DatabaseError
+from tests.support import counters
 
 OWNER = 'the "Owner" \\ 100%'
 QUOTED = '"the ""Owner"" \\ 100%"'
@@ -82,3 +86,21 @@ def test_the_plugin_can_be_imported_before_alembic():
     script = "import bgops.store.autogenerate, alembic"
     done = subprocess.run([sys.executable, "-W", "error", "-c", script], capture_output=True, check=False)
     assert (done.returncode, done.stderr) == (0, b"")
+
+
+def test_the_gate_takes_asyncpgs_own_url_parameters(db):
+    db.cli("enqueue", counters.create(db, rows=5), "--name", "fill")
+
+    def upgrade(connection):
+        with Operations.context(MigrationContext.configure(connection)):
+            bgops.alembic.ensure_finished("fill")
+
+    async def migrate():
+        url = db.url.replace("://", "+asyncpg://") + "?ssl=disable&prepared_statement_cache_size=0"
+        async with create_async_engine(url, poolclass=sa.NullPool).connect() as connection:
+            await connection.run_sync(upgrade)
+
+    # A browser's event loop may be running in this thread.
+    with ThreadPoolExecutor() as pool:
+        pool.submit(asyncio.run, migrate()).result()
+    assert counters.counts(db) == {1: 5}

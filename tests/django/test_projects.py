@@ -40,13 +40,15 @@ def project(server):
         yield db, python
 
 
-@pytest.mark.parametrize(
-    ("driver", "chosen"), [("psycopg", ""), ("psycopg2", "time_zone or migration or (equal and 0)")]
-)
-def test_querysets_handlers_and_migrations(project, driver, chosen):
+def test_querysets_handlers_and_migrations(project):
     """Set EXAMPLES for a longer run of the property test."""
     _, python = project
-    python("-m", "pytest", "-qx", "--tb=short", "--noconftest", "checks.py", "-k", chosen, DRIVER=driver)
+    python("-m", "pytest", "-qx", "--tb=short", "--noconftest", "checks.py")
+
+
+def test_the_command_assumes_its_role_through_pgbouncer(project, pgbouncer):
+    db, python = project
+    python("-m", "django", "bgops", "list", "--database=default", DATABASE_URL=pgbouncer(db).url, ROLE="app")
 
 
 def test_a_killed_handler_is_continued_with_every_row_changed_once(project):

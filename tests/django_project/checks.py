@@ -1,4 +1,4 @@
-"""Tests that need Django set up. tests/django/test_projects.py runs them once for each driver."""
+"""Tests that need Django set up. tests/django/test_projects.py runs them."""
 
 import os
 from contextlib import suppress
@@ -8,14 +8,18 @@ from decimal import Decimal
 import django
 import pytest
 from django.apps import apps
+from django.core import checks
 from django.core.management import call_command
 from django.db import IntegrityError, connection, connections, transaction
+from django.db.migrations.writer import OperationWriter
 from django.db.models import Count, ExpressionWrapper, F, IntegerField, Q, QuerySet, Sum, signals
 from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
 import bgops
+from bgops.db.session import Connection
 from bgops.django import Enqueue, EnsureFinished, delete, update
+from bgops.django.project import load_config
 
 django.setup()
 
@@ -42,7 +46,6 @@ def empty():
 
 @pytest.fixture(autouse=True)
 def _empty_tables():
-    assert connection.Database.__name__ == os.environ["DRIVER"]
     empty()
 
 
@@ -222,6 +225,35 @@ def test_the_migration_operations_heed_the_router_and_reverse():
         queue.database_backwards("club", editor, None, None)
     with pytest.raises(bgops.UnknownOperation):
         bgops.get(connection, "m")
+
+
+def test_each_tenant_gets_an_operation_of_its_own(monkeypatch):
+    queue, gate = Enqueue("UPDATE mine SET n = 1 WHERE n = 0", name="each"), EnsureFinished("each")
+    for schema in ("one", "two"):
+        connection.cursor().execute(f"""CREATE SCHEMA {schema}; SET search_path = {schema};
+            CREATE TABLE mine (id int PRIMARY KEY, n int); INSERT INTO mine VALUES (1, 0)""")
+        monkeypatch.setattr(connection, "schema_name", schema, raising=False)
+        with connection.schema_editor() as editor:
+            queue.database_forwards("club", editor, None, None)
+            gate.database_forwards("club", editor, None, None)
+        assert bgops.get(connection, f"each@{schema}").rows_changed == 1
+    connection.cursor().execute("RESET search_path")
+
+
+def test_a_migration_that_queues_a_handler_can_be_written():
+    text, imports = OperationWriter(Enqueue(bump, name="b")).serialize()
+    assert ("work=club.operations.bump" in text, "import club.operations" in imports) == (True, True)
+
+
+def test_a_system_check_tells_of_the_change_of_driver():
+    assert [each.id for each in checks.run_checks(tags=["compatibility"])] == ["bgops.W001"]
+
+
+def test_each_connection_asks_for_its_parameters_again(monkeypatch):
+    (database,), usual = load_config().select("default"), connection.get_connection_params()
+    monkeypatch.setattr(connection, "get_connection_params", lambda: usual | {"application_name": "renewed"})
+    with Connection(database.url) as own:
+        assert own.first_row("SHOW application_name") == ("renewed",)
 
 
 def test_work_goes_to_the_schema_that_a_backend_chooses_when_it_makes_a_cursor(monkeypatch):

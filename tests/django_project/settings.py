@@ -1,21 +1,14 @@
 """A project that the tests run in processes of their own, as Django can be set up only once."""
 
 import os
-import sys
-from importlib import import_module
 
-import psycopg
 from psycopg.conninfo import conninfo_to_dict
-
-if os.environ.get("DRIVER") == "psycopg2":
-    # Django takes psycopg2 only if it cannot import psycopg.
-    sys.modules["psycopg"] = None
-    import_module("django.db.backends.postgresql.base")
-    sys.modules["psycopg"] = psycopg
 
 
 def _database(variable):
     address = conninfo_to_dict(os.environ[variable])
+    if "ROLE" in os.environ:
+        address["assume_role"] = os.environ["ROLE"]
     return {"ENGINE": "django.db.backends.postgresql", "NAME": address.pop("dbname"), "OPTIONS": address}
 
 
@@ -38,3 +31,4 @@ DATABASE_ROUTERS = [Router()]
 INSTALLED_APPS = ["bgops.django", "club"]
 DEFAULT_AUTO_FIELD = "django.db.models.AutoField"
 USE_TZ = True
+SILENCED_SYSTEM_CHECKS = ["bgops.W001"]

@@ -257,6 +257,16 @@ def test_a_logical_slot_that_is_about_to_be_invalidated_holds_unless_that_is_tur
         assert db.value("SELECT wal_status FROM pg_replication_slots") == "reserved"
 
 
+def test_an_idle_physical_slot_that_is_about_to_be_invalidated_holds(own_server):
+    server = own_server({"max_slot_wal_keep_size": "96MB", "wal_keep_size": "0"})
+    server.execute("SELECT pg_create_physical_replication_slot('away', true)")
+    with server.database() as db:
+        fill(db)
+        finish_segments(server, 5)
+        with held(db, kind="logical_slot", reason="would soon invalidate the slot away"):
+            server.execute("SELECT pg_drop_replication_slot('away')")
+
+
 def test_a_plan_can_be_made_on_a_standby(replicated, standby):
     result = replicated.via(standby.port).cli("plan", WORK, "--json")
     assert result.returncode == 0, result.stderr

@@ -94,6 +94,44 @@ def test_what_a_receiver_does_not_confirm_is_sent_again_and_its_url_is_not_logge
     assert (down.events, db.value(UNSENT)) == ([("failed", 1)], 0)
 
 
+@pytest.mark.parametrize("retry_after", ["600", "Fri, 31 Dec 2100 23:59:59 GMT"])
+def test_nothing_is_sent_until_the_time_that_the_receiver_asks_for(db, receiver, retry_after):
+    receiver.status, receiver.retry_after = 429, retry_after
+    for name in ("one", "two"):
+        enqueue(db, name, sql=FAILING)
+    db.cli("schedule")
+    assert len(receiver.posts) == 1
+    assert db.value("SELECT max(due_at) > now() + interval '9 minutes' FROM bgops.notifications")
+
+
+def test_check_fails_while_the_receiver_rejects_what_it_is_sent(db, receiver):
+    receiver.status = 400
+    assert db.cli("run", FAILING).stderr.count("status 400") == 1
+    checked = db.cli("check")
+    assert (checked.returncode, "status 400" in checked.stdout) == (1, True)
+    receiver.status = 200
+    db.execute(RETRY_NOW)
+    db.cli("schedule")
+    assert db.cli("check").returncode == 0
+
+
+def test_a_refused_recurring_entry_is_told_once_until_it_has_worked_again(db, receiver):
+    def tick():
+        db.execute("UPDATE bgops.recurring SET ticked_at = now() - interval '1 hour'")
+        return db.bgops("schedule").stderr.count("tick refused")
+
+    configure(db, receiver.url, '[recurring.purge]\ncron = "* * * * *"\nsql = "DELETE FROM t WHERE old"')
+    assert [tick(), tick()] == [1, 0]
+    assert [(each["event"], each["id"], each["name"]) for each in receiver.posts] == [
+        ("failed", None, "purge")
+    ]
+    assert "purge in main was refused" in db.cli("list").stdout
+    db.execute("ALTER TABLE t ADD old boolean")
+    assert (tick(), "refused" in db.cli("list").stdout) == (0, False)
+    db.execute("ALTER TABLE t DROP old")
+    assert (tick(), len(receiver.posts)) == (1, 2)
+
+
 def test_a_slow_receiver_delays_no_work_and_a_killed_runners_event_is_sent_again(db, receiver):
     receiver.answering.clear()
     enqueue(db, "bad", sql=FAILING)

@@ -20,6 +20,7 @@ class _Handler(BaseHTTPRequestHandler):
         with suppress(OSError):
             self.send_response(status, f"about {self.path}")
             self.send_header("Location", self.path)
+            self.send_header("Retry-After", self.server.retry_after)
             self.end_headers()
 
     def do_GET(self) -> None:
@@ -37,7 +38,7 @@ class Receiver(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler, bind_and_activate=False)
         self.server_bind()
         self.url = f"http://127.0.0.1:{self.server_port}/hooks/{SECRET}"
-        self.status = 200
+        self.status, self.retry_after = 200, "0"
         self.posts: list[dict[str, Any]] = []
         self.answering = threading.Event()
         self.answering.set()

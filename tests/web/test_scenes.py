@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 import pytest
 
 import bgops
-from tests.support import Proxy
+from tests.support import Proxy, tenants
 from tests.support.browser import new_tab
 from tests.support.dashboard import TABLE, copy_first_operation, enqueue, start_web
 from tests.support.receiver import reserved_receiver
@@ -15,9 +15,10 @@ TOKEN = "s3=cret"
 SET = "UPDATE bgops.background_operation_workers SET"
 EMPTY = """
     TRUNCATE bgops.background_operation_workers, bgops.background_operation_jobs, bgops.events, bgops.samples,
-             bgops.identities, bgops.slots, bgops.steps, bgops.recurring RESTART IDENTITY;
+             bgops.identities, bgops.slots, bgops.steps, bgops.recurring, bgops.undo_records,
+             bgops.saved_chunks, bgops.conflicts RESTART IDENTITY;
     UPDATE bgops.control SET paused_at = NULL, paused_by = NULL;
-    DROP TABLE IF EXISTS t"""
+    DROP TABLE IF EXISTS t, tenants, projects, tasks"""
 BROKEN_WORDS = """[...document.querySelectorAll('.top *, #history td')].flatMap((parent) => [...parent.childNodes])
     .filter((node) => node.nodeType === Node.TEXT_NODE)
     .flatMap((node) => [...node.data.matchAll(/[a-z]+/gi)].filter((word) => {
@@ -180,7 +181,7 @@ def test_steps_tables_and_undo_are_shown_without_any_saved_value(db, visit, page
         "Queued by app",
         "Saved for undo",
         "Undo expires 2",
-        "2 public.t finished 10 DELETE",
+        "2 1 range public.t finished 10 DELETE",
     ):
         assert expected in text
     assert page.inner_text("#tables tbody").split() == ["public.t", "0", "50", "10"]
@@ -199,6 +200,77 @@ def test_an_error_that_quotes_a_staged_value_is_hidden(db, visit, page):
     for path in ("", "databases/main/operations/1"):
         assert "bgops show main:1" in visit(path)
         assert "private" not in page.content()
+        assert "then run: bgops retry main:1" in page.inner_text("main")
+
+
+def test_the_error_of_a_step_that_stages_no_value_is_shown(db, visit):
+    db.cli("run", "UPDATE t SET n = (SELECT max(n) FROM t) + id; UPDATE t SET n = 1 / (id - 7)")
+    assert "division by zero" in visit("databases/main/operations/1", ".notice.failed")
+
+
+def test_a_cascade_and_its_failed_undo_are_told_truly(db, visit, page):
+    tenants.create(db, tasks=40)
+    db.cli("run", tenants.DELETE, "--cascade", "--keep-undo", "1h")
+    assert "165" in visit("", "#operation-main-1 [data-label=changed]")
+    db.execute("INSERT INTO projects VALUES (3, 2); INSERT INTO tenants VALUES (3)")
+    assert db.cli("undo", 1).returncode == 1
+    assert visit("databases/main/operations/2", "#bad-keys tbody tr").startswith("3 projects")
+    assert "on public.tenants" in page.inner_text("main header")
+    assert "Its undo, 2, is failed" in visit("", "#operation-main-1")
+    assert "undone" not in visit("databases/main/operations/1").lower()
+    db.cli("cancel", 2)
+    db.execute("UPDATE bgops.undo_records SET state = 'expired'")
+    assert "Saved for undo expired Undo main:2 cancelled" in visit("databases/main/operations/1")
+
+
+def test_steps_keep_their_lines_and_say_how_they_run(db, visit, page):
+    long_list = ", ".join(map(str, range(900)))
+    update = f"UPDATE t SET n = 1 -- not all\nWHERE id IN ({long_list})"
+    db.cli("run", f"{update};\nCREATE INDEX ON t (n); CREATE TYPE unused AS ()", "--batch-size", 10)
+    assert "2 3 index public.t finished" in visit("databases/main/operations/1", "#steps")
+    assert page.inner_text("#steps pre") == update
+    page.set_viewport_size({"width": 360, "height": 800})
+    assert page.evaluate("document.documentElement.scrollWidth") == 360
+
+
+def test_a_search_finds_an_id_a_childs_table_broken_lines_and_old_names(db, visit):
+    tenants.create(db)
+    db.cli("run", "DELETE FROM tenants\n  WHERE id = 1", "--cascade", "--name", "erase")
+    enqueue(db, "other")
+    for text in ("main:1", "tasks", "tenants where"):
+        assert visit(f"databases/main?search={text}", "#database-main .tabs") == "1 finished"
+        assert "erase" in visit(f"?search={text}", ".operations")
+    db.execute("""UPDATE bgops.identities SET outcome = (SELECT to_jsonb(o) FROM bgops.operations o WHERE id = 1)
+        WHERE operation_id = 1; DELETE FROM bgops.background_operation_workers WHERE id = 1""")
+    assert "1 erase" in visit("?search=eras", ".archived")
+    assert "erase" in db.cli("list", "--search", "eras").stdout
+
+
+def test_the_advice_is_never_cut_off_and_a_failed_recurring_run_is_red(db, visit, page):
+    db.cli("run", "UPDATE t SET n = (repeat('long ', 300) || id)::int")
+    db.execute("INSERT INTO bgops.recurring VALUES ('nightly', '0 0 * * *', 'UTC', now(), 1, NULL)")
+    assert visit("", "#operation-main-1 .why").endswith("bgops retry main:1")
+    assert page.eval_on_selector(
+        "#operation-main-1 .why", "(why) => why.scrollHeight <= why.clientHeight + 1"
+    )
+    colours = page.eval_on_selector_all(
+        ".standing a, .why.failed", "(all) => all.map((e) => getComputedStyle(e).color)"
+    )
+    assert (len(colours), len(set(colours))) == (2, 1)
+
+
+def test_a_lock_and_a_missing_grant_are_called_that(db, visit):
+    with db.session() as connection:
+        bgops.Registry("locked").create(connection)
+    db.execute("INSERT INTO bgops.registries VALUES ('locked', 'locked')")
+    with db.connect(autocommit=False) as other:
+        other.execute("LOCK locked")
+        assert visit("databases/main/registries/locked", "h1") == "A table is locked"
+    db.execute("REVOKE USAGE ON SCHEMA bgops FROM app")
+    try:
+        assert visit("", "#database-main .badge") == "no access"
+    finally:
+        db.execute("GRANT USAGE ON SCHEMA bgops TO app; DELETE FROM bgops.registries; DROP TABLE locked")
 
 
 def test_a_registrys_failures_can_be_read(db, visit, page):
@@ -258,8 +330,8 @@ def test_a_control_pressed_while_the_database_is_down_recovers_and_is_in_the_his
         with page.expect_navigation():
             page.click("button.pause")
         line.retarget(db.port)
-    assert "The pause was not confirmed" in page.inner_text("main")
     page.evaluate("refresh()")
+    assert "The pause was not confirmed" in page.inner_text("body")
     with page.expect_navigation():
         page.click("button.pause")
     assert "from the dashboard" in page.inner_text("#history tbody tr")

@@ -1,4 +1,4 @@
-"""`--max-slot-lag`: hold while a logical replication slot has much left to decode, or is about to be lost."""
+"""`--max-slot-lag`: hold while a logical replication slot has much left to decode, or any slot is about to be lost."""
 
 import math
 from collections.abc import Iterator
@@ -21,14 +21,14 @@ _LITTLE_ROOM = 1024**3
 
 
 @dataclass(frozen=True)
-class LogicalSlot:
+class ReplicationSlot:
     name: str
     lag: int  # the WAL that it has yet to decode
     room: int | None  # how much more WAL it can outlast, if the server limits that
     keeps: int
 
 
-def danger(slot: LogicalSlot, limit: float | None) -> str | None:
+def danger(slot: ReplicationSlot, limit: float | None) -> str | None:
     if limit is not None and slot.lag > limit:
         return f"the slot {slot.name} has more than {format_size(limit)} left to decode"
     if slot.room is not None and slot.room < _RESERVE * slot.keeps:
@@ -47,7 +47,7 @@ class SlotLag(ServerCheck):
 
     def probe(self, state: SlotState) -> Hold | None:
         limit = self.pacing.max_slot_lag
-        if limit == math.inf or not state.decodes_wal:
+        if limit == math.inf or not state.has_slots_at_risk:
             return None
         try:
             found = _slots(self.connection)
@@ -61,5 +61,5 @@ class SlotLag(ServerCheck):
         return Hold(WaitKind.LOGICAL_SLOT, reason) if reason else None
 
 
-def _slots(session: Session) -> list[LogicalSlot]:
-    return [LogicalSlot(**row) for row in health.rows(session, "health.logical_slots")]
+def _slots(session: Session) -> list[ReplicationSlot]:
+    return [ReplicationSlot(**row) for row in health.rows(session, "health.slots")]

@@ -1,0 +1,122 @@
+"""Each kind of failure gives one next command, the same wherever it is shown, and that command works."""
+
+import html
+import re
+import shlex
+from dataclasses import dataclass
+
+import pytest
+
+from bgops.config import Database
+from bgops.web.app import create
+from tests.support import counters, wait_until
+from tests.support.counters import ok
+from tests.support.triggers import trigger
+
+ADVICE = re.compile(r"run: bgops (\w+ (?:main:)?\d+)|repeat the command with (--allow [\w=-]+)")
+DIVIDE = "UPDATE t SET n = 60 / (n + 1)"
+SPOIL, MEND = "UPDATE t SET n = -1 WHERE id = 25", "UPDATE t SET n = 0 WHERE id = 25"
+
+
+@dataclass(frozen=True)
+class Case:
+    command: tuple[str, ...]
+    before: str = ""
+    meanwhile: str = ""  # after its first batch
+    mend: str = ""
+    ends: str = "finished"
+
+
+CASES = {
+    "a bad row": Case((DIVIDE,), SPOIL, mend=MEND),
+    "a row that was set aside": Case((DIVIDE, "--skip-errors", "1"), SPOIL, mend=MEND),
+    "an error of no row's": Case(
+        (DIVIDE,),
+        trigger("broken", "AFTER UPDATE ON t", "PERFORM missing(); RETURN NULL"),
+        mend="DROP TRIGGER broken ON t",
+    ),
+    "a renamed table": Case(
+        (DIVIDE,), meanwhile="ALTER TABLE t RENAME TO u", mend="ALTER TABLE u RENAME TO t"
+    ),
+    "a row that changed after being staged": Case(
+        ("UPDATE t SET n = (SELECT max(o.n) FROM other o WHERE o.id = t.id)", "--method", "snapshot"),
+        "CREATE TABLE other AS SELECT id, 7 AS n FROM t",
+        meanwhile=SPOIL,
+    ),
+    "a guard": Case(
+        (DIVIDE, "--keep-undo", "1h"),
+        "CREATE TABLE total AS SELECT 0 AS n;"
+        + trigger("adds", "AFTER UPDATE ON t", "UPDATE total SET n = 1; RETURN NULL"),
+    ),
+    "a constraint": Case(("ALTER TABLE t ADD CHECK (n >= 0)",), SPOIL, mend=MEND),
+    "a missed deadline": Case(("DO 'BEGIN LOCK t; PERFORM pg_sleep(0.3); END'", "--batch-timeout", "100ms")),
+    "a spare column that is out of date": Case(
+        ("ALTER TABLE t ALTER n TYPE bigint", "--allow", "move-column"),
+        meanwhile="ALTER TABLE t DISABLE TRIGGER USER",
+        ends="cancelled",
+    ),
+}
+
+
+def the_advice(db, failed, operation):
+    """Requires the same one in the command's output, in `show` and on the operation's page."""
+    page = (
+        create([Database("main", db.url)]).test_client().get(f"/databases/main/operations/{operation}").text
+    )
+    shown = ok(db, "show", operation).partition("WHEN")[0]
+    texts = [failed.stderr, shown, html.unescape(page.partition('id="history"')[0])]
+    found = [["".join(each).replace("main:", "") for each in ADVICE.findall(text)] for text in texts]
+    assert (failed.returncode, len(found[0]), found) == (1, 1, [found[0]] * 3), texts[0]
+    return shlex.split(found[0][0])
+
+
+@pytest.mark.parametrize("case", CASES.values(), ids=CASES)
+def test_following_it_ends_the_operation(db, case):
+    counters.create(db, rows=30)
+    db.execute(case.before or "SELECT")
+    command = ("run", *case.command, "--batch-size", 10)
+    if case.meanwhile:
+        db.cli(*command, "--canary", 10)
+        db.execute(case.meanwhile)
+        ok(db, "resume", 1)
+    advice = the_advice(db, db.cli("finalize", 1) if case.meanwhile else db.cli(*command), 1)
+    db.execute(case.mend or "SELECT")
+    ok(db, *(command if advice[0] == "--allow" else ()), *advice)
+    ok(db, "schedule")
+    assert counters.statuses(db) == [case.ends]
+
+
+def test_an_undos_conflict(db):
+    ok(db, "run", counters.create(db, rows=30), "--keep-undo", "1h")
+    db.execute(SPOIL)
+    advice = the_advice(db, db.cli("undo", 1), 2)
+    db.execute("UPDATE t SET n = 1 WHERE id = 25")
+    ok(db, *advice)
+    assert counters.counts(db) == {0: 30}
+
+
+def test_a_key_that_is_not_enforced_can_be_followed(db):
+    db.cluster.skip_before(18, "NOT ENFORCED")
+    counters.create(db, rows=3)
+    db.execute("""CREATE TABLE child (id int PRIMARY KEY, parent bigint CONSTRAINT loose REFERENCES t NOT ENFORCED);
+        INSERT INTO child VALUES (1, 1), (2, 2)""")
+    ok(db, "run", "DELETE FROM t WHERE id = 1", "--follow", "loose")
+    assert db.rows("SELECT id FROM child") == [(2,)]
+
+
+def test_an_expired_password_is_logged_once_and_check_foresees_it(own_server):
+    server = own_server()
+    with server.database() as db:
+        server.execute("ALTER ROLE app PASSWORD 'secret' VALID UNTIL 'tomorrow'")
+        assert "password expires on" in ok(db, "check")
+        rules = server.server.folder / "data" / "pg_hba.conf"
+        rules.write_text(f"host all app 127.0.0.1/32 scram-sha-256\n{rules.read_text()}")
+        server.execute("SELECT pg_reload_conf()")
+        runner = db.start("schedule", "--loop", "--url", db.url.replace("app@", "app:secret@"))
+        wait_until(lambda: db.value("SELECT count(*) FROM bgops.runners", role="postgres"), "the runner")
+        server.execute("ALTER ROLE app VALID UNTIL 'yesterday'")
+        server.execute("SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE usename = 'app'")
+        wait_until(lambda: "password authentication failed" in runner.stderr_text, "the cause")
+        server.execute("ALTER ROLE app VALID UNTIL 'infinity'")
+        wait_until(lambda: "reachable again" in runner.stderr_text, "the runner to be back")
+        assert sum("password authentication" in line for line in runner.stderr_text.splitlines()) == 1
