@@ -16,7 +16,7 @@ ROWS = 1_000_000
 SHARE = 0.6
 SECONDS, QUIET_SECONDS = 12, 6
 MAIN = "reads and updates"
-CHART = Path(__file__).parent.parent / "docs" / "latency.svg"
+CHART = Path(__file__).parent.parent / "docs" / "internals" / "latency.svg"
 _BUMP = "UPDATE items SET verification_state = verification_state + 1"
 _CHANGED = "SELECT coalesce(sum(rows_changed), 0)::float8 FROM bgops.background_operation_jobs"
 

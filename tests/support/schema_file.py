@@ -1,4 +1,4 @@
-"""Writes docs/schema.sql, the current schema as one file. `make schema` runs this."""
+"""Writes docs/internals/schema.sql, the current schema as one file. `make schema` runs this."""
 
 import re
 import subprocess
@@ -8,7 +8,7 @@ from bgops.embedded import bundled_binaries
 from tests.support.database import Database
 from tests.support.servers import local_cluster
 
-PATH = Path(__file__).parents[2] / "docs" / "schema.sql"
+PATH = Path(__file__).parents[2] / "docs" / "internals" / "schema.sql"
 _HEADING = (
     "-- The bgops schema, without its partitions. `make schema` generates this file from the migrations.\n\n"
 )

@@ -168,7 +168,7 @@ def test_backlog_and_drift_are_reported_and_every_metric_is_documented(db):
     wait_until(lambda: expected.items() <= scrape(db).items(), str(expected))
 
     names = {series.split()[0] for series in scrape(db)}
-    assert set(re.findall(r"bgops_(\w+)", (ROOT / "docs/monitoring.md").read_text())) == names
+    assert set(re.findall(r"bgops_(\w+)", (ROOT / "docs/how-to/monitoring.md").read_text())) == names
     assert {"up"} < set(re.findall(r"bgops_(\w+)", (ROOT / "deploy/alerts.yml").read_text())) < names
 
 
