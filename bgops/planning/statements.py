@@ -69,11 +69,11 @@ def compile_statement(
 
 
 def _erased_columns(analysis: Analysis) -> list[str]:
+    """The columns whose new value takes nothing from the row but its key, as in `email = 'deleted-' || id`."""
     facts = analysis.facts
     assignments = facts.shape.scope.items("targetList") if facts.shape.scope.tag == "UpdateStmt" else []
-    return [
-        each.name for each in assignments if each.name not in names.columns_read(facts, each, facts.walked)
-    ]
+    key = {name for index in facts.indexes if index.primary for name in index.names}
+    return [each.name for each in assignments if names.columns_read(facts, each, facts.walked) <= key]
 
 
 def again(session: Session, step: Step, options: Options, fixed: Fixed | None) -> Compiled:

@@ -91,12 +91,21 @@ def condition(text: str, what: str) -> str:
 
 
 def tables_required(query: Template) -> list[str]:
-    """The tables in which a row must exist for the filter to match. Those under NOT need not have one."""
+    """The tables in which a row must exist for the filter to match."""
     (root,) = tree.parse(query.fill())
     required = (
         table
         for table in tree.tables(root)
         if any(node.tag in ("SubLink", "CommonTableExpr") for node in table.ancestors())
-        and not any(node.boolop == "NOT_EXPR" for node in table.ancestors())
+        and not any(_holds_without_rows(node) for node in table.ancestors())
     )
     return list(dict.fromkeys(table.relname for table in required))
+
+
+def _holds_without_rows(node: Node) -> bool:
+    """NOT can be true of an empty table, and so can the comparison of a column with a count."""
+    if node.tag == "A_Expr" and any(
+        side.tag == "ColumnRef" for side in node.items("lexpr") + node.items("rexpr")
+    ):
+        return any(call.words("funcname")[-1] == "count" for call in node.find("FuncCall"))
+    return bool(node.boolop == "NOT_EXPR")

@@ -185,7 +185,8 @@ def test_plan_draws_the_tree_and_writes_nothing(request, fixture):
     db = request.getfixturevalue(fixture)
     tenants.create(db)
     db.execute(
-        "CREATE TABLE bills (task int REFERENCES tasks); INSERT INTO bills VALUES (1), (2), (96);"
+        "CREATE TABLE bills (task int REFERENCES tasks); INSERT INTO bills VALUES (1), (2);"
+        "INSERT INTO bills SELECT 96 FROM generate_series(1, 100);"
         "ALTER TABLE projects ADD up int REFERENCES projects ON DELETE SET NULL"
     )
     result = db.cli("plan", DELETE, "--cascade")

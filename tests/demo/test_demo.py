@@ -69,7 +69,7 @@ def test_a_wrong_outcome_is_an_error():
     lines = []
     with pytest.raises(Error, match="outcome is wrong"):
         play(lines.append, keep=True, scenes=[scene])
-    assert lines[-1] == "WRONG  main: all 200,000 orders have the right cents"
+    assert lines[-1] == "WRONG  main: all 200,000 orders have the right cents, and an index on them"
 
 
 def test_ctrl_c_stops_the_server_and_removes_its_folder(tmp_path):

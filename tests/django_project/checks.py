@@ -232,7 +232,7 @@ def test_each_tenant_gets_an_operation_of_its_own(monkeypatch):
     for schema in ("one", "two"):
         connection.cursor().execute(f"""CREATE SCHEMA {schema}; SET search_path = {schema};
             CREATE TABLE mine (id int PRIMARY KEY, n int); INSERT INTO mine VALUES (1, 0)""")
-        monkeypatch.setattr(connection, "schema_name", schema, raising=False)
+        monkeypatch.setattr(connections["default"], "schema_name", schema, raising=False)
         with connection.schema_editor() as editor:
             queue.database_forwards("club", editor, None, None)
             gate.database_forwards("club", editor, None, None)

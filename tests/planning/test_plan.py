@@ -64,27 +64,15 @@ def test_a_plan_is_refused_as_the_statement_would_be(bare_db):
     ("setup", "arguments", "expected"),
     [
         pytest.param(
-            "CREATE TABLE lines (order_id int PRIMARY KEY REFERENCES orders ON DELETE CASCADE)",
-            [DELETE],
-            "lines_order_id_fkey cascades to lines",
-            id="cascade",
-        ),
-        pytest.param(
-            "CREATE TABLE lines (order_id int REFERENCES orders)",
+            "CREATE TABLE lines (order_id int REFERENCES orders); INSERT INTO lines SELECT id FROM orders",
             [DELETE],
             "create an index on lines (order_id)",
             id="unindexed foreign key",
         ),
-        pytest.param(
-            "ALTER TABLE orders ADD parent int UNIQUE REFERENCES orders",
-            [DELETE],
-            "orders_parent_fkey is self-referencing",
-            id="self-referencing key",
-        ),
         pytest.param(RATES, [JOIN], "scans the whole table rates", id="whole scan"),
         pytest.param(
             "CREATE INDEX ON orders (code)",
-            [DELETE, "--key", "code"],
+            [UPDATE, "--key", "code"],
             "(code) is not the primary",
             id="mutable key",
         ),
@@ -119,6 +107,21 @@ def test_an_innocent_statement_gives_no_warning(bare_db):
         CREATE PUBLICATION feed FOR TABLE orders""")
     for statement in (UPDATE, DELETE, JOIN):
         assert plan(bare_db, statement)["warnings"] == []
+
+
+@pytest.mark.parametrize(
+    ("setup", "options"),
+    [
+        ("CREATE TABLE lines (order_id int PRIMARY KEY REFERENCES orders ON DELETE CASCADE)", []),
+        ("CREATE TABLE lines (order_id int REFERENCES orders)", []),
+        ("ALTER TABLE orders ADD parent int UNIQUE REFERENCES orders", []),
+        ("CREATE INDEX ON orders (code)", ["--key", "code"]),
+    ],
+    ids=["small cascade", "empty unindexed child", "self-referencing key", "other key"],
+)
+def test_a_delete_with_nothing_to_act_on_gives_no_warning(bare_db, setup, options):
+    bare_db.execute(f"{ORDERS}; {setup}")
+    assert plan(bare_db, DELETE, *options)["warnings"] == []
 
 
 def test_a_trigger_a_function_and_a_subquery_need_no_warning(bare_db):

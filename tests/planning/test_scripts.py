@@ -61,7 +61,7 @@ def test_a_script_leaves_what_postgresql_leaves(db, bare_db, options):
     result = db.cli("run", "-f", "-", "--batch-size", 15, *options, input=script)
 
     assert result.returncode == 0, result.stderr
-    assert result.stderr.count("not atomic") == 1
+    assert "warning" not in result.stderr
     assert contents(db) == contents(bare_db)
     assert {step["method"] for step in planned["steps"]} == {"range", "list", "snapshot"}
     (listed,) = json.loads(ok(db, "list", "--json"))

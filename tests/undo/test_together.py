@@ -114,3 +114,11 @@ def test_an_erasure_names_the_saved_rows_that_it_does_not_reach_and_keeps_no_key
     assert "bgops undo 1 --discard" in db.cli("run", "DELETE FROM people WHERE name = 'ANN'").stderr
     for table in ("jobs", "workers"):
         assert db.rows(f"SELECT FROM bgops.background_operation_{table} r WHERE r::text ~ 'ann@'") == []
+
+
+def test_an_update_is_told_of_earlier_copies_only_if_it_looks_like_an_erasure(db):
+    db.execute("CREATE TABLE users (id int PRIMARY KEY, email text, login text)")
+    db.execute("INSERT INTO users VALUES (1, 'Ann@example.com', 'ann')")
+    db.ok("run", "UPDATE users SET email = lower(email)", "--keep-undo", "1d")
+    assert "--discard" not in db.cli("run", "UPDATE users SET email = login || '@example.org'").stderr
+    assert "bgops undo 1 --discard" in db.cli("run", "UPDATE users SET email = 'deleted-' || id").stderr
