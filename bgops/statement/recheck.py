@@ -8,6 +8,7 @@ from bgops.statement.facts import Facts
 from bgops.statement.flow import Flow
 from bgops.statement.shape import MARKER
 from bgops.statement.source import Clauses, cte_end
+from bgops.statement.tree import Node
 
 
 def matching(facts: Facts, flow: Flow) -> Template | None:
