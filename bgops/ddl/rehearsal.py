@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
+from functools import partial
 
 from bgops.db.errors import REFUSED, ErrorKind, classify, is_lock_conflict, is_permanent, with_hint
 from bgops.db.quoting import milliseconds, set_local
@@ -61,6 +62,13 @@ class _Timed(Session):
         return self._session.rolled_back()
 
 
+@dataclass(frozen=True)
+class _Unchecked:
+    line: int
+    why: str
+    is_out_of_time: bool = False
+
+
 @dataclass
 class _PassedOver:
     anything: bool
@@ -92,6 +100,26 @@ def rehearse(
 
     `compile_batches` refuses a statement that cannot run in batches, and is called while the schema is as it will be.
     """
+    once = partial(_rehearse_once, session, arranged, usual, timeouts, compile_batches, is_blind=is_blind)
+    unchecked = once()
+    if unchecked and unchecked.is_out_of_time:
+        # Cold caches or one stall can use up the time. The application goes first, and then it is tried once more.
+        time.sleep(timeouts[1])
+        unchecked = once()
+    return (
+        [f"the file was not checked from line {unchecked.line} on, as {unchecked.why}"] if unchecked else []
+    )
+
+
+def _rehearse_once(
+    session: Session,
+    arranged: Sequence[Arranged],
+    usual: Mapping[str, str],
+    timeouts: tuple[float, float],
+    compile_batches: Callable[[Session, Arranged], None],
+    *,
+    is_blind: bool,
+) -> _Unchecked | None:
     timed, passed, settings = _Timed(session, timeouts[1]), _PassedOver(is_blind), dict[str, str]()
     with session.rolled_back():
         session.run(set_local({"lock_timeout": milliseconds(timeouts[0])}))
@@ -107,23 +135,18 @@ def rehearse(
                     compile_batches(timed, step)
             except DatabaseError as error:
                 line = piece.change.written.line
-                if is_lock_conflict(error) or classify(error) is ErrorKind.DEADLINE:
-                    why = (
-                        "another transaction has a lock in its way"
-                        if is_lock_conflict(error)
-                        else "that takes too long"
-                    )
-                    return [f"the file was not checked from line {line} on, as {why}"]
+                if is_lock_conflict(error):
+                    return _Unchecked(line, "another transaction has a lock in its way")
+                if classify(error) is ErrorKind.DEADLINE:
+                    return _Unchecked(line, "that takes too long", is_out_of_time=True)
                 if not is_permanent(error):
                     raise
                 if passed.explains(piece, error):
-                    return [
-                        f"the file was not checked from line {line} on, as that needs what could not be rehearsed"
-                    ]
+                    return _Unchecked(line, "that needs what could not be rehearsed")
                 refusal = Denied if classify(error) is ErrorKind.DENIED else InvalidStatement
                 opening = "" if error.sqlstate == REFUSED else "the server rejects the statement: "
                 raise refusal(f"{piece.change.written.place}: {opening}{with_hint(error)}") from None
-    return []
+    return None
 
 
 def _in_order(arranged: Sequence[Arranged]) -> Iterator[tuple[Arranged, Piece]]:

@@ -112,3 +112,12 @@ def test_a_closed_window_holds_a_build_before_it_starts(db):
     ok(db, "schedule")
     assert db.show(1)["waiting_kind"] == "window"
     assert db.value("SELECT count(*) FROM pg_index WHERE indrelid = 'invoices'::regclass") == 1
+
+
+@pytest.mark.parametrize(("stalls", "code", "says"), [(1, 2, "nope"), (2, 0, "not checked from line 1")])
+def test_a_rehearsal_that_stalls_is_tried_once_more(db, stalls, code, says):
+    db.execute(f"""CREATE TABLE few AS SELECT 1 AS n; CREATE SEQUENCE calls;
+        CREATE FUNCTION stall() RETURNS bool LANGUAGE sql
+        AS 'SELECT true FROM pg_sleep(CASE WHEN nextval(''calls'') <= {stalls} THEN 60 ELSE 0 END)'""")
+    done = db.cli("enqueue", "ALTER TABLE few ADD CHECK (stall());\nALTER TABLE few DROP nope")
+    assert (done.returncode, says in done.stderr) == (code, True), done.stderr

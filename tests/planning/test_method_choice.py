@@ -72,7 +72,7 @@ def test_a_method_that_would_change_the_result_is_refused(tables, method):
 def test_the_summary_comes_first_and_says_what_is_read_once(tables):
     summary, _, details = tables.cli("plan", UNINDEXED).stdout.partition("\n\n")
     labels = [line.split()[0].rstrip(":") for line in summary.splitlines() if not line[0].isspace()]
-    assert labels[:6] == ["Table", "Method", "Reads", "Rows", "Batches", "Warning"]
+    assert labels == ["Table", "Method", "Reads", "Rows", "Batches"]
     assert "rates is read once" in summary
     assert "--explain shows the rest" in details
     assert "--explain shows the rest" not in tables.cli("plan", UNINDEXED, "--explain").stdout

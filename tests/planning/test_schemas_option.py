@@ -31,7 +31,7 @@ def test_each_schema_gets_the_whole_script_whatever_its_name(db):
     odd = ['"s_A b"', '"s_a,public"', '"s_é""%s\'"', '"s_$user.x"']
     create(db, "public", *odd)
     result = db.cli("run", "UPDATE t SET n = n + 1; DELETE FROM t WHERE id > 4", *BUMP[1:])
-    assert (result.returncode, result.stderr.count("not atomic")) == (0, 1), result.stderr
+    assert (result.returncode, result.stderr) == (0, "")
     assert done(db, "public", *odd) == [{0: 10}] + [{1: 4}] * 4
     assert steps(db, "rows_changed") == [10, 6] * 4
     assert len(db.show(1)["tables"]) == len(set(steps(db, "table"))) == 4

@@ -56,7 +56,7 @@ def test_an_undone_operation_no_longer_counts_as_finished(db):
     assert db.show(follower)["status"] == "paused"
     for gate in ("finalize", "wait"):
         result = db.cli(gate, "add")
-        assert (result.returncode, "undone" in result.stdout + result.stderr) == (1, True), gate
+        assert (result.returncode, "is its undo" in result.stderr) == (1, True), gate
     assert "undone" in refusal(db, "enqueue", "DELETE FROM t WHERE id IS NOT NULL", "--after", "add")
     assert "--again" in refusal(db, "run", ADD, "--name", "add")
     ok(db, "cancel", follower)

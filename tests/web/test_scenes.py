@@ -16,7 +16,8 @@ SET = "UPDATE bgops.background_operation_workers SET"
 EMPTY = """
     TRUNCATE bgops.background_operation_workers, bgops.background_operation_jobs, bgops.events, bgops.samples,
              bgops.identities, bgops.slots, bgops.steps, bgops.recurring, bgops.undo_records,
-             bgops.saved_chunks, bgops.conflicts RESTART IDENTITY;
+             bgops.saved_chunks, bgops.saved_rows, bgops.conflicts, bgops.staged_rows, bgops.changed_rows,
+             bgops.due_roots, bgops.followed, bgops.partly_deleted, bgops.leftovers RESTART IDENTITY;
     UPDATE bgops.control SET paused_at = NULL, paused_by = NULL;
     DROP TABLE IF EXISTS t, tenants, projects, tasks"""
 BROKEN_WORDS = """[...document.querySelectorAll('.top *, #history td')].flatMap((parent) => [...parent.childNodes])
@@ -106,7 +107,7 @@ def test_rows_keep_their_place_and_focus_while_operations_share_the_slots(db, vi
     assert page.evaluate("document.activeElement.form.id") == "pause-main-3"
 
 
-def test_a_button_that_has_just_slid_under_the_pointer_ignores_a_click(db, visit, page):
+def test_a_button_that_has_just_come_under_the_pointer_ignores_a_click(db, visit, page):
     enqueue(db, "first")
     copy_first_operation(db, queued=3)
     visit()
@@ -115,8 +116,8 @@ def test_a_button_that_has_just_slid_under_the_pointer_ignores_a_click(db, visit
         "addEventListener('submit', (e) => { window.ignored = e.defaultPrevented; e.preventDefault(); })"
     )
     page.hover("#pause-main-3 button")
-    # The notice about this pushes the rows down.
-    db.cli("pause", "--all")
+    # Resume takes the place of Pause.
+    db.cli("pause", 3)
     page.evaluate("refresh()")
     page.mouse.down()
     page.mouse.up()
@@ -187,7 +188,7 @@ def test_steps_tables_and_undo_are_shown_without_any_saved_value(db, visit, page
     assert page.inner_text("#tables tbody").split() == ["public.t", "0", "50", "10"]
     db.execute("UPDATE t SET note = 'private too' WHERE id = 3")
     assert db.cli("undo", 1).returncode == 1
-    assert "Undone by main:2" in visit("databases/main/operations/1")
+    assert "Undo main:2 failed" in visit("databases/main/operations/1")
     for path in ("", "databases/main/operations/1", "databases/main/operations/2"):
         visit(path)
         assert "private" not in page.content()
