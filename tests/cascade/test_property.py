@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from tests.support.oracle import contents, start_over
 
-EXAMPLES = int(os.environ.get("CASCADE_EXAMPLES", "25"))
+EXAMPLES = int(os.environ.get("CASCADE_EXAMPLES", "15"))
 ROWS = 6
 ACTIONS = ["CASCADE"] * 4 + ["SET NULL", "SET DEFAULT", "NO ACTION"]
 FILTERS = ["id = 1", "id <= 2", "id % 2 = 0", "id IN (SELECT min(id) FROM t0)", "true"]

@@ -119,5 +119,5 @@ def test_a_rehearsal_that_stalls_is_tried_once_more(db, stalls, code, says):
     db.execute(f"""CREATE TABLE few AS SELECT 1 AS n; CREATE SEQUENCE calls;
         CREATE FUNCTION stall() RETURNS bool LANGUAGE sql
         AS 'SELECT true FROM pg_sleep(CASE WHEN nextval(''calls'') <= {stalls} THEN 60 ELSE 0 END)'""")
-    done = db.cli("enqueue", "ALTER TABLE few ADD CHECK (stall());\nALTER TABLE few DROP nope")
+    done = db.cli("enqueue", "ALTER TABLE few ADD CHECK (stall());\nCREATE VIEW v AS SELECT nope FROM few")
     assert (done.returncode, says in done.stderr) == (code, True), done.stderr

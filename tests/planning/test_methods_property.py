@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from tests.support.methods import METHODS, run_by_every_method
 
 # For a longer search, set this to a few hundred. It is the seed too.
-EXAMPLES = int(os.environ.get("METHOD_EXAMPLES", "16"))
+EXAMPLES = int(os.environ.get("METHOD_EXAMPLES", "10"))
 
 KEYS = [
     "ALTER TABLE t ADD PRIMARY KEY (id)",

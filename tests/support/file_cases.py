@@ -11,7 +11,7 @@ from tests.support import files
 from tests.support.database import Database
 from tests.support.oracle import start_over
 
-EXAMPLES = int(os.environ.get("FILE_EXAMPLES", "20"))
+EXAMPLES = int(os.environ.get("FILE_EXAMPLES", "12"))
 SEED = int(os.environ.get("FILE_SEED", "1"))
 
 

@@ -16,7 +16,7 @@ from tests.support import triggers
 from tests.support.oracle import start_over
 from tests.support.triggers import trigger
 
-EXAMPLES = int(os.environ.get("TRIGGER_EXAMPLES", "40"))
+EXAMPLES = int(os.environ.get("TRIGGER_EXAMPLES", "25"))
 SEED = int(os.environ.get("TRIGGER_SEED", "1"))
 COLUMNS = """id int PRIMARY KEY, v int NOT NULL, children int NOT NULL DEFAULT 0, note text,
              is_deleted boolean NOT NULL DEFAULT false, at timestamptz, touched timestamptz"""

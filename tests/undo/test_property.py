@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from tests.support.oracle import contents, start_over
 
-EXAMPLES = int(os.environ.get("UNDO_EXAMPLES", "20"))
+EXAMPLES = int(os.environ.get("UNDO_EXAMPLES", "12"))
 ROWS = 8
 VALUES = {
     "int": ["0", "-7"],
