@@ -257,7 +257,13 @@ class SchemaStep(Step):
         logged = f"line {self.line} has failed; bgops show {self.record.id} says why"
         if way_out:
             raise Stop(Failure(f"{message}. {way_out}", logged, fix=None))
-        raise Stop(Failure(message, logged, "Unless you correct the file and give it again, fix the cause"))
+        raise Stop(
+            Failure(
+                message,
+                logged,
+                "If the file is wrong, correct it and repeat the command. If not, fix the cause",
+            )
+        )
 
     def _wait_for_lock(self) -> Hold:
         """Each attempt keeps the application waiting for a moment, so they become rarer."""

@@ -217,7 +217,7 @@ def test_a_cascade_and_its_failed_undo_are_told_truly(db, visit, page):
     assert db.cli("undo", 1).returncode == 1
     assert visit("databases/main/operations/2", "#bad-keys tbody tr").startswith("3 projects")
     assert "on public.tenants" in page.inner_text("main header")
-    assert "Its undo, 2, is failed" in visit("", "#operation-main-1")
+    assert "Undo 2: failed" in visit("", "#operation-main-1")
     assert "undone" not in visit("databases/main/operations/1").lower()
     db.cli("cancel", 2)
     db.execute("UPDATE bgops.undo_records SET state = 'expired'")
