@@ -115,6 +115,7 @@ class Config:
 def _url(database: Database) -> str:
     if database.url is None:
         return os.environ.get("BGOPS_DATABASE_URL") or os.environ.get("DATABASE_URL") or ""
+    # Expanding would turn a `Renewable` into plain text.
     return expand(database.url, f"databases.{database.name}.url") if "${" in database.url else database.url
 
 

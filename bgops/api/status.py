@@ -1,4 +1,4 @@
-"""Reads several databases for the dashboard and the metrics, so that one being down holds up no other."""
+"""Reads several databases for `list`, the dashboard and the metrics, so that one being down holds up no other."""
 
 import threading
 import time

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from bgops.config import Database
 from bgops.db.catalog import find_table
 from bgops.db.session import Connection, Session
-from bgops.dry_run.findings import Change
+from bgops.dry_run.findings import RowChange
 from bgops.errors import Conflict, InvalidOption
 from bgops.executor import statuses
 from bgops.options import Options
@@ -21,7 +21,7 @@ from bgops.undo import store as saved
 from bgops.undo import target
 from bgops.undo.step import UndoStep
 from bgops.undo.store import Summary
-from bgops.undo.target import Target
+from bgops.undo.target import UndoTable
 
 
 def begin(session: Session, operation: int, options: Options, database: Database, *, force: bool) -> Queued:
@@ -61,7 +61,7 @@ def discard(connection: Connection, operation: int) -> None:
     control.free_saved_rows(connection)
 
 
-def changes(connection: Connection, operation: int, table: str | None) -> Iterator[Change]:
+def changes(connection: Connection, operation: int, table: str | None) -> Iterator[RowChange]:
     """Everything is checked before it returns, so a refusal comes before any row."""
     with connection.transaction(read_only=True):
         undo = operations.load(connection, operation).undone_by
@@ -96,7 +96,7 @@ def _require_kept(session: Session, operation: int, undo: Record | None) -> None
 
 def _targets(
     session: Session, operation: int, *, force: bool
-) -> tuple[list[tuple[Summary, Target]], list[str]]:
+) -> tuple[list[tuple[Summary, UndoTable]], list[str]]:
     """The tables that can be restored, and a warning about any that went with their schemas."""
     summaries = saved.summaries(session, operation)
     with session.rolled_back():
@@ -134,7 +134,7 @@ def _saved_name(session: Session, operation: int, given: str) -> str:
 def _insert(
     session: Session,
     original: Record,
-    found: Sequence[tuple[Summary, Target]],
+    found: Sequence[tuple[Summary, UndoTable]],
     options: Options,
     database: Database,
     *,
@@ -152,10 +152,10 @@ def _insert(
         or any(each.steps > 1 or each.table.is_atomic or each.table.own_links for each in summaries),
     )
     # It goes by the original's own table, unless none of that one's rows were saved.
-    named = sorted(found, key=lambda each: each[0].table.label != first.table_name)
-    label, relation, family = (
-        (named[0][0].table.label, named[0][1].oid, named[0][1].family) if named else (first.table_name, 0, [])
-    )
+    label, relation, family = first.table_name, 0, list[int]()
+    if found:
+        summary, target = next((each for each in found if each[0].table.label == label), found[0])
+        label, relation, family = summary.table.label, target.oid, list(target.family)
     undo, _ = operations.insert(
         session,
         name=None,

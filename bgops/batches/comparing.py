@@ -5,7 +5,7 @@ from bgops.db.quoting import identifier, literal
 from bgops.db.session import Row
 from bgops.db.values import as_texts
 from bgops.dry_run.bench import Bench
-from bgops.dry_run.findings import Change
+from bgops.dry_run.findings import RowChange
 
 
 class RowsBefore:
@@ -13,17 +13,17 @@ class RowsBefore:
         self._session, self._table, self._selection = bench.connection, bench.table, selection
         self._before = self._rows()
 
-    def changes(self) -> list[Change]:
+    def changes(self) -> list[RowChange]:
         after = self._rows() if self._selection.is_unique else self._followed()
         table, found = self._table, []
         for name, row in self._before.items():
             old = dict(zip(table.columns, row["cells"], strict=True))
             if name not in after:
-                found.append(Change(table.label, row["key"], old, None))
+                found.append(RowChange(table.label, row["key"], old, None))
                 continue
             cells = zip(table.columns, after[name]["cells"], strict=True)
             if new := {column: value for column, value in cells if value != old[column]}:
-                found.append(Change(table.label, row["key"], {column: old[column] for column in new}, new))
+                found.append(RowChange(table.label, row["key"], {column: old[column] for column in new}, new))
         return found
 
     def _rows(self) -> dict[object, Row]:

@@ -70,10 +70,9 @@ def _check_publications(report: Report, connection: Connection) -> None:
 def check_notifications(report: Report, connection: Connection) -> None:
     """It sends nothing, so it goes by what runners have met."""
     with report.about("notifications"), connection.transaction(read_only=True):
-        for problem, count in notifications.undelivered(connection).items():
-            raise Refused(
-                f"{plural(count, 'notification')} could not be sent, as {problem}; check notify.url and its receiver"
-            )
+        if undelivered := notifications.undelivered(connection):
+            count, problems = plural(sum(undelivered.values()), "notification"), ", and ".join(undelivered)
+            raise Refused(f"{count} could not be sent, as {problems}; check notify.url and its receiver")
 
 
 def check_replica(report: Report, database: Database) -> None:

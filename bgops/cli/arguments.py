@@ -192,9 +192,9 @@ def _with_target(command: Command, *, takes_several: bool) -> Command:
             metavar="NAME",
             multiple=takes_several,
             help="Use this one of the databases in the config file."
-            + " Repeat it for several." * takes_several,
+            + (" Repeat it for several." if takes_several else ""),
         ),
-        *[everywhere] * takes_several,
+        *([everywhere] if takes_several else []),
         option(
             "--import",
             "imports",

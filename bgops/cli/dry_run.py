@@ -13,7 +13,7 @@ from bgops.text import one_line, plural
 from bgops.units import format_duration, format_size
 
 if TYPE_CHECKING:
-    from bgops.dry_run.findings import Change, Findings
+    from bgops.dry_run.findings import Findings, RowChange
     from bgops.planning.requests import Request, Script
     from bgops.steps.protocol import Code
 
@@ -104,7 +104,7 @@ def _sections(where: str, findings: "Findings", sample: int) -> Iterator[str]:
     )
 
 
-def _lines(change: "Change") -> Iterator[list[str]]:
+def _lines(change: "RowChange") -> Iterator[list[str]]:
     """An updated row has a line for each column that differs. Any other has one line."""
     from bgops.db.keys import format_key
 

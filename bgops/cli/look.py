@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from bgops.store.reports import Operation
 
 _LATEST_ENDED = 20
-# They are spelled out so that --help need not load the driver.
+# In the order in which --help lists them.
 _STATUSES = ("queued", "active", "held", "paused", "failed", "finished", "cancelled")
 
 

@@ -160,7 +160,7 @@ def _statements(look: _Look, *, in_full: bool) -> Iterator[str]:
         yield output.table(["STEP", "TABLE", "METHOD", "ROWS", "STATEMENT"], steps, right=(0, 3))
     for number, details in enumerate(look.details, 1):
         yield output.facts([("Step", len(look.plans) > 1 and number), *_summary(details)])
-        shown = details.outline if in_full else _with_rows(details.outline)
+        shown = details.outline if in_full else _without_empty_branches(details.outline)
         hidden = len(details.outline) - len(shown)
         yield _tree(shown) + (
             f"\nand {plural(hidden, 'link')} with no rows, which --explain shows" if hidden else ""
@@ -208,13 +208,15 @@ def _summary(details: _Details) -> list[tuple[str, object]]:
     ]
 
 
-def _with_rows(outline: Sequence["Branch"]) -> list["Branch"]:
+def _without_empty_branches(outline: Sequence["Branch"]) -> list["Branch"]:
     """A branch with no rows stays if something under it has some.
     A table that is drawn again has no count of its own."""
     empty = {each.table for each in outline if each.is_counted and not each.rows and each.action == "delete"}
     kept: list[Branch] = []
     for branch in reversed(outline):
-        is_empty = branch.table in empty if branch.rows is None else branch.is_counted and not branch.rows
+        is_empty = branch.table in empty
+        if branch.rows is not None:
+            is_empty = branch.is_counted and not branch.rows
         if not is_empty or not branch.depth or (kept and kept[0].depth > branch.depth):
             kept.insert(0, branch)
     return kept
@@ -229,7 +231,7 @@ def _tree(outline: Sequence["Branch"]) -> str:
         link = f"{branch.link} ({', '.join(branch.columns)})" if branch.link else ""
         indexed = {None: "", True: "yes", False: "no"}[branch.indexed]
         return [
-            "| " * (branch.depth - 1) + "+ " * (branch.depth > 0) + branch.table,
+            f"{'| ' * (branch.depth - 1)}+ {branch.table}" if branch.depth else branch.table,
             action,
             rows,
             indexed,

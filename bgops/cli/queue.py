@@ -1,4 +1,4 @@
-"""`bgops run`, `enqueue` and `finalize`."""
+"""`bgops run`, `enqueue`, `reconcile` and `finalize`."""
 
 import signal
 from collections.abc import Callable, Sequence

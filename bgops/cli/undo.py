@@ -19,7 +19,7 @@ from bgops.config import Database
 
 if TYPE_CHECKING:
     from bgops.db.session import Connection
-    from bgops.dry_run.findings import Change
+    from bgops.dry_run.findings import RowChange
     from bgops.planning.queueing import Queued
 
 _LINES_AT_ONCE = 200
@@ -92,7 +92,7 @@ def changes(target: Target, reference: str, style: str, table: str | None) -> No
             output.say("\n".join(some))
 
 
-def _csv_lines(found: Iterable["Change"]) -> Iterator[str]:
+def _csv_lines(found: Iterable["RowChange"]) -> Iterator[str]:
     from bgops.db.keys import format_key
 
     yield "table,key,change,column,before,after"

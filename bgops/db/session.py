@@ -130,7 +130,6 @@ class Connection(Session):
 
     def __init__(self, url: str) -> None:
         url = url.renew() if isinstance(url, urls.Renewable) else url
-        # Behind a pooler, each transaction must set the role.
         parameters, self._role = urls.split_role(urls.parameters(url))
         try:
             self.driver = psycopg.Connection.connect(
@@ -150,7 +149,9 @@ class Connection(Session):
         self._overdue_at = math.inf
         self._waiting: list[tuple[str, Reply]] = []
         try:
-            if self.value("catalog.begin_session", pid=self.driver.info.backend_pid, role=self._role):
+            is_direct = self.value("catalog.begin_session", pid=self.driver.info.backend_pid, role=self._role)
+            # A direct connection now has the role. Behind a pooler, each transaction must set it.
+            if is_direct:
                 self._role = None
         except BaseException:
             self.close()

@@ -11,7 +11,7 @@ from bgops.errors import DatabaseError
 
 
 @dataclass
-class Lost:
+class LostObjects:
     """What went with the old columns, as the statements that make it again."""
 
     dependents: dict[str, str] = field(default_factory=dict)  # each with those that must follow it
@@ -26,9 +26,9 @@ def in_the_way(obstacle: Row) -> str:
     )
 
 
-def replace_columns(session: Session, conversions: Sequence[Conversion]) -> Lost:
+def replace_columns(session: Session, conversions: Sequence[Conversion]) -> LostObjects:
     """It asks about all of them at once, because the application is waiting."""
-    where, lost = listed(conversions), Lost()
+    where, lost = listed(conversions), LostObjects()
     if obstacle := session.row("columns.obstacles", **where):
         raise DatabaseError(in_the_way(obstacle), REFUSED)
     dependents = session.rows("columns.dependents", **where)

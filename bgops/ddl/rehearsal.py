@@ -8,7 +8,6 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from functools import partial
 
 from bgops.db.errors import REFUSED, ErrorKind, classify, is_lock_conflict, is_permanent, with_hint
 from bgops.db.quoting import milliseconds, set_local
@@ -91,62 +90,54 @@ def rehearse(
     session: Session,
     arranged: Sequence[Arranged],
     usual: Mapping[str, str],
-    timeouts: tuple[float, float],
     compile_batches: Callable[[Session, Arranged], None],
     *,
+    lock_timeout: float,
+    time_limit: float,
     is_blind: bool,
 ) -> list[str]:
-    """Returns what it has not checked. `timeouts` are for a lock and for all of it.
+    """Returns what it has not checked.
 
     `compile_batches` refuses a statement that cannot run in batches, and is called while the schema is as it will be.
     """
-    once = partial(_rehearse_once, session, arranged, usual, timeouts, compile_batches, is_blind=is_blind)
+
+    def once() -> _Unchecked | None:
+        timed, passed, settings = _Timed(session, time_limit), _PassedOver(is_blind), dict[str, str]()
+        with session.rolled_back():
+            session.run(set_local({"lock_timeout": milliseconds(lock_timeout)}))
+            for step, piece in _in_order(arranged):
+                try:
+                    if text := switching(usual, settings, piece.change.settings):
+                        timed.run(text)
+                    settings = dict(piece.change.settings)
+                    if effects.lock(piece.change, piece.kind) is not Lock.NONE and piece.kind != BATCHES:
+                        timed.start_clock()
+                    _try(timed, piece, passed)
+                    if piece.kind == BATCHES and not (passed.anything or passed.long_steps):
+                        compile_batches(timed, step)
+                except DatabaseError as error:
+                    line = piece.change.written.line
+                    if is_lock_conflict(error):
+                        return _Unchecked(line, "another transaction has a lock in its way")
+                    if classify(error) is ErrorKind.DEADLINE:
+                        return _Unchecked(line, "that takes too long", is_out_of_time=True)
+                    if not is_permanent(error):
+                        raise
+                    if passed.explains(piece, error):
+                        return _Unchecked(line, "that needs what could not be rehearsed")
+                    refusal = Denied if classify(error) is ErrorKind.DENIED else InvalidStatement
+                    opening = "" if error.sqlstate == REFUSED else "the server rejects the statement: "
+                    raise refusal(f"{piece.change.written.place}: {opening}{with_hint(error)}") from None
+        return None
+
     unchecked = once()
     if unchecked and unchecked.is_out_of_time:
         # Cold caches or one stall can use up the time. The application goes first, and then it is tried once more.
-        time.sleep(timeouts[1])
+        time.sleep(time_limit)
         unchecked = once()
     return (
         [f"the file was not checked from line {unchecked.line} on, as {unchecked.why}"] if unchecked else []
     )
-
-
-def _rehearse_once(
-    session: Session,
-    arranged: Sequence[Arranged],
-    usual: Mapping[str, str],
-    timeouts: tuple[float, float],
-    compile_batches: Callable[[Session, Arranged], None],
-    *,
-    is_blind: bool,
-) -> _Unchecked | None:
-    timed, passed, settings = _Timed(session, timeouts[1]), _PassedOver(is_blind), dict[str, str]()
-    with session.rolled_back():
-        session.run(set_local({"lock_timeout": milliseconds(timeouts[0])}))
-        for step, piece in _in_order(arranged):
-            try:
-                if text := switching(usual, settings, piece.change.settings):
-                    timed.run(text)
-                settings = dict(piece.change.settings)
-                if effects.lock(piece.change, piece.kind) is not Lock.NONE and piece.kind != BATCHES:
-                    timed.start_clock()
-                _try(timed, piece, passed)
-                if piece.kind == BATCHES and not (passed.anything or passed.long_steps):
-                    compile_batches(timed, step)
-            except DatabaseError as error:
-                line = piece.change.written.line
-                if is_lock_conflict(error):
-                    return _Unchecked(line, "another transaction has a lock in its way")
-                if classify(error) is ErrorKind.DEADLINE:
-                    return _Unchecked(line, "that takes too long", is_out_of_time=True)
-                if not is_permanent(error):
-                    raise
-                if passed.explains(piece, error):
-                    return _Unchecked(line, "that needs what could not be rehearsed")
-                refusal = Denied if classify(error) is ErrorKind.DENIED else InvalidStatement
-                opening = "" if error.sqlstate == REFUSED else "the server rejects the statement: "
-                raise refusal(f"{piece.change.written.place}: {opening}{with_hint(error)}") from None
-    return None
 
 
 def _in_order(arranged: Sequence[Arranged]) -> Iterator[tuple[Arranged, Piece]]:

@@ -261,7 +261,7 @@ class SchemaStep(Step):
             Failure(
                 message,
                 logged,
-                "If the file is wrong, correct it and repeat the command. If not, fix the cause",
+                fix="If the file is wrong, correct it and repeat the command. If not, fix the cause",
             )
         )
 

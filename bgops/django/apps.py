@@ -1,4 +1,4 @@
-"""The app, which installs or upgrades the bgops schema before `migrate` runs any migration."""
+"""The app. It installs or upgrades the bgops schema before `migrate`, and adds a system check and a serializer."""
 
 from importlib.util import find_spec
 

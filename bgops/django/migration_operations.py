@@ -55,7 +55,7 @@ class Enqueue(_DataOperation):
             project.install(schema_editor.connection)
             options = self.options.copy()
             if name := options.get("name"):
-                options["name"] = _tenants_name(name, schema_editor.connection)
+                options["name"] = _name_for_tenant(name, schema_editor.connection)
             enqueue(schema_editor.connection, self.work, args=self.args, **options)
 
     def database_backwards(self, app_label: str, schema_editor: Any, from_state: Any, to_state: Any) -> None:
@@ -105,7 +105,7 @@ class EnsureFinished(_DataOperation):
         return f"Ensure that the bgops operation {self.name} has finished"
 
 
-def _tenants_name(name: str, connection: Any) -> str:
+def _name_for_tenant(name: str, connection: Any) -> str:
     """django-tenants runs a migration once for each schema, and each needs an operation of its own."""
     schema = getattr(connection, "schema_name", "public")
     return name if schema == "public" else f"{name}@{schema}"
@@ -113,7 +113,7 @@ def _tenants_name(name: str, connection: Any) -> str:
 
 def _stored_name(name: str, connection: Any) -> str:
     """Version 0.2 stored the first tenant's operation under the bare name."""
-    own, session = _tenants_name(name, connection), callers.adapt(connection)
+    own, session = _name_for_tenant(name, connection), callers.adapt(connection)
     is_missing = (
         own != name and installed_revision(session) and not identities.find(session, identities.of(own))
     )

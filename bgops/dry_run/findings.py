@@ -6,7 +6,7 @@ from itertools import chain, zip_longest
 
 
 @dataclass(frozen=True)
-class Change:
+class RowChange:
     """One row, as a dry run or `bgops changes` prints it. A row that is absent is None."""
 
     table: str
@@ -42,7 +42,7 @@ class Problem:
 class Findings:
     """Of one step, or of all. An estimate that could not be made is None, and `unknown` then says why."""
 
-    samples: list[list[Change]] = field(default_factory=list)  # one list for each batch
+    samples: list[list[RowChange]] = field(default_factory=list)  # one list for each batch
     errors: list[Problem] = field(default_factory=list)
     unknown: list[str] = field(default_factory=list)
     batches: int = 0
@@ -53,7 +53,7 @@ class Findings:
     growth_bytes: float | None = None
     tables: Sequence[Branch] = ()  # for a cascade, the rows of each table
 
-    def sample(self, size: int) -> list[Change]:
+    def sample(self, size: int) -> list[RowChange]:
         """Takes from each batch in turn, and prefers rows in which something differs."""
         mixed = [change for change in chain.from_iterable(zip_longest(*self.samples)) if change]
         return sorted(mixed, key=lambda change: change.before == change.after)[:size]

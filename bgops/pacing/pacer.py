@@ -26,7 +26,7 @@ from bgops.units import format_duration
 # The first objection wins, so those that cost nothing or end the slot's work come first.
 CHECKS: list[type[Check]] = [
     canary.Canary,
-    window.Window,
+    window.WindowCheck,
     rate.Rate,
     hold_while.HoldWhile,
     replica_lag.ReplicaLag,

@@ -68,14 +68,17 @@ class Planner:
                 compile_batches(session, each)
         checked_now = set(compiled)
         if self.may_lock:
-            timeouts = (
-                pacing.lock_timeout,
-                min(pacing.deadline(session.value("health.deadlock_timeout")), 1.0) / 2,
-            )
+            time_limit = min(pacing.deadline(session.value("health.deadlock_timeout")), 1.0) / 2
             with session.rolled_back():
                 session.run(set_local(usual))
                 warnings += rehearsal.rehearse(
-                    session, arranged, usual, timeouts, compile_batches, is_blind=is_blind
+                    session,
+                    arranged,
+                    usual,
+                    compile_batches,
+                    lock_timeout=pacing.lock_timeout,
+                    time_limit=time_limit,
+                    is_blind=is_blind,
                 )
         found = [self._plan(part, each, compiled.get(each), is_now=each in checked_now) for each in arranged]
         return [replace(each, warnings=[*warnings, *each.warnings]) for each in found[:1]] + found[1:]

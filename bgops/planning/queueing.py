@@ -83,7 +83,7 @@ def _enqueue(
             False,
             [*planning.warnings_of(plans), *tune(session, operation, options.pacing, database)],
         )
-    verdict = repeats.judge(session, identity, claimed, subject, options) if remember else repeats.Verdict()
+    verdict = repeats.judge(session, identity, claimed, subject, options) if remember else repeats.Repeat()
     if earlier := verdict.repeats:
         left_out = parts.left_out(session, found, earlier.id)
         if earlier.status.is_final:

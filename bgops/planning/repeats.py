@@ -24,7 +24,7 @@ _TUNING = re.compile(
 
 
 @dataclass(frozen=True)
-class Verdict:
+class Repeat:
     repeats: Earlier | None = None  # the operation that it is, if it is not new
     warnings: tuple[str, ...] = ()
 
@@ -40,7 +40,7 @@ def identify(subject: Subject, options: Options) -> Identity:
 
 def judge(
     session: Session, identity: Identity, own: Earlier | None, subject: Subject, options: Options
-) -> Verdict:
+) -> Repeat:
     """Refuses a request that would do the same work twice by accident. `own` has the same identity."""
     found = {
         *identities.with_same_work(session, identity),
@@ -55,7 +55,7 @@ def judge(
         unnamed = [each for each in same_work if each.name is None]
         own = next((each for each in unnamed if not each.status.is_final), unnamed[0] if unnamed else own)
     if own and not _runs_again(own, options):
-        return Verdict(repeats=own)
+        return Repeat(repeats=own)
     others = [each for each in same_work if own is None or each.id != own.id]
     for other in others:
         if not other.status.is_final and None in (other.name, options.name):
@@ -65,10 +65,10 @@ def judge(
                 f"repeat the command {how} to continue that operation as it is, or cancel it first"
             )
     if options.again or not others:
-        return Verdict()
+        return Repeat()
     latest = others[0]
     named = f" ({latest.name})" if latest.name else ""
-    return Verdict(
+    return Repeat(
         warnings=(
             f"the same work was queued before as operation {latest.id}{named}, which is {latest.status}",
         )

@@ -19,15 +19,15 @@ _BY_INDEX = {"enable_seqscan": "off", "enable_bitmapscan": "off"}
 
 
 @dataclass(frozen=True)
-class Count:
+class ItemCount:
     items: int
     is_exact: bool
 
 
 @dataclass(frozen=True)
 class Census:
-    state: dict[str, Count]
-    verification_state: dict[str, Count]  # of the synced items
+    state: dict[str, ItemCount]
+    verification_state: dict[str, ItemCount]  # of the synced items
 
 
 def take(session: Session, relation: int) -> Census:
@@ -40,16 +40,18 @@ def take(session: Session, relation: int) -> Census:
         session.run(set_local(_BY_INDEX))
         sampled = session.rows("overview.sample_items", table=table, longest=size["longest"], step=step)
 
-        def count(**wanted: int) -> Count:
+        def count(**wanted: int) -> ItemCount:
             estimate = step * sum(row["count"] for row in sampled if wanted.items() <= row.items())
             if step == 1 or estimate > 10 * _RARE:
-                return Count(estimate, is_exact=step == 1)
+                return ItemCount(estimate, is_exact=step == 1)
             terms = [f"{column} = {number}" for column, number in wanted.items()]
             terms += ["lease_id IS NOT NULL"] if wanted["state"] == _STARTED else []
             found = session.value(
                 "overview.count_items", table=table, condition=Sql(" AND ".join(terms)), most=_RARE
             )
-            return Count(found, is_exact=True) if found < _RARE else Count(max(estimate, found), False)
+            return (
+                ItemCount(found, is_exact=True) if found < _RARE else ItemCount(max(estimate, found), False)
+            )
 
         return Census(
             {word: count(state=number) for number, word in enumerate(STATES)},

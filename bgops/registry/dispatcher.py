@@ -20,7 +20,7 @@ from bgops.errors import DatabaseError, Refused
 from bgops.log import Log
 from bgops.registry import source, table
 from bgops.registry.follow import Follower
-from bgops.registry.items import ItemResult, Items, Lane, Outcome, lanes
+from bgops.registry.items import ItemOutcome, ItemResult, Items, Lane, lanes
 from bgops.registry.spec import RegistrySpec
 from bgops.registry.threads import Run, Threads
 from bgops.steps.service import POLL, Round, Service
@@ -109,7 +109,7 @@ class Dispatcher(Service):
         if polls:
             self._polled_at = now
             self._empty.clear()
-        any_verified = any(result.outcome is Outcome.VERIFIED for result in results)
+        any_verified = any(result.outcome is ItemOutcome.VERIFIED for result in results)
         changed = 0
         self._renew(connection, now)
         with connection.transaction(_ROUND):
@@ -125,7 +125,7 @@ class Dispatcher(Service):
                 changed += self._consume_marks(connection)
             # If an item's row is still locked when the runner must stop, another runner recovers its lease.
             ended = [result for result in results if result.slot not in waiting or now > self._gives_up_at]
-            if changed or any(result.outcome is Outcome.MISMATCH for result in ended):
+            if changed or any(result.outcome is ItemOutcome.MISMATCH for result in ended):
                 self._empty.clear()
             free = self._spare + [result.slot for result in ended]
             wanted = room.room - len(self._running) + len(ended) if is_open else 0
@@ -155,7 +155,7 @@ class Dispatcher(Service):
         if run.result is None and now > run.ends_at:
             return run.failed(f"it timed out after {format_duration(self._registry.timeout)}")
         if run.result is None and now > self._gives_up_at:
-            return run.ended(Outcome.RETURNED)
+            return run.ended(ItemOutcome.RETURNED)
         return run.result
 
     def _forget(self, result: ItemResult) -> None:
@@ -204,10 +204,10 @@ class Dispatcher(Service):
         for lease in self._items.leases(connection):
             key, slot = lease["key"], lease["slot"]
             if not lease["is_live"]:
-                outcome = Outcome.SYNC_ORPHANED if lease["is_sync"] else Outcome.VERIFICATION_ORPHANED
+                outcome = ItemOutcome.SYNC_ORPHANED if lease["is_sync"] else ItemOutcome.VERIFICATION_ORPHANED
                 results.append(ItemResult(key, slot, outcome, "its runner stopped answering"))
             elif slot in self._spare or (slot in self._running and self._running[slot].key != key):
-                results.append(ItemResult(key, slot, Outcome.RETURNED))
+                results.append(ItemResult(key, slot, ItemOutcome.RETURNED))
         return len(results) - len(self._items.settle(connection, results))
 
     def _claim(self, connection: Connection, free: list[str], wanted: int, ended: set[str]) -> list[Run]:

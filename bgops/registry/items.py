@@ -20,7 +20,7 @@ _MARKS_AT_ONCE = 2000
 _MOST_WAITING = 10_000
 
 
-class Outcome(Enum):
+class ItemOutcome(Enum):
     """How an item's run ended. Each value is the name of the query that records it."""
 
     SYNCED = "synced"
@@ -41,7 +41,7 @@ class Outcome(Enum):
 class ItemResult:
     key: str
     slot: str
-    outcome: Outcome
+    outcome: ItemOutcome
     error: str = ""
 
 
@@ -82,7 +82,9 @@ class Items:
             "sync_backoff": Sql(query("registry.backoff", failures=Sql("retry_count"))),
             "verification_backoff": Sql(query("registry.backoff", failures=Sql("verification_retry_count"))),
         }
-        self._changes = {outcome: Sql(query(f"registry.{outcome.value}", **backoffs)) for outcome in Outcome}
+        self._changes = {
+            outcome: Sql(query(f"registry.{outcome.value}", **backoffs)) for outcome in ItemOutcome
+        }
         # A result is recorded only if the item has not been marked again since its run began.
         unmarked = marks.is_unmarked(target, f"item.{identifier(key)}::text")
         self._still_current = {
@@ -124,17 +126,17 @@ class Items:
         left: list[ItemResult] = []
         for outcome in {result.outcome for result in results}:
             group = [result for result in results if result.outcome is outcome]
-            if outcome is not Outcome.RETURNED:
+            if outcome is not ItemOutcome.RETURNED:
                 still_current = self._still_current[outcome.is_of_sync]
                 group = self._settle(session, group, outcome, still_current)
             else:
                 still_current = "false"
-            left += self._settle(session, group, Outcome.RETURNED, f"NOT ({still_current})")
+            left += self._settle(session, group, ItemOutcome.RETURNED, f"NOT ({still_current})")
         still_leased = {(row["key"], row["slot"]) for row in self.leases(session)} if left else set()
         return [result for result in left if (result.key, result.slot) in still_leased]
 
     def _settle(
-        self, session: Session, results: list[ItemResult], outcome: Outcome, condition: str
+        self, session: Session, results: list[ItemResult], outcome: ItemOutcome, condition: str
     ) -> list[ItemResult]:
         if not results:
             return []

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from bgops.registry.items import ItemResult, Outcome
+from bgops.registry.items import ItemOutcome, ItemResult
 
 
 @dataclass(eq=False)
@@ -19,12 +19,12 @@ class Run:
     ends_at: float
     result: ItemResult | None = None  # set by its thread
 
-    def ended(self, outcome: Outcome, error: str = "") -> ItemResult:
+    def ended(self, outcome: ItemOutcome, error: str = "") -> ItemResult:
         storable = error.replace("\0", " ").encode(errors="replace").decode()[:1000]
         return ItemResult(self.key, self.slot, outcome, storable)
 
     def failed(self, error: str) -> ItemResult:
-        return self.ended(Outcome.SYNC_FAILED if self.is_sync else Outcome.VERIFICATION_FAILED, error)
+        return self.ended(ItemOutcome.SYNC_FAILED if self.is_sync else ItemOutcome.VERIFICATION_FAILED, error)
 
     def result_of(self, value: Any) -> ItemResult:
         if inspect.iscoroutine(value):
@@ -34,12 +34,14 @@ class Run:
             return (
                 self.failed("the sync function returned False")
                 if value is False
-                else self.ended(Outcome.SYNCED)
+                else self.ended(ItemOutcome.SYNCED)
             )
         if not isinstance(value, bool):
             return self.failed(f"the verify function returned {type(value).__name__}, not True or False")
         return (
-            self.ended(Outcome.VERIFIED) if value else self.ended(Outcome.MISMATCH, "the copy did not match")
+            self.ended(ItemOutcome.VERIFIED)
+            if value
+            else self.ended(ItemOutcome.MISMATCH, "the copy did not match")
         )
 
 

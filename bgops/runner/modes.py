@@ -15,7 +15,7 @@ from bgops.runner.notifier import RECEIVER_TIMEOUT, Notifier
 from bgops.runner.scheduler import Scheduler
 from bgops.runner.upkeep import Task
 from bgops.store import operations
-from bgops.store.slots import Survey
+from bgops.store.slots import QueueState
 
 _WATCH_EVERY = 0.25
 # A Celery worker outlives its task, so the task need not wait for the receiver.
@@ -128,7 +128,7 @@ class OneOperation(_Notifying):
     def _only(self) -> Collection[int]:
         return self._line.keys()
 
-    def _due(self, connection: Connection, survey: Survey) -> Sequence[int]:
+    def _due(self, connection: Connection, survey: QueueState) -> Sequence[int]:
         return [operation for operation, is_due in self._line.items() if is_due]
 
     def _observe(self, connection: Connection) -> None:

@@ -74,7 +74,8 @@ class Notifier(threading.Thread):
             webhook.post(url, webhook.message(claimed, self._log.database), RECEIVER_TIMEOUT)
         except webhook.NotDelivered as error:
             asked_for = min(error.retry_after, _LONGEST_RETRY_AFTER)
-            retry_in = max(backoff(claimed.attempts, first=_POLL, longest=_LONGEST_BACKOFF), asked_for)
+            retry_in = backoff(claimed.attempts, first=_POLL, longest=_LONGEST_BACKOFF)
+            # This holds back the notifications that are recorded later, which `postpone_all` cannot.
             self._quiet_until = time.monotonic() + asked_for
             self._report(str(error))
         else:

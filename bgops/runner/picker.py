@@ -9,7 +9,7 @@ from bgops.db.session import FAST_BOOKKEEPING, Connection
 from bgops.executor.context import RunnerContext
 from bgops.pacing.pacer import effective, most_slots
 from bgops.store import operations, slots
-from bgops.store.slots import Survey
+from bgops.store.slots import QueueState
 
 # The pick returns a few more than are needed, because some may be locked or taken by another runner.
 _SPARE_PICKS = 4
@@ -28,14 +28,14 @@ class Picker:
         self.left_queued: dict[int, float] = {}
         self._passes_without_a_claim = 0
 
-    def pick(self, connection: Connection, survey: Survey, resting: Collection[int]) -> list[int]:
+    def pick(self, connection: Connection, survey: QueueState, resting: Collection[int]) -> list[int]:
         limit = max(survey.free_slots, 0) + len(resting) + len(self.left_queued) + _SPARE_PICKS
         return slots.pick(connection, survey.partitions, limit, self._context.code)
 
     def fill(
         self,
         connection: Connection,
-        survey: Survey,
+        survey: QueueState,
         due: Sequence[int],
         resting: Collection[int],
         only: Collection[int] | None,

@@ -13,7 +13,7 @@ from bgops.pacing.clock import next_tick
 from bgops.planning.imported import Imported
 from bgops.schema.version import require_schema
 from bgops.statuses import Status
-from bgops.store import control, notifications
+from bgops.store import control, marks, notifications
 
 _RETRY_IF_LOCKED = 2.0
 # The first tick loads the parser while its transaction is open.
@@ -70,7 +70,11 @@ class Ticker:
     @property
     def _code(self) -> str:
         """As runners list what they have imported."""
-        return f"reconciler:{self.entry.subject}" if self.entry.kind == "reconcile" else self.entry.subject
+        return (
+            marks.reconciler_target(self.entry.subject)
+            if self.entry.kind == "reconcile"
+            else self.entry.subject
+        )
 
     def _missing_code(self) -> str | None:
         look_up = {"handler": self.imported.handler, "reconcile": self.imported.reconciler}.get(

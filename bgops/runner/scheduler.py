@@ -29,7 +29,7 @@ from bgops.runner.slot_threads import SlotThreads
 from bgops.runner.upkeep import Task, Upkeep
 from bgops.schema.version import require_schema
 from bgops.store import control, slots
-from bgops.store.slots import Survey
+from bgops.store.slots import QueueState
 
 _POLL = 1.0
 _QUICK_POLL = 0.1
@@ -82,7 +82,7 @@ class Scheduler(threading.Thread, ABC):
         """The operations that it may work, or None for any."""
         return None
 
-    def _due(self, connection: Connection, survey: Survey) -> Sequence[int]:
+    def _due(self, connection: Connection, survey: QueueState) -> Sequence[int]:
         return self._picker.pick(connection, survey, self.slot_threads.resting)
 
     def _observe(self, connection: Connection) -> None:
@@ -209,7 +209,7 @@ class Scheduler(threading.Thread, ABC):
         """A batch that seems to hang is then only waiting in its COMMIT, and is left alone until the runner stops."""
         return time.monotonic() < self._standby_wait_until and not self._stopping
 
-    def _recover(self, connection: Connection, survey: Survey) -> Survey:
+    def _recover(self, connection: Connection, survey: QueueState) -> QueueState:
         """Takes over from runners that have stopped answering."""
         if not survey.any_expired and time.monotonic() - self._recovered_at < _RECOVER_EVERY:
             return survey

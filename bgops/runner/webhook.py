@@ -39,17 +39,17 @@ class _NoRedirects(HTTPRedirectHandler):
 
 
 def message(notification: Notification, database: str) -> dict[str, object]:
-    reference = f"{database}:{notification.operation_id}"
     name = f" ({one_line(notification.name, 200)})" if notification.name else ""
-    text = f"Operation {reference}{name} {_WHAT_HAPPENED[notification.event]}. For details, run: bgops show {reference}"
-    if not notification.operation_id:
-        text = (
-            f"The recurring entry{name} was refused, and does not run. For details, "
-            f"run: bgops list --database {database}"
-        )
+    if notification.operation_id:
+        reference = f"{database}:{notification.operation_id}"
+        text = f"Operation {reference}{name} {_WHAT_HAPPENED[notification.event]}"
+        command = f"bgops show {reference}"
+    else:
+        text = f"The recurring entry{name} was refused, and does not run"
+        command = f"bgops list --database {database}"
     return {
         # Slack reads <...> as a link or a mention.
-        "text": html.escape(text, quote=False),
+        "text": html.escape(f"{text}. For details, run: {command}", quote=False),
         "event": notification.event,
         "database": database,
         "id": notification.operation_id or None,

@@ -27,7 +27,7 @@ def about_writing(session: Session, facts: Facts) -> Iterator[str]:
     for write in facts.shape.writes:
         table, reach = facts.tables[write.relation].label, sorted(facts.reach[write.relation])
         yield from surprises(session, facts, table, reach, tree.verb(write))
-        yield from _foreign_keys(session, facts, write, reach)
+        yield from _unindexed_foreign_keys(session, facts, write, reach)
     yield from about_statement(facts)
 
 
@@ -89,7 +89,7 @@ def about_reading(facts: Facts, key: Index | None) -> Iterator[str]:
         )
 
 
-def _foreign_keys(session: Session, facts: Facts, write: Node, reach: list[int]) -> Iterator[str]:
+def _unindexed_foreign_keys(session: Session, facts: Facts, write: Node, reach: list[int]) -> Iterator[str]:
     for key in facts.look_up(session, "catalog.references", tables=reach):
         deletes = write.tag == "DeleteStmt"
         if key["inherited"] or not (deletes or tree.assigned(write) & set(key["referenced"])):

@@ -15,7 +15,7 @@ from bgops.db.quoting import identifier, literal
 from bgops.db.session import Result, Session
 from bgops.db.template import Template
 from bgops.db.values import is_short
-from bgops.dry_run.findings import Change
+from bgops.dry_run.findings import RowChange
 from bgops.errors import DatabaseError
 from bgops.steps.ordering import in_order
 from bgops.steps.saved_tables import BYTES_IN_A_CHUNK, DELETE, ROWS_IN_A_CHUNK, UPDATE, SavedTable
@@ -134,7 +134,7 @@ class Saver:
     """Runs statements that were made with `collecting`. Each slot has one, which lasts from batch to batch."""
 
     only_shows: bool = False
-    shown: list[Change] = field(default_factory=list)
+    shown: list[RowChange] = field(default_factory=list)
     _to_lock: list[tuple[SavedTable, list[Any]]] = field(default_factory=list)
     _locked: list[tuple[SavedTable, list[Any]]] = field(default_factory=list)
 
@@ -163,7 +163,7 @@ class Saver:
             for is_found, cells in result.rows[0].get(f"shown{n}") or ():
                 change = table.change(cells)
                 self.shown.append(
-                    change if is_found else Change(change.table, change.key, None, change.after)
+                    change if is_found else RowChange(change.table, change.key, None, change.after)
                 )
             if result.rows[0].get(f"saved{n}"):
                 self._saved.append((result.rows[0]["statement"], table.name, table.verb))

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from bgops.db.values import as_text
-from bgops.dry_run.findings import Change
+from bgops.dry_run.findings import RowChange
 
 INSERT, UPDATE, DELETE = "INSERT", "UPDATE", "DELETE"
 ROWS_IN_A_CHUNK, BYTES_IN_A_CHUNK = 1000, 2_000_000
@@ -65,13 +65,13 @@ class SavedTable:
     def text(self, value: str, column: SavedColumn) -> str:
         return as_text(value, column.type, has_exact_settings=self.prints_exactly)
 
-    def change(self, cells: Sequence[str | None]) -> Change:
+    def change(self, cells: Sequence[str | None]) -> RowChange:
         names, key = [column.name for column in self.columns], [cells[place] for place in self.key_places]
         last = dict(zip(names, cells[len(cells) - len(names) :], strict=True))
         if self.verb == UPDATE:
             first = dict(zip(names, cells[len(key) :], strict=False))
             shown = [c.name for c in self.columns if not c.by_trigger or first[c.name] != last[c.name]]
-            return Change(
+            return RowChange(
                 self.label, key, {name: first[name] for name in shown}, {name: last[name] for name in shown}
             )
-        return Change(self.label, key, *((None, last) if self.verb == INSERT else (last, None)))
+        return RowChange(self.label, key, *((None, last) if self.verb == INSERT else (last, None)))

@@ -28,7 +28,9 @@ class Failure:
     quotes_server: bool = False  # whether the message has an error of the server's, which can show any value
 
     def text(self, command: str, *, is_discreet: bool = False) -> str:
-        message = self.logged or "" if is_discreet and self.quotes_server else self.message
+        message = self.message
+        if is_discreet and self.quotes_server:
+            message = self.logged or ""
         return f"{message.removesuffix('.')}. {self.fix}, then run: {command}" if self.fix else message
 
 

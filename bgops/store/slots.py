@@ -26,7 +26,7 @@ class Slot:
 
 
 @dataclass(frozen=True)
-class Survey:
+class QueueState:
     now: float
     paused: bool
     partitions: Sequence[int]
@@ -46,8 +46,8 @@ class Renewal:
     standby_wait: str | None  # says so if a COMMIT is waiting for a synchronous standby
 
 
-def survey(session: Session) -> Survey:
-    return Survey(**session.one("scheduling.survey"))
+def survey(session: Session) -> QueueState:
+    return QueueState(**session.one("scheduling.survey"))
 
 
 def pick_query(partitions: Sequence[int], limit: int, code: Collection[str] = ()) -> str:

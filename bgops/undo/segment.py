@@ -7,7 +7,7 @@ from bgops.db.quoting import identifier, literal, name_parts
 from bgops.db.session import Row
 from bgops.db.values import as_text
 from bgops.steps.saved_tables import DELETE, INSERT, UPDATE, SavedColumn, SavedTable
-from bgops.undo.target import Target
+from bgops.undo.target import UndoTable
 
 _EDITED = "it has been edited since"
 _GONE = "it has been deleted since"
@@ -26,7 +26,7 @@ class _Obstacle:
 
 @dataclass(eq=False)
 class Segment:
-    target: Target
+    target: UndoTable
     statement: int
     prefix: str  # of the settings that hold its cells
     numbers: Sequence[int]

@@ -8,7 +8,7 @@ from bgops.db.keys import Key
 from bgops.db.queries import query
 from bgops.db.quoting import Sql, set_local
 from bgops.db.session import Connection, Reply, Row, Session
-from bgops.dry_run.findings import Change
+from bgops.dry_run.findings import RowChange
 from bgops.errors import Conflict, DatabaseError
 from bgops.steps.saved_tables import SavedTable
 from bgops.store.operations import Record
@@ -179,7 +179,7 @@ def key_of(session: Session, row: Slice) -> Key:
     return tuple(session.value("undo.cells", chunk=row.chunk, position=row.high, places=places) or ())
 
 
-def changes(connection: Connection, operation: int, table: str | None) -> Iterator[Change]:
+def changes(connection: Connection, operation: int, table: str | None) -> Iterator[RowChange]:
     """Reads one chunk at a time, each in a transaction of its own, so a slow reader holds no snapshot."""
     statement = chunk = 0
     while row := connection.row(

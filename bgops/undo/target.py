@@ -13,7 +13,7 @@ from bgops.steps.saved_tables import DELETE, INSERT, SavedColumn, SavedTable
 
 
 @dataclass(frozen=True)
-class Target:
+class UndoTable:
     saved: SavedTable  # with the names that the table and its columns have now
     oid: int
     root: int  # the table that it is a partition of, or else itself
@@ -28,7 +28,7 @@ class Target:
     triggers: Sequence[routines.Trigger]
 
 
-def look_up(session: Session, saved: SavedTable, *, force: bool, lock: bool = False) -> Target | None:
+def look_up(session: Session, saved: SavedTable, *, force: bool, lock: bool = False) -> UndoTable | None:
     """Refuses a table that its saved rows no longer fit, and returns None if its whole schema was dropped.
 
     It leaves the saved rows' search_path in force. With `lock`, the table's columns stay as they are until COMMIT, and
@@ -87,7 +87,7 @@ def look_up(session: Session, saved: SavedTable, *, force: bool, lock: bool = Fa
     others = session.rows("catalog.exclusive_indexes", table=table.oid) if saved.verb == DELETE else []
     plain = [each for each in unique if saved.verb == DELETE and names >= set(each.names)]
     unsaved = columns.keys() - names
-    return Target(
+    return UndoTable(
         saved=saved,
         oid=table.oid,
         root=roots_of(session, [table.oid])[table.oid],

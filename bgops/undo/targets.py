@@ -7,14 +7,14 @@ from bgops.db.session import Session
 from bgops.errors import DatabaseError, Refused
 from bgops.steps.saved_tables import SavedTable
 from bgops.undo import target
-from bgops.undo.target import Target
+from bgops.undo.target import UndoTable
 
 CONFLICT = "55000"  # the row is not in the state that is needed
 
 
 class Targets:
     def __init__(self) -> None:
-        self._found: dict[str, Target | None] = {}
+        self._found: dict[str, UndoTable | None] = {}
         self._checks: dict[str, str] = {}  # SQL that locks a table, and fails if it has changed
         self.were_reused = False
 
@@ -35,6 +35,6 @@ class Targets:
                 check = query("steps.require_signature", names=[table.name], **signature.rows[0])
                 self._checks[name] = f"{target.locking(table)}; {check}"
 
-    def __getitem__(self, table: SavedTable) -> Target | None:
+    def __getitem__(self, table: SavedTable) -> UndoTable | None:
         """None if its whole schema was dropped."""
         return self._found[repr(table)]

@@ -51,14 +51,14 @@ def create(databases: Sequence[Database], *, controls: bool = False, token: str 
     def named(name: str) -> Database:
         return by_name.get(name) or abort(404, "No database is configured under that name.")
 
-    def listed(chosen: Sequence[Database], listing: pages.Listing) -> str:
+    def listed(chosen: Sequence[Database], listing: pages.PageRequest) -> str:
         answers = watcher.read(chosen, partial(pages.database, listing=listing))
         problems = {name: problem_of(answer) for name, answer in answers.items() if isinstance(answer, Error)}
         return render_template("overview.html", answers=answers, listing=listing, problems=problems)
 
     @app.get("/")
     def front() -> str:
-        return listed(databases, pages.Listing(search=_search(), is_summary=True))
+        return listed(databases, pages.PageRequest(search=_search(), is_summary=True))
 
     @app.get("/databases/<name>")
     def database(name: str) -> str:
@@ -115,11 +115,11 @@ def _search() -> str | None:
     return search or None
 
 
-def _listing() -> pages.Listing:
+def _listing() -> pages.PageRequest:
     status = request.args.get("status")
     if status is not None and status not in _STATUSES:
         abort(400, f"The status is one of {', '.join(_STATUSES)}.")
-    listing = pages.Listing(_STATUSES.get(status or ""), _search(), backwards="before" in request.args)
+    listing = pages.PageRequest(_STATUSES.get(status or ""), _search(), backwards="before" in request.args)
     beyond = request.args.get("before" if listing.backwards else "after")
     if beyond is None:
         return listing

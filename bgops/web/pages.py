@@ -16,7 +16,7 @@ _PAGE, _SUMMARY, _ENDED_IN_SUMMARY = 50, 20, 3
 
 
 @dataclass(frozen=True)
-class Listing:
+class PageRequest:
     """Which of a database's operations to show. A summary is the short list of the front page."""
 
     status: Status | None = None
@@ -26,7 +26,7 @@ class Listing:
     is_summary: bool = False
 
 
-def database(session: Session, database: Database, listing: Listing) -> Row:
+def database(session: Session, database: Database, listing: PageRequest) -> Row:
     vitals = overview.vitals(session)
     ids, has_previous, has_next = (
         _summary(session, listing) if listing.is_summary else _page(session, listing)
@@ -53,7 +53,7 @@ def _place(row: Row) -> str:
     return f"{row['status']}-{row['id']}"
 
 
-def _summary(session: Session, listing: Listing) -> tuple[list[int], bool, bool]:
+def _summary(session: Session, listing: PageRequest) -> tuple[list[int], bool, bool]:
     unfinished = [status for status in Status if not status.is_final]
     found = overview.page(session, unfinished, _SUMMARY + 1, search=listing.search)
     most_ended = _SUMMARY if listing.search else _ENDED_IN_SUMMARY
@@ -63,7 +63,7 @@ def _summary(session: Session, listing: Listing) -> tuple[list[int], bool, bool]
     return ids, False, len(found) > _SUMMARY or len(ended) > most_ended
 
 
-def _page(session: Session, listing: Listing) -> tuple[list[int], bool, bool]:
+def _page(session: Session, listing: PageRequest) -> tuple[list[int], bool, bool]:
     """Returns the page's operations, and whether there are more before them and after them."""
     found = overview.page(
         session,

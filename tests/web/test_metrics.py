@@ -185,8 +185,11 @@ def test_a_large_registry_is_not_scanned_and_its_few_failures_are_still_exact(db
         read = connection.first_row(
             "SELECT seq_tup_read + idx_tup_fetch FROM pg_stat_xact_user_tables WHERE relname = 'files'"
         )
-    assert (found.state["failed"], found.state["pending"]) == (census.Count(3, True), census.Count(0, True))
-    assert found.state["synced"] == census.Count(pytest.approx(70000, rel=0.02), False)
+    assert (found.state["failed"], found.state["pending"]) == (
+        census.ItemCount(3, True),
+        census.ItemCount(0, True),
+    )
+    assert found.state["synced"] == census.ItemCount(pytest.approx(70000, rel=0.02), False)
     assert 0 < read[0] < 20000
 
 

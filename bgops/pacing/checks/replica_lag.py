@@ -46,7 +46,7 @@ def lag(standby: Standby, probes: Iterable[tuple[float, int]], now: float) -> fl
 
 
 @dataclass(frozen=True)
-class Reply:
+class StandbyReply:
     """A standby's latest reply, which came between two times on this process's clock."""
 
     stamp: str | None
@@ -73,7 +73,7 @@ class LagProbes:
 
     def __init__(self) -> None:
         self._probes: deque[tuple[float, int]] = deque(maxlen=64)
-        self._replies: dict[int, Reply] = {}  # by the process id of the standby's sender
+        self._replies: dict[int, StandbyReply] = {}  # by the process id of the standby's sender
         self._lock = threading.Lock()
 
     def lags(self, session: Session) -> list[Lag]:
@@ -97,12 +97,12 @@ class LagProbes:
             lags.append(Lag(standby.name, least, most, seen["pid"]))
         return lags
 
-    def _reply(self, seen: Row, position: int, now: float) -> Reply:
+    def _reply(self, seen: Row, position: int, now: float) -> StandbyReply:
         stamp, last = seen["reply"], self._replies.get(seen["pid"])
         if last is None:
-            last = Reply(stamp, -math.inf, now)
+            last = StandbyReply(stamp, -math.inf, now)
         elif last.stamp != stamp:
-            last = Reply(stamp, self._probes[-1][0], now)
+            last = StandbyReply(stamp, self._probes[-1][0], now)
         # A standby that has received everything has nothing to reply to, so its silence raises no doubt.
         return replace(last, after=last.before) if (seen["received"] or 0) >= position else last
 

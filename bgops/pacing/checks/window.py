@@ -6,7 +6,7 @@ from bgops.store.pace import SlotState
 from bgops.waits import Hold, WaitKind
 
 
-class Window(Check):
+class WindowCheck(Check):
     def objection(self, state: SlotState) -> Hold | None:
         window = self.pacing.window
         if window and (seconds := clock.until_open(window, state.now)):
