@@ -220,7 +220,7 @@ def _syntax_error(error: postgast.PgQueryError, text: str) -> InvalidStatement:
             "it has a typographic quote or an unusual space, probably pasted from a document; retype those"
         )
     return InvalidStatement(
-        f"{message if 'syntax' in message else 'syntax error: ' + message} (line {line}); {way_out}"
+        f"{message if 'syntax' in message else 'syntax error: ' + message} (its line {line}); {way_out}"
     )
 
 

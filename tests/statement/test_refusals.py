@@ -49,7 +49,7 @@ RANGE = ("--method", "range")
 CASES = [
     ([""], "empty", "give an UPDATE"),
     (["/* nothing */ ;"], "empty", "give an UPDATE"),
-    (["UPDATE t\nSET n = 1 LIMIT 5"], '"LIMIT" (line 2)', "correct the statement"),
+    (["UPDATE t\nSET n = 1 LIMIT 5"], '"LIMIT" (its line 2)', "correct the statement"),
     (["UPDATE t SET tag = 'open"], "unterminated", "correct the statement"),
     (["UPDATE t SET tag = \u2018a b\u2019"], "typographic quote", "retype"),
     (["UPDATE t SET n = :amount"], "psql's variables", "plain statement"),
