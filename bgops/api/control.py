@@ -60,10 +60,11 @@ def resume_for_run(session: Session, operation: int) -> None:
 def obstacle_ahead(session: Session, operation: int) -> str | None:
     for ahead, (status, _) in operations.line(session, operation).items():
         if ahead != operation and not status.goes_on:
-            command = "retry" if status is Status.FAILED else "resume"
-            return (
-                f"it would wait for operation {ahead}, which is {status}; first run bgops {command} {ahead}"
-            )
+            waiting = f"it would wait for operation {ahead}, which is {status}"
+            if status is Status.FAILED:
+                command = statuses.retry_command(operations.load(session, ahead))
+                return f"{waiting}; unless you cancel that, first run {command}"
+            return f"{waiting}; first run bgops resume {ahead}"
     return None
 
 

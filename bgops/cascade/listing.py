@@ -180,8 +180,7 @@ class Listing:
         follow = shlex.quote(f"{child.label}.{name}")
         rest = (
             f") of {child.label} refers to a row of {parent.label} that would be deleted, and the foreign key "
-            f"{link.name} does not allow that; delete or change such rows and retry, or cancel this operation and "
-            f"queue it with --again --follow {follow} to delete them too"
+            f"{link.name} does not allow that. Such rows must go first, unless the work is queued with --follow {follow}"
         )
         return (
             f"SELECT {literal(opening)} || concat_ws(', ', {values}) || {literal(rest)} AS reason "

@@ -76,6 +76,8 @@ def check_operations(report: Report, connection: Connection, database: Database,
             connection.transaction(_SETTINGS, read_only=True),
         ):
             _require_workable(connection, record, imported)
+            if record.status is Status.FAILED:
+                warnings.append(f"it has failed; to see why, run: bgops show {record.id}")
             pacing = pacer.effective(record.defaults, database.defaults, record.options)
             given = Review(connection, pacing, database, record.relation, record.table_name)
             try:

@@ -97,10 +97,7 @@ def list_command(
         for name, (_, paused_by, refused) in found.items():
             for entry in refused:
                 tell = output.remark if as_json else output.say
-                tell(
-                    f"the recurring entry {entry['name']} in {name} was refused, "
-                    f"and does not run: {one_line(entry['error'])}"
-                )
+                tell(output.refused_entry(entry, name))
             if paused_by:
                 output.remark(
                     f"all of {name} was paused by {paused_by}; to continue, run: bgops resume --all --database {name}"

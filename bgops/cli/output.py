@@ -100,6 +100,13 @@ def title(operation: "Operation", *, qualified: bool = False) -> str:
     return f"operation {number}" + (f" ({operation.name})" if operation.name else "")
 
 
+def refused_entry(entry: Mapping[str, Any], database: str) -> str:
+    return (
+        f"the recurring entry {entry['name']} in {database} was refused, and does not run until you correct it: "
+        f"{one_line(entry['error'])}"
+    )
+
+
 def percent(operation: "Operation") -> str:
     return "" if operation.progress is None else f"{int(operation.progress * 100)}%"
 
@@ -116,9 +123,9 @@ def time_left(operation: "Operation") -> str:
 def counts(operation: "Operation") -> str:
     if operation.rows_written > operation.rows_changed:
         written = f"{plural(operation.rows_written, 'row')} changed in {plural(len(_with_rows(operation)), 'table')}"
-        return (
-            f"{written}, for {operation.rows_changed:,} that matched, in {plural(operation.batches, 'batch')}"
-        )
+        # A cascade deletes the rows that matched last.
+        matched = f", for {operation.rows_changed:,} that matched" if operation.rows_changed else ""
+        return f"{written}{matched}, in {plural(operation.batches, 'batch')}"
     changed = plural(operation.rows_changed, "row") if operation.rows_changed else "no rows"
     return f"{changed} changed, {operation.rows_examined:,} examined, in {plural(operation.batches, 'batch')}"
 

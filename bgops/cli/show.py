@@ -24,6 +24,7 @@ _MOST_BAD_ROWS = 100
 @connecting_to_several
 def show(target: Target, reference: str, as_json: bool) -> None:
     """Show one operation: its state, what it wrote, its bad keys and its history."""
+    from bgops.api.status import refused_entries
     from bgops.planning import kinds
     from bgops.store import jobs, operations, overview, reports
 
@@ -37,6 +38,10 @@ def show(target: Target, reference: str, as_json: bool) -> None:
             canary = jobs.canary_keys(connection, record) if record.paused_by == "canary" else []
             undo = overview.circumstances(connection, [number]).get(number, {}).get("undo_status")
             found.append((operation, reports.history(connection, number), left, canary, undo))
+            refused = [
+                each for each in refused_entries(connection, database) if each["operation_id"] == number
+            ]
+            output.warn([output.refused_entry(each, database.name) for each in refused])
     if as_json:
         whole = [
             dataclasses.asdict(each) | {"history": history, "keys_left": left, "canary_keys": canary}

@@ -33,9 +33,12 @@ def broken_early(pieces: Sequence[Piece]) -> Iterator[str]:
         later = [each for each in pieces[place + 1 :] if each.kind in _ROWS_A_SECOND]
         if later and (names := breaks(piece)):
             seconds = sum(rows_of(each) / _ROWS_A_SECOND[each.kind] for each in later)
+            name, way_out = names[0].rpartition(".")[2], "move that line to the end, or to a later file"
+            if any(name in each.change.words for each in pieces[place + 1 :] if not each.is_own):
+                way_out = f"to avoid that, give the new {name} another name, and rename both at the end"
             yield (
                 f"code that uses {names[0]} is broken from line {piece.line} on, and the rest of the file takes "
-                f"perhaps {format_duration(max(round(seconds), 1))}; move that line to the end, or to a later file"
+                f"perhaps {format_duration(max(round(seconds), 1))}; {way_out}"
             )
             return
 

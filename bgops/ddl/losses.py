@@ -64,7 +64,12 @@ def _sources(piece: Piece, earlier: Sequence[_Copy]) -> dict[Known, set[str]]:
     words = (
         {each.words("fields")[-1] for each in node.find("ColumnRef")} | joined_names(node) | piece.also_reads
     )
-    if words.intersection(map(tree.visible_name, piece.change.mentions)) - piece.also_reads:
+    # A table's name can stand for its whole row, but not the name of the table that the rows go to.
+    written = (
+        [] if is_update else [node.relation, *(each for each in piece.change.mentions if each.field == "rel")]
+    )
+    read = [each for each in piece.change.mentions if each not in written]
+    if words.intersection(map(tree.visible_name, read)) - piece.also_reads:
         words.add(_EVERY)
     for copy in earlier:
         if (

@@ -36,5 +36,7 @@ class PendingStatement(Step):
 
     def try_out(self, bench: Bench) -> Findings:
         return Findings(
-            unknown=["what a statement would do cannot be told before the schema changes above it"]
+            unknown=[
+                "a statement that needs the schema changes above it was not tried; use --canary to try it"
+            ]
         )

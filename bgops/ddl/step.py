@@ -28,6 +28,7 @@ from bgops.steps.protocol import Step, Worker
 from bgops.steps.stops import Ending, Failed, Failure, SchemaChanged, Stop
 from bgops.steps.watch import RUN_DEFERRED
 from bgops.store import jobs, leftovers, steps
+from bgops.text import some
 from bgops.units import format_duration
 from bgops.waits import Hold, WaitKind
 
@@ -294,6 +295,13 @@ class SchemaStep(Step):
         return []
 
     def try_out(self, bench: Bench) -> Findings:
+        if lines := [str(item.line) for item in self.items if item.writes_rows]:
+            return Findings(
+                unknown=[
+                    f"line {some(list(dict.fromkeys(lines)))} may change rows but was not tried, as it runs in a "
+                    "transaction that may lock whole tables; try the file on a copy of the database"
+                ]
+            )
         unknown = (
             [f"how long line {self.line} takes is unknown, as it reads the whole table"]
             if self.tables

@@ -20,6 +20,7 @@ from bgops.errors import DatabaseError
 from bgops.statement.source import Edit
 from bgops.statement.tree import Node
 
+_DUPLICATE_COLUMN = "42701"
 _UNDEFINED = ("42703", "42P01")
 # These change nothing that a check against the copies could notice.
 _UNNOTICED = (
@@ -350,9 +351,8 @@ class Survey:
 
     def _judge(self, change: Change, error: DatabaseError, tables: Sequence[Known]) -> None:
         """A copy lacks much, but it has the right columns."""
-        is_certain = error.sqlstate in _UNDEFINED or (
-            change.action == "AT_AlterColumnType" and not self._has_cascaded
-        )
+        is_in_the_way = change.action == "AT_AlterColumnType" or error.sqlstate == _DUPLICATE_COLUMN
+        is_certain = error.sqlstate in _UNDEFINED or (is_in_the_way and not self._has_cascaded)
         if is_certain and not self.is_blind and not any(each.is_unknown for each in tables):
             message = with_hint(error)
             for table in tables:

@@ -154,10 +154,14 @@ def _for_reason(session: Session, record: Record, reason: StopReason, remaining:
         case TooManyBadRows():
             return _for_reason(session, record, bad_rows.too_many(session, record), remaining)
         case Failure():
-            undone = record.request.get("undoes")
-            command = f"bgops undo {undone}" if undone else f"bgops retry {record.id}"
+            command = retry_command(record)
             steps.note_progress(session, record, discreet_error=reason.text(command, is_discreet=True))
             return Transition(Status.FAILED, reason.text(command), reason.logged)
+
+
+def retry_command(record: Record) -> str:
+    undone = record.request.get("undoes")
+    return f"bgops undo {undone}" if undone else f"bgops retry {record.id}"
 
 
 def _for_cut(session: Session, record: Record, cut: CutShort) -> Hold | Failure:

@@ -3,7 +3,7 @@
 from bgops.db.keys import RowName
 from bgops.db.session import Session
 from bgops.steps.stops import Failure
-from bgops.store import jobs
+from bgops.store import jobs, operations
 from bgops.store.operations import Record
 from bgops.text import plural
 
@@ -14,7 +14,10 @@ def at_the_end(session: Session, record: Record, count: int) -> Failure:
 
 
 def too_many(session: Session, record: Record) -> Failure:
-    return _failure(session, record, "stopped at a bad row", ",", "Correct it or raise --skip-errors")
+    """Where rows tie on the key, all rows of a bad key count."""
+    needed = operations.load(session, record.id).bad_rows
+    advice = f"Correct it, or tune --skip-errors to {needed} or more"
+    return _failure(session, record, "stopped at a bad row", ",", advice)
 
 
 def _failure(session: Session, record: Record, summary: str, link: str, advice: str) -> Failure:

@@ -108,11 +108,9 @@ class UndoStep(BatchedStep):
         )
         summary = f"the rest is undone, but {plural(causes, 'conflict')} had to be left alone{more}"
         row = f"the key {format_key(first['key'])} in" if first["key"] else "a row of"
-        fix = (
-            "Resolve those"
-            if self.force
-            else "Resolve those, or add --force to overwrite values that have been edited"
-        )
+        fix = f"To leave them so, cancel operation {self.record.id}. Otherwise resolve them"
+        if not self.force:
+            fix += " (--force overwrites later edits, and helps with nothing else)"
         return Failure(
             f"{summary}. The first is {row} {first['table_name']}: {first['reason']}", summary, fix
         )

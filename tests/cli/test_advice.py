@@ -120,3 +120,24 @@ def test_an_expired_password_is_logged_once_and_check_foresees_it(own_server):
         server.execute("ALTER ROLE app VALID UNTIL 'infinity'")
         wait_until(lambda: "reachable again" in runner.stderr_text, "the runner to be back")
         assert sum("password authentication" in line for line in runner.stderr_text.splitlines()) == 1
+
+
+def test_a_bad_key_that_many_rows_share_says_how_many_to_skip(db):
+    db.execute("CREATE TABLE t AS SELECT id, id / 10 AS team, 0 AS n FROM generate_series(0, 29) id")
+    db.execute("ALTER TABLE t ADD PRIMARY KEY (id), ALTER team SET NOT NULL; CREATE INDEX ON t (team)")
+    done = db.cli("run", "UPDATE t SET n = 1 + 0 / (id - 15)", "--key", "team", "--skip-errors", 5)
+    assert "--skip-errors to 10 or more" in done.stderr
+    ok(db, "tune", 1, "--skip-errors", 10)
+    ok(db, "retry", 1)
+    ok(db, "schedule")
+    assert counters.counts(db) == {0: 10, 1: 20}
+    assert "bgops show 1" in ok(db, "check")
+
+
+def test_work_behind_a_failed_undo_is_told_how_to_get_past_it(db):
+    ok(db, "run", counters.create(db, rows=5), "--keep-undo", "1h")
+    db.execute("DELETE FROM t WHERE id = 2")
+    assert "cancel operation 2" in db.cli("undo", 1).stderr
+    assert "unless you cancel that, first run bgops undo 1" in db.cli("run", DIVIDE).stderr
+    ok(db, "cancel", 2)
+    ok(db, "run", DIVIDE)

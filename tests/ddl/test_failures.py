@@ -1,5 +1,7 @@
 """A file waits without being in the way, fails without leaving anything, and goes on from where it stopped."""
 
+import json
+
 import pytest
 
 from tests.support import files, wait_until
@@ -121,3 +123,30 @@ def test_a_rehearsal_that_stalls_is_tried_once_more(db, stalls, code, says):
         AS 'SELECT true FROM pg_sleep(CASE WHEN nextval(''calls'') <= {stalls} THEN 60 ELSE 0 END)'""")
     done = db.cli("enqueue", "ALTER TABLE few ADD CHECK (stall());\nCREATE VIEW v AS SELECT nope FROM few")
     assert (done.returncode, says in done.stderr) == (code, True), done.stderr
+
+
+@pytest.mark.parametrize(("options", "says"), [((), "line 2 may change rows"), (files.ONLINE, "--canary")])
+def test_a_dry_run_does_not_call_rows_unchanged_that_it_has_not_tried(db, options, says):
+    files.prepare(db)
+    text = "ALTER TABLE customers ADD n int;\nUPDATE customers SET n = 1 / (id % 2)"
+    found = json.loads(ok(db, "run", text, "--dry-run", "--json", *options))
+    (note,) = found["not_estimated"]
+    assert (found["estimated_rows_changed"], says in note) == (None, True), note
+
+
+def test_a_plan_refuses_a_column_that_is_there_already(db):
+    files.prepare(db)
+    done = db.cli("plan", "ALTER TABLE customers ADD email int")
+    assert (done.returncode, "already exists" in done.stderr) == (2, True)
+
+
+@pytest.mark.parametrize("copy", ["CREATE TABLE email (e text); INSERT INTO email", "CREATE TABLE email AS"])
+def test_a_column_named_as_the_copys_table_is_not_taken_for_the_whole_row(db, copy):
+    files.prepare(db, "ALTER TABLE customers ADD unrelated int")
+    ok(db, "plan", f"{copy} SELECT email FROM customers; ALTER TABLE customers DROP unrelated", *files.ONLINE)
+
+
+def test_a_line_that_later_ones_need_is_not_to_be_moved(db):
+    files.prepare(db, "CREATE TYPE mood AS ENUM ('a')")
+    text = "ALTER TYPE mood RENAME TO old; CREATE TYPE mood AS ENUM ('b'); CREATE INDEX ON customers (email)"
+    assert "give the new mood another name" in ok(db, "plan", text, *files.ONLINE)
