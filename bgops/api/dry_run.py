@@ -56,9 +56,8 @@ def run(connection: Connection, prepared: Prepared, code: Code, sample: int) -> 
         earlier = [each for each in plans[:place] if each.schema == plan.schema]
         is_untried = findings.unknown and not findings.batches and not findings.errors
         if earlier and plan.step.method and not is_untried and _may_depend_on(connection, plan, earlier):
-            findings = _without_conclusions(
-                findings, f"line {plan.line}" if plan.lines else f"statement {len(earlier) + 1}"
-            )
+            which = f"line {plan.line}" if plan.lines else f"statement {len(earlier) + 1}"
+            findings = _without_conclusions(findings, which)
         found.append(findings)
 
     whole = combined(found, prepared.scale, is_script=len(plans) > len({plan.schema for plan in plans}))
@@ -118,9 +117,9 @@ def _may_depend_on(session: Session, plan: Plan, earlier: Sequence[Plan]) -> boo
     return bool(session.value("catalog.are_related", tables=written, others=[*used, *plan.compiled.family]))
 
 
-def _without_conclusions(findings: Findings, place: str) -> Findings:
+def _without_conclusions(findings: Findings, which: str) -> Findings:
     """The step was tried on the rows as they are now, so neither its errors nor its counts say what it will do."""
-    note = f"what {place} would do cannot be told, as it was tried without what the earlier ones would write"
+    note = f"what {which} would do cannot be told, as it was tried without what the earlier ones would write"
     if findings.errors:
         note += f"; on the rows as they are now, it fails with: {findings.errors[0].error}"
     return Findings(samples=findings.samples, batches=findings.batches, unknown=[note])

@@ -295,13 +295,12 @@ class SchemaStep(Step):
         return []
 
     def try_out(self, bench: Bench) -> Findings:
-        if lines := [str(item.line) for item in self.items if item.writes_rows]:
-            return Findings(
-                unknown=[
-                    f"line {some(list(dict.fromkeys(lines)))} may change rows but was not tried, as it runs in a "
-                    "transaction that may lock whole tables; try the file on a copy of the database"
-                ]
+        if lines := list(dict.fromkeys(str(item.line) for item in self.items if item.writes_rows)):
+            note = (
+                f"line {some(lines)} may change rows but was not tried, as its transaction may lock whole tables; "
+                "try the file on a copy of the database"
             )
+            return Findings(unknown=[note])
         unknown = (
             [f"how long line {self.line} takes is unknown, as it reads the whole table"]
             if self.tables

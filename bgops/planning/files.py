@@ -161,8 +161,8 @@ def _require_possible(
         each.node.tag == "SelectStmt" and not each.node.intoClause and not is_write(each) for each in changes
     ):
         raise InvalidStatement(
-            "the script only selects; to write through a function in batches, put :batch where the range goes and name "
-            "the walked table with --table"
+            "the script only selects; give an UPDATE, DELETE, INSERT, MERGE or schema change. To write through a "
+            "function in batches, put :batch where the range goes and name the walked table with --table"
         )
     for change in changes:
         if change.node.tag == "SelectStmt" and is_write(change) and not change.has_placeholder:

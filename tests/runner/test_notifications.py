@@ -130,6 +130,7 @@ def test_a_refused_recurring_entry_is_told_once_until_it_has_worked_again(db, re
     assert (tick(), "refused" in db.cli("list").stdout) == (0, False)
     db.execute("ALTER TABLE t DROP old")
     assert (tick(), len(receiver.posts)) == (1, 2)
+    assert "purge in main was refused" in db.cli("show", "purge").stderr
 
 
 def test_a_slow_receiver_delays_no_work_and_a_killed_runners_event_is_sent_again(db, receiver):
