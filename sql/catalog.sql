@@ -8,6 +8,9 @@ SELECT 'search_path', coalesce(string_agg(quote_ident(schema), ', ' ORDER BY pla
 FROM unnest(current_schemas(false)) WITH ORDINALITY AS path (schema, place)
 WHERE schema !~ '^pg_temp_';
 
+-- name: setting
+SELECT coalesce((SELECT reset_val FROM pg_settings WHERE name = %(name)s AND %(is_overridden)s), current_setting(%(name)s, true));
+
 -- name: exists
 SELECT to_regclass(%(name)s) IS NOT NULL;
 

@@ -62,6 +62,12 @@ def record(session: Session, given: Iterable[tuple[str, str]]) -> dict[str, str]
     return settings | {row["name"]: row["value"] for row in session.rows("catalog.settings", names=_RECORDED)}
 
 
+def as_the_user_has(session: Session, name: str) -> str | None:
+    """Where bgops has set a value of its own, it is the one that the session began with."""
+    value: str | None = session.value("catalog.setting", name=name, is_overridden=name in (*_RESERVED, "jit"))
+    return value
+
+
 def is_for_steps(name: str, value: str) -> bool:
     """Whether a script's SET is passed on. Its timeouts are not, as bgops has its own."""
     if name in ("role", "session_authorization") or (name == "standard_conforming_strings" and value != "on"):

@@ -4,6 +4,9 @@ from bgops.db.quoting import identifier
 from bgops.db.settings import is_for_steps
 from bgops.statement.tree import Node
 
+# The settings that are lists of names.
+LISTS = ("search_path", "temp_tablespaces")
+
 
 class FileSettings:
     def __init__(self) -> None:
@@ -64,7 +67,7 @@ def _value(node: Node) -> str | None:
     if node.kind != "VAR_SET_VALUE":
         return None
     texts = [_text(next(each.find("A_Const"))) for each in node.args]
-    is_list = node.name.lower() in ("search_path", "temp_tablespaces")
+    is_list = node.name.lower() in LISTS
     return ", ".join(identifier(each) if is_list and each else each for each in texts)
 
 

@@ -8,7 +8,7 @@ from bgops.analysis.compiled import Compiled
 from bgops.config import Database
 from bgops.db.quoting import set_local
 from bgops.db.session import Session
-from bgops.ddl import arranging, describing, effects, rehearsal
+from bgops.ddl import arranging, current_settings, describing, effects, rehearsal
 from bgops.ddl.arranging import Arranged
 from bgops.ddl.as_written import TransactionStep
 from bgops.ddl.changes import Change, is_write
@@ -49,7 +49,11 @@ class Planner:
     def plans(self, part: Part, done: Collection[str] = (), *, as_steps: bool = False) -> list[Plan]:
         """For one schema. `done` has the ids of the changes to leave out."""
         assert isinstance(part.request, File)
-        session, options, changes = self.session, self.options, part.request.changes
+        session, options = self.session, self.options
+        changes = [
+            current_settings.written_out(session, each, part.settings(self.shared))
+            for each in part.request.changes
+        ]
         usual = {**self.shared, **part.settings(self.shared)}
         pacing = self._pacing
         is_blind = not as_steps and _follows_a_file(session, self.own)

@@ -217,6 +217,13 @@ def test_it_leaves_what_psql_leaves(db, text, setup, kinds):
     assert files.run_file(db, text, setup=setup) == kinds
 
 
+@pytest.mark.parametrize("before", ["", "SET search_path = public, pg_catalog; SET work_mem = '7MB';"])
+def test_a_function_captures_the_users_settings_and_not_those_of_bgops(db, before):
+    names = ("search_path", "lock_timeout", "jit", "work_mem", "row_security")
+    clauses = " ".join(f"SET {name} FROM CURRENT" for name in names)
+    files.run_file(db, f"{before} CREATE FUNCTION one() RETURNS int LANGUAGE sql {clauses} AS 'SELECT 1'")
+
+
 @pytest.mark.parametrize(("text", "setup", "words"), REFUSED.values(), ids=REFUSED)
 def test_it_is_refused_with_nothing_changed(db, text, setup, words):
     assert words in files.refused(db, text, setup=setup)
