@@ -25,6 +25,7 @@ class Upkeep:
     ) -> None:
         self._tasks, self._connections, self._log, self._on_end = tasks, connections, log, on_end
         self._due_at = 0.0 if tasks else math.inf
+        self._problems: dict[int, str] = {}  # by task, why its last try failed
         self.is_running = False
 
     def due_in(self, now: float) -> float:
@@ -39,17 +40,21 @@ class Upkeep:
 
     def _run(self, now: float) -> None:
         try:
-            self._due_at = min(self._try(task, now) for task in self._tasks)
+            self._due_at = min(self._try(number, now) for number in range(len(self._tasks)))
         finally:
             self.is_running = False
             self._on_end()
 
-    def _try(self, task: Task, now: float) -> float:
-        """One task's error must not stop the others."""
+    def _try(self, number: int, now: float) -> float:
+        """One task's error must not stop the others, and is logged once for as long as it lasts."""
         try:
             with self._connections.borrow() as connection:
-                return task(connection, self._log, now)
+                due_at = self._tasks[number](connection, self._log, now)
         except Exception as error:
             reason = str(error) if isinstance(error, Error) else f"unexpected {error!r}"
-            self._log.event("upkeep postponed", logging.WARNING, reason=reason)
+            if reason not in self._problems.values():
+                self._log.event("upkeep postponed", logging.WARNING, reason=reason)
+            self._problems[number] = reason
             return now + _RETRY_AFTER
+        self._problems.pop(number, None)
+        return due_at

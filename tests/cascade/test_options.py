@@ -42,9 +42,9 @@ def test_the_follow_that_a_blocker_suggests_works(db, table, name):
     )
     statement = f"DELETE FROM {table} WHERE id = 1"
     assert db.cli("run", statement, "--cascade").returncode == 1
-    options = db.show(1)["error"].partition("queue it with ")[2].partition(" to delete")[0]
+    options = db.show(1)["error"].partition("is queued with ")[2].partition(" (SQLSTATE")[0]
     ok(db, "cancel", 1)
-    ok(db, "run", statement, *shlex.split(options))
+    ok(db, "run", statement, "--again", *shlex.split(options))
     assert db.rows("TABLE marks") == []
 
 

@@ -119,7 +119,10 @@ def test_an_expired_password_is_logged_once_and_check_foresees_it(own_server):
         wait_until(lambda: "password authentication failed" in runner.stderr_text, "the cause")
         server.execute("ALTER ROLE app VALID UNTIL 'infinity'")
         wait_until(lambda: "reachable again" in runner.stderr_text, "the runner to be back")
-        assert sum("password authentication" in line for line in runner.stderr_text.splitlines()) == 1
+        # Upkeep that happens to fall in the outage says once that it was postponed.
+        lines = [line for line in runner.stderr_text.splitlines() if "password authentication" in line]
+        assert sum("unreachable" in line for line in lines) == 1
+        assert sum("unreachable" not in line for line in lines) <= 1
 
 
 def test_a_bad_key_that_many_rows_share_says_how_many_to_skip(db):

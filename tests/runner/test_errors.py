@@ -4,8 +4,11 @@ import pytest
 
 import bgops
 from bgops import config
+from bgops.log import Log
 from bgops.planning.imported import Imported
 from bgops.runner import celery_tasks
+from bgops.runner.connections import Connections
+from bgops.runner.upkeep import Upkeep
 from tests.support import counters, wait_until
 from tests.support.counters import await_status, configure, counts, enqueue, field, ok
 
@@ -92,6 +95,24 @@ def test_one_entrys_error_stops_neither_later_entries_nor_upkeep(db):
     assert "upkeep postponed" in db.cli("schedule").stderr
     assert counts(db) == {2: 5}
     assert db.value("SELECT count(*) FROM bgops.partitions") == 2
+
+
+def test_a_problem_of_upkeep_is_logged_once_for_as_long_as_it_lasts(db, caplog):
+    def task(connection, log, now):
+        connection.run("SELECT 1 / n FROM divisor")
+        return now
+
+    db.execute("CREATE TABLE divisor AS SELECT 0 AS n")
+    connections = Connections(db.url)
+    upkeep = Upkeep([task, task], connections, Log("main"), lambda: None)
+    logged = []
+    for round_number, divisor in enumerate([0, 0, 1, 0]):
+        db.execute(f"UPDATE divisor SET n = {divisor}")
+        assert upkeep.start_if_due(60.0 * round_number)
+        wait_until(lambda: not upkeep.is_running, "the round to end")
+        logged.append(caplog.text.count("upkeep postponed"))
+    connections.close_idle(0)
+    assert logged == [1, 1, 1, 2]
 
 
 def test_celerys_pick_raises_one_databases_error_after_serving_the_others(db, bare_db):
