@@ -23,12 +23,16 @@ FROM bgops.statuses s;
 
 -- name: matches
 -- A condition on an operation `w`. The text is not a pattern, and any run of spaces or line breaks counts as one space.
+-- Replacing spaces is slow, so it is done only in statements that have the text's longest word.
 (w.id::text = %(id)s OR strpos(lower(concat_ws(E'\n', w.name, w.table_name, w.full_name)), lower(%(text)s)) > 0 OR EXISTS (
     SELECT FROM bgops.steps s
-    WHERE s.operation_id = w.id AND strpos(lower(concat_ws(
-        E'\n', replace(s.full_name, '"', ''), regexp_replace(s.statement, '\s+', ' ', 'g'),
-        (SELECT string_agg(name, E'\n') FROM jsonb_object_keys(s.definition -> 'tables') AS name
-         WHERE jsonb_typeof(s.definition -> 'tables') = 'object'))), lower(%(text)s)) > 0));
+    WHERE s.operation_id = w.id AND (
+        strpos(lower(replace(s.full_name, '"', '')), lower(%(text)s)) > 0
+        OR CASE WHEN strpos(lower(s.statement), lower(%(longest_word)s)) > 0
+                THEN strpos(lower(regexp_replace(s.statement, '\s+', ' ', 'g')), lower(%(text)s)) > 0 END
+        OR CASE WHEN jsonb_typeof(s.definition -> 'tables') = 'object'
+                THEN EXISTS (SELECT FROM jsonb_object_keys(s.definition -> 'tables') AS name
+                             WHERE strpos(lower(name), lower(%(text)s)) > 0) END)));
 
 -- name: archived
 -- The reports of matching operations whose retention has ended.

@@ -28,10 +28,12 @@ SELECT bgops.note(%(id)s, 'step skipped', concat('the schema ', %(schema)s, ' no
 SELECT bgops.next_step(%(partition)s, %(id)s, %(step)s);
 
 -- name: amend
+-- An array that gains nothing is kept as it is, as it can name thousands of tables and `writes` is indexed.
 UPDATE bgops.background_operation_workers
 SET request = request || %(request)s::jsonb, relation = %(relation)s::oid,
-    writes = ARRAY(SELECT DISTINCT unnest(writes || %(writes)s::oid[]::regclass[])),
-    reads = ARRAY(SELECT DISTINCT unnest(reads || %(reads)s::oid[]::regclass[]))
+    writes = CASE WHEN writes @> new.written THEN writes ELSE ARRAY(SELECT DISTINCT unnest(writes || new.written)) END,
+    reads = CASE WHEN reads @> new.read THEN reads ELSE ARRAY(SELECT DISTINCT unnest(reads || new.read)) END
+FROM (SELECT %(writes)s::oid[]::regclass[], %(reads)s::oid[]::regclass[]) AS new (written, read)
 WHERE id = %(id)s AND partition = %(partition)s;
 
 -- name: note_progress

@@ -57,7 +57,10 @@ def counts(session: Session, most: int | None = None, search: str | None = None)
 
 def matches(search: str | None) -> Sql:
     """A condition on an operation `w`: that it has this id, or this text in its name, tables or statement."""
-    return Sql(query("overview.matches", **_sought(search)) if search else "true")
+    if not search:
+        return Sql("true")
+    longest_word = max(search.split(), key=len, default="")
+    return Sql(query("overview.matches", longest_word=longest_word, **_sought(search)))
 
 
 def archived(session: Session, search: str, limit: int | None) -> list[Row]:
