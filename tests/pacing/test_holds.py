@@ -431,9 +431,10 @@ def test_a_limit_is_for_the_operation_as_a_whole(db, limit, parallel):
     fill(db).execute("ALTER TABLE t ADD at timestamptz, ADD backend int")
     work = "UPDATE t SET n = n + 1, at = clock_timestamp(), backend = pg_backend_pid()"
     assert db.cli("run", work, *limit, "--batch-size", 10, "--parallel", parallel).returncode == 0
-    ((seconds, backends),) = db.rows(
-        "SELECT extract(epoch FROM max(at) - min(at)), count(DISTINCT backend) FROM t"
-    )
+    # The limit counts from the start of the first batch, which is some time before its first row is written.
+    ((seconds, backends),) = db.rows("""
+        SELECT extract(epoch FROM max(at) - (SELECT started_at FROM bgops.background_operation_workers)),
+               count(DISTINCT backend) FROM t""")
     # Thirty batches at 50 ms each, less each slot's last, and a fifth of a second that a rate may spend at once.
     assert seconds >= (30 - parallel) * 0.05 - 0.2
     assert (counts(db), backends > 1) == ({1: 300}, parallel > 1)
