@@ -24,6 +24,7 @@ from bgops.planning import kinds, starting
 from bgops.planning.imported import Imported
 from bgops.runner.connections import Connections
 from bgops.runner.picker import Picker
+from bgops.runner.problems import Problems
 from bgops.runner.services import Services
 from bgops.runner.slot_threads import SlotThreads
 from bgops.runner.upkeep import Task, Upkeep
@@ -59,12 +60,14 @@ class Scheduler(threading.Thread, ABC):
         self.slot_threads = SlotThreads(context, self.connections)
         self._picker = Picker(context, self._claim)
         self._services = Services(database, self._served(), self.connections, self._log, self._wake.set)
-        self._upkeep = Upkeep(self._upkeep_tasks(), self.connections, self._log, self._wake.set)
+        self._problems = Problems(self._log)
+        self._upkeep = Upkeep(
+            self._upkeep_tasks(), self.connections, self._log, self._problems, self._wake.set
+        )
         self._active_at = 0.0  # when it last did something that may have given the services work
         self._renew_at = self._recovered_at = -math.inf
         self._standby_wait_until = -math.inf
         self._failures = 0
-        self._causes: set[str] = set()  # of the present outage
         self._reached_at: float | None = None
 
     @abstractmethod
@@ -129,12 +132,8 @@ class Scheduler(threading.Thread, ABC):
                     return
                 if can_leave or outage > self.longest_outage:
                     raise
-                # A lost connection is often followed by the real cause, such as an expired password.
-                if not self._failures:
-                    self._causes.clear()
-                if str(error) not in self._causes:
-                    self._causes.add(str(error))
-                    self._log.event("unreachable", logging.WARNING, reason=str(error))
+                # The start of an outage is always logged. The real cause, such as an expired password, often follows.
+                self._problems.report(self, "unreachable", str(error), always=not self._failures)
                 self._failures += 1
             if self._stopping:
                 self.slot_threads.stop()
@@ -152,6 +151,7 @@ class Scheduler(threading.Thread, ABC):
             self._wake.clear()
             wait = self._pass(connection)
             if self._failures:
+                self._problems.clear(self)
                 self._log.event("reachable again")
             self._failures, self._reached_at = 0, time.monotonic()
             if wait is None:

@@ -1,6 +1,5 @@
 """Runs a scheduler's periodic tasks. Any runner may run them, and none is the leader."""
 
-import logging
 import math
 import threading
 from collections.abc import Callable, Sequence
@@ -10,6 +9,7 @@ from bgops.db.session import Connection
 from bgops.errors import Error
 from bgops.log import Log
 from bgops.runner.connections import Connections
+from bgops.runner.problems import Problems
 
 # A task is given the database's time, and returns the time at which it next has something to do.
 Task: TypeAlias = Callable[[Connection, Log, float], float]
@@ -21,11 +21,16 @@ class Upkeep:
     """The tasks have their own thread, because waiting for a user's table must not let leases run out."""
 
     def __init__(
-        self, tasks: Sequence[Task], connections: Connections, log: Log, on_end: Callable[[], None]
+        self,
+        tasks: Sequence[Task],
+        connections: Connections,
+        log: Log,
+        problems: Problems,
+        on_end: Callable[[], None],
     ) -> None:
         self._tasks, self._connections, self._log, self._on_end = tasks, connections, log, on_end
         self._due_at = 0.0 if tasks else math.inf
-        self._problems: dict[int, str] = {}  # by task, why its last try failed
+        self._problems = problems
         self.is_running = False
 
     def due_in(self, now: float) -> float:
@@ -46,15 +51,13 @@ class Upkeep:
             self._on_end()
 
     def _try(self, number: int, now: float) -> float:
-        """One task's error must not stop the others, and is logged once for as long as it lasts."""
+        """One task's error must not stop the others."""
         try:
             with self._connections.borrow() as connection:
                 due_at = self._tasks[number](connection, self._log, now)
         except Exception as error:
             reason = str(error) if isinstance(error, Error) else f"unexpected {error!r}"
-            if reason not in self._problems.values():
-                self._log.event("upkeep postponed", logging.WARNING, reason=reason)
-            self._problems[number] = reason
+            self._problems.report(number, "upkeep postponed", reason)
             return now + _RETRY_AFTER
-        self._problems.pop(number, None)
+        self._problems.clear(number)
         return due_at

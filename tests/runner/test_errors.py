@@ -8,6 +8,7 @@ from bgops.log import Log
 from bgops.planning.imported import Imported
 from bgops.runner import celery_tasks
 from bgops.runner.connections import Connections
+from bgops.runner.problems import Problems
 from bgops.runner.upkeep import Upkeep
 from tests.support import counters, wait_until
 from tests.support.counters import await_status, configure, counts, enqueue, field, ok
@@ -104,7 +105,7 @@ def test_a_problem_of_upkeep_is_logged_once_for_as_long_as_it_lasts(db, caplog):
 
     db.execute("CREATE TABLE divisor AS SELECT 0 AS n")
     connections = Connections(db.url)
-    upkeep = Upkeep([task, task], connections, Log("main"), lambda: None)
+    upkeep = Upkeep([task, task], connections, Log("main"), Problems(Log("main")), lambda: None)
     logged = []
     for round_number, divisor in enumerate([0, 0, 1, 0]):
         db.execute(f"UPDATE divisor SET n = {divisor}")
