@@ -180,8 +180,8 @@ class Listing:
         follow = shlex.quote(f"{child.label}.{name}")
         rest = (
             f") of {child.label} refers to a row of {parent.label} that would be deleted, and the foreign key "
-            f"{link.name} does not allow that. Such rows must go first, unless the work is queued with "
-            f"--follow {follow}"
+            f"{link.name} does not allow that. Delete such rows first, or add --follow {follow} to the command. "
+            "If the work is already queued, cancel it and add --again too"
         )
         return (
             f"SELECT {literal(opening)} || concat_ws(', ', {values}) || {literal(rest)} AS reason "

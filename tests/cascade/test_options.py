@@ -1,5 +1,6 @@
 """What a user gives `--cascade` and `--follow`, and what bgops says and records in return."""
 
+import re
 import shlex
 import time
 
@@ -42,9 +43,9 @@ def test_the_follow_that_a_blocker_suggests_works(db, table, name):
     )
     statement = f"DELETE FROM {table} WHERE id = 1"
     assert db.cli("run", statement, "--cascade").returncode == 1
-    options = db.show(1)["error"].partition("is queued with ")[2].partition(" (SQLSTATE")[0]
+    options = re.findall(r"add (--.+?) too?\b", db.show(1)["error"])
     ok(db, "cancel", 1)
-    ok(db, "run", statement, "--again", *shlex.split(options))
+    ok(db, "run", statement, *shlex.split(" ".join(options)))
     assert db.rows("TABLE marks") == []
 
 
