@@ -32,7 +32,9 @@ class _Notifying(Scheduler):
         if self.database.notify is None:
             super().run()
             return
-        notifier = Notifier(self.database.notify, self.connections, self._log, self._imported.code)
+        notifier = Notifier(
+            self.database.notify, self.connections, self._log, self._problems, self._imported.code
+        )
         notifier.start()
         try:
             super().run()

@@ -1,6 +1,5 @@
 """Sends one database's notifications, on a thread that no work waits for."""
 
-import logging
 import math
 import threading
 import time
@@ -11,6 +10,7 @@ from bgops.errors import Error
 from bgops.log import Log
 from bgops.pacing.clock import backoff
 from bgops.runner.connections import Connections
+from bgops.runner.problems import Problems
 from bgops.store import notifications
 from bgops.store.notifications import Notification
 
@@ -20,15 +20,20 @@ _CLAIM_LASTS = 3 * RECEIVER_TIMEOUT
 _POLL = 1.0
 _LOOK_FOR_STALLS_EVERY = 30.0
 _LONGEST_BACKOFF, _LONGEST_RETRY_AFTER = 300.0, 3600.0
+_POSTPONED = "notifications postponed"
+# The receiver's problem lasts until a delivery succeeds, and not only until a round with nothing due.
+_RECEIVER = "receiver"
 
 
 class Notifier(threading.Thread):
-    def __init__(self, notify: Notify, connections: Connections, log: Log, code: Collection[str]) -> None:
+    def __init__(
+        self, notify: Notify, connections: Connections, log: Log, problems: Problems, code: Collection[str]
+    ) -> None:
         super().__init__(name=f"bgops notifier {log.database}", daemon=True)
         self._notify, self._connections, self._log, self._code = notify, connections, log, code
         self._finishing = threading.Event()
         self._looked_for_stalls_at = self._quiet_until = -math.inf
-        self._problem: str | None = None
+        self._problems = problems
 
     def finish(self, seconds: float) -> None:
         """Has it send what is due and then end. What is not sent in time is left for another runner."""
@@ -43,7 +48,10 @@ class Notifier(threading.Thread):
                 self._send_due()
             except Exception as error:
                 # Only bgops's own errors are known not to repeat the URL.
-                self._report(str(error) if isinstance(error, Error) else f"unexpected {type(error).__name__}")
+                reason = str(error) if isinstance(error, Error) else f"unexpected {type(error).__name__}"
+                self._problems.report(self, _POSTPONED, reason)
+            else:
+                self._problems.clear(self)
             self._finishing.wait(_POLL)
         self._connections.close_idle(0)
 
@@ -69,7 +77,7 @@ class Notifier(threading.Thread):
         # The HTTP client is slow to load, and most runs send nothing.
         from bgops.runner import webhook
 
-        retry_in, asked_for = None, 0.0
+        retry_in, asked_for, problem = None, 0.0, None
         try:
             webhook.post(url, webhook.message(claimed, self._log.database), RECEIVER_TIMEOUT)
         except webhook.NotDelivered as error:
@@ -77,17 +85,13 @@ class Notifier(threading.Thread):
             retry_in = backoff(claimed.attempts, first=_POLL, longest=_LONGEST_BACKOFF)
             # This holds back the notifications that are recorded later, which `postpone_all` cannot.
             self._quiet_until = time.monotonic() + asked_for
-            self._report(str(error))
+            problem = str(error)
+            self._problems.report(_RECEIVER, _POSTPONED, problem)
         else:
-            self._problem = None
+            self._problems.clear(_RECEIVER)
             self._log.event("notified", operation=claimed.operation_id or None, about=claimed.event)
         with self._connections.borrow() as connection, connection.transaction():
-            notifications.settle(connection, claimed, retry_in=retry_in, problem=self._problem)
+            notifications.settle(connection, claimed, retry_in=retry_in, problem=problem)
             if asked_for:
                 notifications.postpone_all(connection, asked_for)
         return retry_in is None
-
-    def _report(self, problem: str) -> None:
-        if problem != self._problem:
-            self._log.event("notifications postponed", logging.WARNING, reason=problem)
-        self._problem = problem

@@ -2,7 +2,7 @@
 
 import logging
 import threading
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 
 from bgops.log import Log
 
@@ -13,12 +13,21 @@ class Problems:
         self._lock = threading.Lock()
         self._reasons: dict[Hashable, set[str]] = {}  # why each source has failed since it last succeeded
 
-    def report(self, source: Hashable, event: str, reason: str, *, always: bool = False) -> None:
+    def report(
+        self,
+        source: Hashable,
+        event: str,
+        reason: str,
+        *,
+        always: bool = False,
+        level: int = logging.WARNING,
+        fields: Mapping[str, str] | None = None,
+    ) -> None:
         with self._lock:
             is_new = all(reason not in known for known in self._reasons.values())
             self._reasons.setdefault(source, set()).add(reason)
         if is_new or always:
-            self._log.event(event, logging.WARNING, reason=reason)
+            self._log.event(event, level, reason=reason, **(fields or {}))
 
     def clear(self, source: Hashable) -> None:
         with self._lock:

@@ -1,9 +1,8 @@
 """Opens a new partition of bgops's own tables when it is time, and drops those that are past their retention."""
 
-import logging
-
 from bgops.db.errors import skip_if_locked
 from bgops.db.session import Connection
+from bgops.errors import Error
 from bgops.log import Log
 from bgops.store import control, leftovers
 
@@ -32,13 +31,11 @@ def rotate_partitions(connection: Connection, log: Log, now: float) -> float:
                 break
             log.event("operations deleted", count=deleted)
     control.free_staged_rows(connection)
-    if not leftovers.sweep(connection):
-        log.event(
-            "cleanup postponed",
-            logging.WARNING,
-            reason="what a cancelled file added to its tables is still there",
-        )
-        shortest = min(shortest, 10.0)
     with skip_if_locked():
         control.free_saved_rows(connection)
+    if not leftovers.sweep(connection):
+        raise Error(
+            "what a cancelled file added to its tables is still there; a runner removes it once the tables "
+            "are not locked, if its role owns them"
+        )
     return now + min(max(shortest / 2, 0.5), _EVERY)

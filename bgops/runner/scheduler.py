@@ -59,8 +59,10 @@ class Scheduler(threading.Thread, ABC):
         )
         self.slot_threads = SlotThreads(context, self.connections)
         self._picker = Picker(context, self._claim)
-        self._services = Services(database, self._served(), self.connections, self._log, self._wake.set)
         self._problems = Problems(self._log)
+        self._services = Services(
+            database, self._served(), self.connections, self._log, self._problems, self._wake.set
+        )
         self._upkeep = Upkeep(
             self._upkeep_tasks(), self.connections, self._log, self._problems, self._wake.set
         )

@@ -13,6 +13,7 @@ from bgops.log import Log
 from bgops.pacing.clock import backoff
 from bgops.planning.imported import Imported
 from bgops.runner.connections import Connections
+from bgops.runner.problems import Problems
 from bgops.steps.service import Service
 
 # Waiting this long lets one transaction record items that finish at nearly the same time.
@@ -23,10 +24,10 @@ class ServiceThread(threading.Thread):
     service: Service
 
     def __init__(
-        self, label: dict[str, str], connections: Connections, log: Log, on_idle: Callable[[], None]
+        self, label: dict[str, str], connections: Connections, problems: Problems, on_idle: Callable[[], None]
     ) -> None:
         super().__init__(name=f"bgops {label}", daemon=True)
-        self._label, self._connections, self._log, self._on_idle = label, connections, log, on_idle
+        self._label, self._connections, self._problems, self._on_idle = label, connections, problems, on_idle
         self.wake = threading.Event()
         self.idle_at = -math.inf  # when the last round began, if it was a full check and found no work
         self.busy_at = -math.inf  # when it last did work, which may have marked another service's items
@@ -46,14 +47,15 @@ class ServiceThread(threading.Thread):
                 error = raised if isinstance(raised, Error) else Error(f"unexpected {raised!r}")
                 failures = 1 if time.monotonic() - began > 10 else failures + 1
                 is_persistent = not isinstance(error, DatabaseError) or is_permanent(error)
-                if str(error) != str(self.error):
-                    reason = without_values(error) if isinstance(error, DatabaseError) else str(error)
-                    self._log.event(
-                        "stopped",
-                        logging.ERROR if is_persistent else logging.WARNING,
-                        reason=reason,
-                        **self._label,
-                    )
+                self._problems.report(
+                    self,
+                    "stopped",
+                    without_values(error) if isinstance(error, DatabaseError) else str(error),
+                    # Each service that needs a person is named, even if another has the same error.
+                    always=is_persistent and str(error) != str(self.error),
+                    level=logging.ERROR if is_persistent else logging.WARNING,
+                    fields=self._label,
+                )
                 self.error = error
                 if is_persistent:
                     self.idle_at = math.inf
@@ -72,6 +74,7 @@ class ServiceThread(threading.Thread):
                 stopping = self.is_stopping
                 done = self.service.round(connection, stopping=stopping, thorough=thorough)
                 self.error = None
+                self._problems.clear(self)
                 was_idle = self.idle_at > -math.inf
                 if not done.is_idle:
                     self.idle_at, self.busy_at = -math.inf, time.monotonic()
@@ -91,12 +94,13 @@ class Services:
         imported: Imported,
         connections: Connections,
         log: Log,
+        problems: Problems,
         wake: Callable[[], None],
     ) -> None:
         self._threads: list[ServiceThread] = []
 
         for label, make in imported.services(database, log, wake):
-            thread = ServiceThread(label, connections, log, wake)
+            thread = ServiceThread(label, connections, problems, wake)
             thread.service = make(thread.wake.set)
             self._threads.append(thread)
 

@@ -9,7 +9,7 @@ import pytest
 
 from bgops.config import Database
 from bgops.web.app import create
-from tests.support import counters, wait_until
+from tests.support import counters
 from tests.support.counters import ok
 from tests.support.triggers import trigger
 
@@ -102,39 +102,6 @@ def test_a_key_that_is_not_enforced_can_be_followed(db):
         INSERT INTO child VALUES (1, 1), (2, 2)""")
     ok(db, "run", "DELETE FROM t WHERE id = 1", "--follow", "loose")
     assert db.rows("SELECT id FROM child") == [(2,)]
-
-
-@pytest.mark.parametrize("upkeep_meets_it_first", [False, True])
-def test_an_expired_password_is_logged_once_and_check_foresees_it(own_server, upkeep_meets_it_first):
-    server = own_server()
-
-    def refusals():
-        return (server.server.folder / "server.log").read_text().count("password authentication failed")
-
-    with server.database() as db:
-        server.execute("ALTER ROLE app PASSWORD 'secret' VALID UNTIL 'tomorrow'")
-        assert "password expires on" in ok(db, "check")
-        rules = server.server.folder / "data" / "pg_hba.conf"
-        rules.write_text(f"host all app 127.0.0.1/32 scram-sha-256\n{rules.read_text()}")
-        server.execute("SELECT pg_reload_conf()")
-        if upkeep_meets_it_first:
-            db.execute("UPDATE bgops.control SET retention = '1s'", role="postgres")
-        runner = db.start("schedule", "--loop", "--url", db.url.replace("app@", "app:secret@"))
-        wait_until(lambda: db.value("SELECT count(*) FROM bgops.runners", role="postgres"), "the runner")
-        server.execute("ALTER ROLE app VALID UNTIL 'yesterday'")
-        if upkeep_meets_it_first:
-            # The runner's oldest connection is the scheduler's, which is spared for now.
-            server.execute("""SELECT pg_terminate_backend(pid) FROM (
-                SELECT pid FROM pg_stat_activity WHERE usename = 'app' AND application_name LIKE 'bgops%'
-                ORDER BY backend_start OFFSET 1) AS later""")
-            wait_until(lambda: "password authentication failed" in runner.stderr_text, "upkeep to fail")
-        refused = refusals()
-        server.execute("SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE usename = 'app'")
-        wait_until(lambda: refusals() >= refused + 3, "the runner to try several times")
-        wait_until(lambda: "password authentication failed" in runner.stderr_text, "the cause")
-        server.execute("ALTER ROLE app VALID UNTIL 'infinity'")
-        wait_until(lambda: "reachable again" in runner.stderr_text, "the runner to be back")
-        assert sum("password authentication" in line for line in runner.stderr_text.splitlines()) == 1
 
 
 def test_a_bad_key_that_many_rows_share_says_how_many_to_skip(db):

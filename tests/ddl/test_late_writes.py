@@ -123,6 +123,17 @@ def test_a_cancel_removes_the_trigger_and_keeps_the_finished_statements(db):
     files.require_same(db, reference, files.CENTS.splitlines()[0], with_rows=False)
 
 
+def test_a_trigger_that_a_cancel_could_not_remove_is_logged_and_left_to_a_runner(db):
+    reference = files.prepare(db)
+    files.stop_in_batches(db, files.CENTS)
+    with db.connect(autocommit=False) as reader:
+        reader.execute("SELECT FROM invoices")
+        ok(db, "cancel", 1)
+        assert db.cli("schedule").stderr.count("upkeep postponed: what a cancelled file added") == 1
+    assert "postponed" not in db.cli("schedule").stderr
+    files.require_same(db, reference, files.CENTS.splitlines()[0], with_rows=False)
+
+
 def test_a_forced_uninstall_removes_the_trigger(db):
     files.prepare(db)
     files.stop_in_batches(db, files.CENTS)
