@@ -1,6 +1,7 @@
 """A batch takes a few round trips and a bounded amount of memory, and reads only what it needs."""
 
 import json
+import statistics
 
 import pytest
 
@@ -13,6 +14,9 @@ CREATE TABLE parent (id int PRIMARY KEY, slug text UNIQUE); INSERT INTO parent S
     FROM generate_series(1, 2000) g;
 CREATE TABLE child (id int PRIMARY KEY, parent int REFERENCES parent ON DELETE CASCADE); CREATE INDEX ON child (parent);
 INSERT INTO child SELECT id, id FROM parent"""
+CHAIN = """
+CREATE TABLE t (id int PRIMARY KEY, parent int REFERENCES t ON DELETE CASCADE); CREATE INDEX ON t (parent);
+INSERT INTO t SELECT g, nullif(g - 1, 0) FROM generate_series(1, 600) g"""
 
 
 def many_tables(count):
@@ -29,22 +33,14 @@ def many_tables(count):
 
 
 def test_a_batch_of_a_cascade_or_its_undo_takes_at_most_eight_round_trips(db):
-    """What does not depend on the number of batches cancels out between two runs."""
+    """Each batch moves its cursor once. The median leaves out timed work, such as health checks."""
     db.execute(many_tables(5))
-    found = []
-    for size in (11, 110):
+    for command in [("run", "DELETE FROM tenants WHERE id > 0", "--cascade", *KEEP), ("undo", 1)]:
         with Proxy(db.port) as proxy:
-            commands = [
-                ("run", "DELETE FROM tenants WHERE id > 0", "--cascade", *KEEP, "--again"),
-                ("undo", size // 50 + 1),
-            ]
-            for command in commands:
-                before = proxy.round_trips
-                shown = json.loads(db.via(proxy.port).cli(*command, "--batch-size", size, "--json").stdout)
-                found.append((proxy.round_trips - before, shown["batches"]))
-    for (trips, batches), (fewer_trips, fewer_batches) in zip(found, found[2:], strict=False):
-        assert batches > fewer_batches + 30
-        assert round((trips - fewer_trips) / (batches - fewer_batches)) <= 8
+            trips = proxy.round_trips_between("AS has_moved")
+            shown = json.loads(counters.ok(db.via(proxy.port), *command, "--batch-size", 11, "--json"))
+        assert 30 < len(trips) <= shown["batches"]
+        assert statistics.median(trips) <= 8
 
 
 @pytest.mark.parametrize(
@@ -91,15 +87,22 @@ def test_a_small_index_that_matches_the_filter_spares_the_table(icu_server):
 
 
 def test_a_subtree_that_is_cut_from_a_long_chain_keeps_what_it_has_left(db):
-    db.execute("""CREATE TABLE t (id int PRIMARY KEY, parent int REFERENCES t ON DELETE CASCADE);
-        CREATE INDEX ON t (parent);
-        INSERT INTO t SELECT g, nullif(g - 1, 0) FROM generate_series(1, 600) g""")
+    db.execute(CHAIN)
     command = ("run", "DELETE FROM t WHERE id = 1", "--cascade", "--batch-size", 50)
     db.cli(*command, "--canary", 100)
     db.execute("UPDATE t SET parent = NULL WHERE id = 5")
     left = db.value("SELECT count(*) FROM t")
     db.cli("resume", 1)
     assert (db.cli(*command).returncode, db.value("SELECT count(*) FROM t")) == (0, left - 4)
+
+
+def test_a_running_cascade_follows_a_long_chain_to_its_root_again_after_a_second(db):
+    db.execute(CHAIN)
+    runner = db.start("run", "DELETE FROM t WHERE id = 1", "--cascade", "--batch-size", 50, "--sleep", "1h")
+    wait_until(lambda: len(rows(db)) == 550, "the first batch")
+    db.execute("UPDATE t SET parent = NULL WHERE id = 5; SELECT pg_sleep(1)")
+    counters.ok(db, "tune", 1, "--sleep", "0s")
+    assert (runner.wait(30), len(rows(db))) == (0, 550 - 4)
 
 
 def test_an_undo_notices_that_another_table_has_taken_a_childs_name(db):

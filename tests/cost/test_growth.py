@@ -3,12 +3,14 @@
 `COST_EXAMPLES=300 pytest` draws more shapes.
 """
 
+import math
 import os
 
 import pytest
 from hypothesis import HealthCheck, Phase, given, seed, settings
 from hypothesis import strategies as st
 
+from bgops.cascade import batch
 from tests.cost import measuring
 
 EXAMPLES = int(os.environ.get("COST_EXAMPLES", "3"))
@@ -65,6 +67,12 @@ CASCADES = {
         "other = {spread}, parent = nullif(g / 2, 0)",
     ),
 }
+
+
+@pytest.fixture(autouse=True)
+def no_work_by_the_clock(monkeypatch):
+    """A long chain is followed to its root again once a second, which would make the counts depend on the machine."""
+    monkeypatch.setattr(batch, "_DEEP_PATH_SECONDS", math.inf)
 
 
 def create(table, columns):

@@ -225,6 +225,7 @@ def test_a_function_captures_the_users_settings_and_not_those_of_bgops(db, befor
 
 
 @pytest.mark.parametrize(("text", "setup", "words"), REFUSED.values(), ids=REFUSED)
+@pytest.mark.usefixtures("unhurried")
 def test_it_is_refused_with_nothing_changed(db, text, setup, words):
     assert words in files.refused(db, text, setup=setup)
 

@@ -156,6 +156,7 @@ def test_it_gives_what_alter_table_gives(db, text, setup, kinds):
 
 
 @pytest.mark.parametrize(("text", "setup", "words"), REFUSED.values(), ids=REFUSED)
+@pytest.mark.usefixtures("unhurried")
 def test_what_cannot_be_carried_over_is_named(db, text, setup, words):
     assert words in files.refused(db, text, *MOVE, setup=setup)
 
@@ -299,6 +300,7 @@ def test_it_names_what_a_file_leaves_narrow(db):
     ],
     ids=["sequence", "no sequence", "referring column", "no column"],
 )
+@pytest.mark.usefixtures("unhurried")
 def test_check_prints_the_file_that_widens_a_key(db, setup):
     def warnings():
         findings = json.loads(ok(db, "check", "--json"))["findings"]

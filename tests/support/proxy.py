@@ -31,6 +31,8 @@ class _Link:
     reply_tail: bytes = b""
     marked_for: _Trap | None = None
     caught_in: _Trap | None = None
+    round_trips: int = 0
+    last_marked_at: int | None = None  # its round trips when it last sent the text that is being counted
 
     def cut(self) -> None:
         for end in (self.client, self.server):
@@ -49,7 +51,7 @@ class Proxy:
         self._links: dict[_Link, threading.Thread] = {}
         self._trap: _Trap | None = None
         self._closing = False
-        self.round_trips = 0
+        self._counted: tuple[bytes, list[int]] | None = None
         self._flowing = threading.Event()
         self._flowing.set()
         self._acceptor = threading.Thread(target=self._accept, daemon=True)
@@ -88,6 +90,11 @@ class Proxy:
         with self._lock:
             self._trap = trap
         return trap.sprung
+
+    def round_trips_between(self, text: str) -> list[int]:
+        """The list fills with each connection's round trips from one request with this text to the next."""
+        self._counted = text.encode(), []
+        return self._counted[1]
 
     def close(self) -> None:
         if self._closing:
@@ -141,10 +148,14 @@ class Proxy:
         with self._lock:
             if self._trap is not None and _springs(self._trap, link, data):
                 link.caught_in, self._trap = self._trap, None
+            if self._counted and self._counted[0] in data:
+                if link.last_marked_at is not None:
+                    self._counted[1].append(link.round_trips - link.last_marked_at)
+                link.last_marked_at = link.round_trips
         link.server.sendall(data)
 
     def _reply(self, link: _Link, data: bytes) -> None:
-        self.round_trips += data.count(_READY_FOR_QUERY)
+        link.round_trips += data.count(_READY_FOR_QUERY)
         if link.caught_in is None:
             link.client.sendall(data)
             return
