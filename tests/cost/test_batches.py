@@ -32,15 +32,15 @@ def many_tables(count):
     )
 
 
-def test_a_batch_of_a_cascade_or_its_undo_takes_at_most_eight_round_trips(db):
-    """Each batch moves its cursor once. The median leaves out timed work, such as health checks."""
+def test_a_batch_of_a_cascade_or_its_undo_averages_at_most_eight_round_trips(db):
+    """Each batch moves its cursor once. Only its own connection counts, as the scheduler polls by the clock."""
     db.execute(many_tables(5))
     for command in [("run", "DELETE FROM tenants WHERE id > 0", "--cascade", *KEEP), ("undo", 1)]:
         with Proxy(db.port) as proxy:
             trips = proxy.round_trips_between("AS has_moved")
             shown = json.loads(counters.ok(db.via(proxy.port), *command, "--batch-size", 11, "--json"))
         assert 30 < len(trips) <= shown["batches"]
-        assert statistics.median(trips) <= 8
+        assert round(statistics.mean(trips)) <= 8
 
 
 @pytest.mark.parametrize(
