@@ -8,10 +8,11 @@ from typing import ClassVar
 
 from bgops.config import Database
 from bgops.db.session import Connection
-from bgops.errors import DatabaseError, Error
+from bgops.errors import DatabaseError
 from bgops.planning.imported import Imported
 from bgops.runner import recurring, retention
 from bgops.runner.notifier import RECEIVER_TIMEOUT, Notifier
+from bgops.runner.problems import as_error
 from bgops.runner.scheduler import Scheduler
 from bgops.runner.upkeep import Task
 from bgops.store import operations
@@ -68,7 +69,7 @@ class Loop(_WholeQueue):
             # The runner exits if no database can be served from the start, as that needs a person.
             if self._reached_at is None:
                 self.error = error
-            raise DatabaseError(str(error) if isinstance(error, Error) else f"unexpected {error!r}") from None
+            raise DatabaseError(str(as_error(error))) from None
 
     def _observe(self, connection: Connection) -> None:
         self.error = None

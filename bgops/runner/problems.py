@@ -4,7 +4,13 @@ import logging
 import threading
 from collections.abc import Hashable, Mapping
 
+from bgops.errors import Error
 from bgops.log import Log
+
+
+def as_error(raised: Exception) -> Error:
+    """Any exception but bgops's own is a bug, and is reported as one."""
+    return raised if isinstance(raised, Error) else Error(f"unexpected {raised!r}")
 
 
 class Problems:

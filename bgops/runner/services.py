@@ -13,7 +13,7 @@ from bgops.log import Log
 from bgops.pacing.clock import backoff
 from bgops.planning.imported import Imported
 from bgops.runner.connections import Connections
-from bgops.runner.problems import Problems
+from bgops.runner.problems import Problems, as_error
 from bgops.steps.service import Service
 
 # Waiting this long lets one transaction record items that finish at nearly the same time.
@@ -44,7 +44,7 @@ class ServiceThread(threading.Thread):
                 return
             except Exception as raised:
                 # A bug in bgops must not kill this thread while the runner still looks healthy.
-                error = raised if isinstance(raised, Error) else Error(f"unexpected {raised!r}")
+                error = as_error(raised)
                 failures = 1 if time.monotonic() - began > 10 else failures + 1
                 is_persistent = not isinstance(error, DatabaseError) or is_permanent(error)
                 self._problems.report(

@@ -6,10 +6,9 @@ from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
 from bgops.db.session import Connection
-from bgops.errors import Error
 from bgops.log import Log
 from bgops.runner.connections import Connections
-from bgops.runner.problems import Problems
+from bgops.runner.problems import Problems, as_error
 
 # A task is given the database's time, and returns the time at which it next has something to do.
 Task: TypeAlias = Callable[[Connection, Log, float], float]
@@ -56,8 +55,7 @@ class Upkeep:
             with self._connections.borrow() as connection:
                 due_at = self._tasks[number](connection, self._log, now)
         except Exception as error:
-            reason = str(error) if isinstance(error, Error) else f"unexpected {error!r}"
-            self._problems.report(number, "upkeep postponed", reason)
+            self._problems.report(number, "upkeep postponed", str(as_error(error)))
             return now + _RETRY_AFTER
         self._problems.clear(number)
         return due_at
